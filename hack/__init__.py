@@ -1,0 +1,1 @@
+"""Developer tools: the lab, the test runner, the demo and the generators."""
