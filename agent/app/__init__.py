@@ -1,0 +1,1 @@
+"""The one place that wires features to adapters: a module per feature, and `main`."""

@@ -1,0 +1,137 @@
+"""The agent's life: start the outlets, take the node, start the features, wait for a signal."""
+
+import os
+import select
+import signal
+import sys
+import time
+from dataclasses import asdict
+from typing import Any, NoReturn
+
+from agent import __version__
+from agent.app import drain, gate, s3
+from agent.app.context import Context
+from agent.base import logs
+from agent.host.lock import NodeLock
+from agent.kube.client import Api, ConfigError
+from agent.kube.cluster import Cluster
+from agent.report import metrics
+from agent.report.control import ControlServer
+from agent.report.events import Events
+from agent.report.findings import Findings
+from agent.report.web import WebServer
+from agent.settings import Settings
+from agent.settings.core import NodeSettings
+from agent.settings.option import SettingError
+
+log = logs.Log(__name__)
+
+
+class _StopSignal:
+    """SIGTERM and SIGINT as a flag. The handler takes no lock, so it cannot deadlock a waiter."""
+
+    def __init__(self) -> None:
+        self._read, write = os.pipe()
+        os.set_blocking(write, False)
+        signal.set_wakeup_fd(write)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: None)
+
+    def wait(self, seconds: float | None = None) -> bool:
+        return bool(select.select([self._read], [], [], seconds)[0] and os.read(self._read, 1))
+
+
+def connect(settings: NodeSettings) -> Cluster:
+    try:
+        return Cluster(Api(settings.kubeconfig), settings.node_name)
+    except ConfigError as error:
+        cause = "cannot use it" if settings.kubeconfig else "not set, and this is not a pod"
+        raise SettingError(f"--kubeconfig: {cause}: {error}") from error
+
+
+def run(settings: Settings) -> NoReturn:
+    logs.configure(settings.process.log_level, as_json=settings.process.log_format == "json")
+    stop = _StopSignal()
+    cluster = connect(settings.node)
+    events = Events(cluster.api, cluster.node_name)
+    context = Context(settings, cluster, events, Findings(events))
+    starting: str | None = "starting"
+    context.ready.add("started", lambda: starting)
+    context.ready.add("api", cluster.problem)
+    _serve_web(context)
+
+    lock = NodeLock(settings.node.kubelet_dir)
+    if not lock.acquire():
+        starting = "another agent holds this node; waiting for it to exit"
+        log.warning(starting)
+        while not lock.acquire():
+            if stop.wait(0.5):
+                _exit(context)
+
+    _serve_control(context)
+    log.info("starting", version=__version__, node=cluster.node_name)
+    for loop in (events.loop, *(watch.loop for watch in cluster.watches)):
+        context.run_loop(loop)
+    own = s3.start(context)
+    gate.start(context, own)
+    drain.start(context, own)
+    starting = None
+
+    stop.wait()
+    _linger(context, stop)
+    _exit(context)
+
+
+def _serve_web(context: Context) -> None:
+    metrics.register_agent_metrics(context.registry, context.cluster.api, context.ready)
+    metrics.register(context.registry, context.findings.collect)
+    host, port = context.settings.process.listen
+    try:
+        WebServer(host, port, context.live, context.ready, context.registry).start()
+    except OSError as error:
+        raise SettingError(f"--listen: cannot listen on {host}:{port}: {error.strerror}") from error
+
+
+def _serve_control(context: Context) -> None:
+    def status(_: dict[str, Any]) -> dict[str, Any]:
+        return {
+            "version": __version__,
+            "node": context.cluster.node_name,
+            "checks": context.ready.results(),
+            **{key: section() for key, section in context.status.copy().items()},
+            "findings": [asdict(finding) for finding in context.findings.all()],
+        }
+
+    context.commands["status"] = status
+    path = context.settings.control.socket
+    try:
+        ControlServer(path, context.commands).start()
+    except OSError as error:
+        reason = error.strerror or error
+        raise SettingError(f"--control-socket: cannot listen on {path}: {reason}") from error
+    context.on_exit.append(lambda: path.unlink(missing_ok=True))
+
+
+def _linger(context: Context, stop: _StopSignal) -> None:
+    """Keep serving while a feature has a reason to. A second signal ends the wait."""
+    deadline = time.monotonic() + context.settings.process.shutdown_grace
+    logged = None
+    while reason := next(filter(None, (check() for check in context.linger)), None):
+        if reason != logged:
+            log.info("delaying exit", reason=reason)
+            logged = reason
+        if time.monotonic() > deadline or stop.wait(0.25):
+            log.warning("exiting anyway", reason=reason)
+            return
+
+
+def _exit(context: Context) -> NoReturn:
+    """Joins no thread: one may be waiting for a daemon, and the next agent finishes its work."""
+    for step in reversed(context.on_exit):
+        try:
+            step()
+        except Exception:
+            log.exception("a shutdown step failed")
+    log.info("stopped")
+    sys.stderr.flush()
+    os._exit(0)

@@ -1,0 +1,1 @@
+"""Plain building blocks that every layer may use."""

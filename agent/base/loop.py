@@ -1,0 +1,61 @@
+"""A long-lived thread that runs one step whenever it is woken or its delay has passed."""
+
+import threading
+import time
+from collections.abc import Callable
+
+from agent.base.logs import Log
+
+log = Log(__name__)
+
+_DELAY_AFTER_CRASH = 5.0
+
+
+class Loop:
+    """`step` returns the seconds until its next run. Wake-ups during a step are not lost."""
+
+    def __init__(self, name: str, step: Callable[[], float], *, stuck_after: float = 300) -> None:
+        self.name = name
+        self._step = step
+        self._stuck_after = stuck_after
+        self._wake = threading.Event()
+        self._stopped = False
+        self._busy_since: float | None = None
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    def stop(self) -> None:
+        """No further step starts. One that is under way is not waited for."""
+        self._stopped = True
+        self._wake.set()
+
+    def problem(self) -> str | None:
+        """Why this loop is not turning, for the liveness check."""
+        since = self._busy_since
+        if since is not None and time.monotonic() - since > self._stuck_after:
+            return f"one pass has run for more than {self._stuck_after:g}s"
+        if self._thread.ident is not None and not self._thread.is_alive() and not self._stopped:
+            return "its thread has ended"
+        return None
+
+    def _run(self) -> None:
+        last_crash = ""
+        while True:
+            self._wake.clear()
+            if self._stopped:
+                return
+            self._busy_since = time.monotonic()
+            try:
+                delay = self._step()
+                last_crash = ""
+            except Exception as error:
+                if repr(error) != last_crash:
+                    log.exception("loop pass failed", loop=self.name)
+                delay, last_crash = _DELAY_AFTER_CRASH, repr(error)
+            self._busy_since = None
+            self._wake.wait(delay)

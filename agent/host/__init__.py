@@ -1,0 +1,1 @@
+"""The host adapter: mounts, cgroups and processes."""

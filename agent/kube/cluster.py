@@ -1,0 +1,34 @@
+"""All that a healthy agent watches: its own Node, its CSINode and the pods bound to it."""
+
+from agent.kube.client import Api, Json, segment
+from agent.kube.trim import trim_csinode, trim_node, trim_pod
+from agent.kube.watch import Watched
+
+_NODES = "/api/v1/nodes"
+_CSINODES = "/apis/storage.k8s.io/v1/csinodes"
+
+
+class Cluster:
+    def __init__(self, api: Api, node_name: str) -> None:
+        self.api = api
+        self.node_name = node_name
+        self.node_path = f"{_NODES}/{segment(node_name)}"
+        self.csinode_path = f"{_CSINODES}/{segment(node_name)}"
+        self.node = Watched(api, _NODES, f"metadata.name={node_name}", trim_node)
+        self.csinode = Watched(api, _CSINODES, f"metadata.name={node_name}", trim_csinode)
+        self.pods = Watched(api, "/api/v1/pods", f"spec.nodeName={node_name}", trim_pod)
+        self.watches = (self.node, self.csinode, self.pods)
+
+    def read_node(self) -> Json | None:
+        """The Node as it is now, not as the watch last saw it."""
+        return self.api.find(self.node_path)
+
+    def read_csinode(self) -> Json | None:
+        return self.api.find(self.csinode_path)
+
+    def problem(self) -> str | None:
+        """Why the agent has not seen its node yet. A later outage is no reason to be unready."""
+        for watch in self.watches:
+            if not watch.synced.is_set():
+                return watch.error or "waiting for the API server's first answer"
+        return None

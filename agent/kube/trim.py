@@ -1,0 +1,57 @@
+"""What the caches keep of each object. A field that is not listed here cannot be read from them."""
+
+from agent.kube.client import Json
+
+_METADATA = (
+    "name",
+    "namespace",
+    "uid",
+    "resourceVersion",
+    "creationTimestamp",
+    "deletionTimestamp",
+    "deletionGracePeriodSeconds",
+    "finalizers",
+    "ownerReferences",
+)
+# Volume sources that can never take a CSI slot.
+_LOCAL_SOURCES = {"projected", "configMap", "secret", "downwardAPI", "emptyDir", "hostPath"}
+
+
+def _pick(source: Json | None, *keys: str) -> Json:
+    return {key: source[key] for key in keys if source and key in source}
+
+
+def trim_node(node: Json) -> Json:
+    status = node.get("status") or {}
+    conditions = [
+        _pick(condition, "type", "status", "reason", "message", "lastTransitionTime")
+        for condition in status.get("conditions") or ()
+    ]
+    return {
+        "metadata": _pick(node["metadata"], *_METADATA, "labels", "annotations"),
+        "spec": _pick(node.get("spec"), "taints", "unschedulable"),
+        "status": _pick(status, "allocatable", "volumesInUse", "volumesAttached")
+        | {"conditions": conditions},
+    }
+
+
+def trim_csinode(csinode: Json) -> Json:
+    return {
+        "metadata": _pick(csinode["metadata"], *_METADATA, "annotations"),
+        "spec": {"drivers": (csinode.get("spec") or {}).get("drivers") or []},
+    }
+
+
+def trim_pod(pod: Json) -> Json:
+    spec, status = pod["spec"], pod.get("status") or {}
+    volumes = [v for v in spec.get("volumes") or () if _LOCAL_SOURCES.isdisjoint(v)]
+    containers = [
+        {"name": container["name"], "state": {state: {} for state in container.get("state") or ()}}
+        for key in ("initContainerStatuses", "containerStatuses", "ephemeralContainerStatuses")
+        for container in status.get(key) or ()
+    ]
+    return {
+        "metadata": _pick(pod["metadata"], *_METADATA),
+        "spec": _pick(spec, "tolerations") | {"volumes": volumes},
+        "status": _pick(status, "phase") | {"containerStatuses": containers},
+    }

@@ -1,0 +1,120 @@
+"""A cache of a few objects, kept current by a list and a watch."""
+
+import random
+import threading
+import time
+from collections.abc import Callable
+
+import tenacity
+
+from agent.base.logs import Log
+from agent.base.loop import Loop
+from agent.kube.client import Api, ApiError, Json
+
+log = Log(__name__)
+
+_WATCH_SECONDS = (300, 600)
+_RELIST_SECONDS = 1200
+_BACKOFF = tenacity.wait_random_exponential(multiplier=0.5, min=0.2, max=30)
+
+
+class Watched:
+    """Objects at `path` that match `selector`. Treat what it returns as read-only.
+
+    `trim` drops what nobody reads. That saves memory, and listeners are called only when the
+    trimmed object changes in more than its version, so heartbeats wake nobody.
+    """
+
+    def __init__(self, api: Api, path: str, selector: str, trim: Callable[[Json], Json]) -> None:
+        self._api = api
+        self._path = path
+        self._selector = selector
+        self._trim = trim
+        self._objects: dict[str, Json] = {}
+        self._listeners: list[Callable[[], None]] = []
+        self._version = ""
+        self._listed_at = 0.0
+        self.synced = threading.Event()
+        """Set once the first list has arrived. Until then an empty cache means "unknown"."""
+        self.error: str | None = None
+        """Why the cache may be stale, or None while the watch is healthy."""
+        self.loop = Loop(f"watch-{path.rsplit('/', 1)[1]}", self._step, stuck_after=float("inf"))
+
+    def subscribe(self, listener: Callable[[], None]) -> None:
+        """`listener` runs on the watch's thread, so it should only wake a loop."""
+        self._listeners.append(listener)
+
+    def items(self) -> list[Json]:
+        return list(self._objects.values())
+
+    def one(self) -> Json | None:
+        return next(iter(self._objects.values()), None)
+
+    def _step(self) -> float:
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(ApiError), wait=self._after_failure
+        )
+        retrying(self._follow)
+        return random.uniform(0.1, 1)
+
+    def _after_failure(self, state: tenacity.RetryCallState) -> float:
+        error = state.outcome.exception() if state.outcome else None
+        assert isinstance(error, ApiError)
+        if self.error is None and error.status != 403:  # The client names a missing permission.
+            log.warning("watch failed; retrying", watch=self.loop.name, error=error)
+        self.error = str(error)
+        return max(error.retry_after, _BACKOFF(state))
+
+    def _follow(self) -> None:
+        """One list if due, then one watch. A failure after progress starts the backoff anew."""
+        if not self._version or time.monotonic() - self._listed_at > _RELIST_SECONDS:
+            self._list()
+        started = time.monotonic()
+        events = self._api.watch(
+            self._path,
+            random.randint(*_WATCH_SECONDS),
+            fieldSelector=self._selector,
+            resourceVersion=self._version,
+        )
+        try:
+            for event in events:
+                self._apply(event["type"], event["object"])
+        except ApiError as error:
+            self._version = ""
+            if error.status != 410 and time.monotonic() - started < 10:
+                raise
+
+    def _list(self) -> None:
+        # Version 0 is served from the API server's cache, which spares etcd when a whole fleet
+        # starts. Later lists must not go back in time, so they ask for the newest.
+        fresh = {} if self.synced.is_set() else {"resourceVersion": "0"}
+        objects: dict[str, Json] = {}
+        for page in self._api.pages(self._path, fieldSelector=self._selector, **fresh):
+            objects |= {item["metadata"]["uid"]: self._trim(item) for item in page["items"] or ()}
+            version = page["metadata"]["resourceVersion"]
+        self._objects, self._version, self._listed_at = objects, version, time.monotonic()
+        self.error = None
+        self.synced.set()
+        self._notify()
+
+    def _apply(self, kind: str, item: Json) -> None:
+        self._version = item["metadata"]["resourceVersion"]
+        if kind == "BOOKMARK":
+            return
+        # Readers on other threads keep the old dictionary, so none sees it change.
+        objects = dict(self._objects)
+        before = objects.pop(item["metadata"]["uid"], None)
+        after = None
+        if kind != "DELETED":
+            after = objects[item["metadata"]["uid"]] = self._trim(item)
+        self._objects = objects
+        if _unversioned(before) != _unversioned(after):
+            self._notify()
+
+    def _notify(self) -> None:
+        for listener in self._listeners:
+            listener()
+
+
+def _unversioned(item: Json | None) -> Json | None:
+    return item and item | {"metadata": item["metadata"] | {"resourceVersion": ""}}

@@ -1,0 +1,1 @@
+"""Outlets for what the agent knows: health, metrics, Events and status."""

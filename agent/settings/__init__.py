@@ -1,0 +1,19 @@
+"""Every setting of `run`, in groups that other commands reuse."""
+
+from dataclasses import dataclass
+
+from agent.settings.core import ControlSettings, NodeSettings, ProcessSettings
+from agent.settings.drain import DrainSettings
+from agent.settings.gate import GateSettings
+from agent.settings.s3 import S3Settings, VolumeSettings
+
+
+@dataclass(frozen=True)
+class Settings:
+    node: NodeSettings
+    gate: GateSettings
+    s3: S3Settings
+    volumes: VolumeSettings
+    drain: DrainSettings
+    process: ProcessSettings
+    control: ControlSettings

@@ -1,0 +1,8 @@
+"""Settings of drain diagnosis and repair."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class DrainSettings:
+    pass

@@ -1,0 +1,8 @@
+"""Settings of the gate."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class GateSettings:
+    pass

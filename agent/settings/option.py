@@ -1,0 +1,48 @@
+"""Settings are dataclass fields. The command line and the reference page are built from them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+ENV_PREFIX = "CSI_NODE_AGENT_"
+
+
+class SettingError(Exception):
+    """One line that names the setting."""
+
+
+@dataclass(frozen=True)
+class Option:
+    flag: str
+    help: str
+    parse: Callable[[str], Any]
+    """Raises ValueError with the reason. `bool` makes a --flag/--no-flag pair."""
+    default: str | bool | None
+    """As a user would type it."""
+    metavar: str
+    repeatable: bool
+    other_env: tuple[str, ...]
+
+    @property
+    def env(self) -> str:
+        return ENV_PREFIX + self.flag.removeprefix("--").replace("-", "_").upper()
+
+
+def option(
+    flag: str,
+    help: str,
+    parse: Callable[[str], Any] = str,
+    default: str | bool | None = None,
+    *,
+    metavar: str = "TEXT",
+    repeatable: bool = False,
+    other_env: tuple[str, ...] = (),
+) -> Any:
+    """A field whose value is the parsed text, None without a default, or a tuple if repeatable."""
+    return field(
+        metadata={"option": Option(flag, help, parse, default, metavar, repeatable, other_env)}
+    )
+
+
+def options_of(group: type[Any]) -> dict[str, Option]:
+    return {entry.name: entry.metadata["option"] for entry in fields(group)}
