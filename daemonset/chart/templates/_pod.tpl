@@ -1,0 +1,103 @@
+{{/* The flags of `csi-node-agent run`, as a YAML list. */}}
+{{- define "csi-node-agent.args" -}}
+{{- $grace := int .Values.terminationGracePeriodSeconds -}}
+{{- $repair := include "csi-node-agent.repairMode" . -}}
+{{- $flags := dict
+  "kubelet-dir" .Values.kubeletDir
+  "listen" (printf ":%d" (int .Values.port))
+  "log-level" .Values.log.level
+  "log-format" .Values.log.format
+  "shutdown-grace" (printf "%ds" (max (sub $grace 10) (div $grace 2)))
+  "gate" .Values.gate.mode
+  "taint-key" .Values.gate.taintKey
+  "driver" .Values.gate.drivers
+  "register" .Values.gate.register -}}
+{{- if ne $repair "off" -}}
+{{- $flags = merge $flags (dict "repair" $repair) -}}
+{{- $_ := set $flags "repair-grace" .Values.repair.grace -}}
+{{- end -}}
+{{- $args := list "run" (.Values.s3.enabled | ternary "--s3" "--no-s3") -}}
+{{- if .Values.s3.enabled -}}
+{{- with .Values.s3 -}}
+{{- $flags = merge $flags (dict
+  "s3-backend" .backend
+  "s3-driver-name" .driverName
+  "mount-budget" .mountBudget
+  "mount-memory-limit" .mountMemoryLimit
+  "max-volumes" .maxVolumes
+  "max-daemons" .maxDaemons
+  "s3-allow-option" .allowOptions) -}}
+{{- if .caBundle -}}
+{{- $_ := set $flags "s3-ca-bundle" "/etc/csi-node-agent/ca.pem" -}}
+{{- end -}}
+{{- if .inlineVolumes.enabled -}}
+{{- $args = append $args "--s3-inline-volumes" -}}
+{{- $_ := set $flags "s3-inline-endpoint" .inlineVolumes.endpoints -}}
+{{- end -}}
+{{- end -}}
+{{- end -}}
+{{- range $flag, $given := $flags -}}
+{{- if not (kindIs "invalid" $given) -}}
+{{- range kindIs "slice" $given | ternary $given (list $given) -}}
+{{- /* kubelet expands $(NAME) in arguments, and reads $$ as $. */ -}}
+{{- $args = append $args (printf "--%s=%s" $flag (include "csi-node-agent.text" . | replace "$" "$$")) -}}
+{{- end -}}
+{{- end -}}
+{{- end -}}
+{{- concat $args (.Values.extraArgs | default list) | toYaml -}}
+{{- end -}}
+
+{{/* The user's tolerations, widened so that the agent can reach the taints that it lifts. */}}
+{{- define "csi-node-agent.tolerations" -}}
+{{- $keys := include "csi-node-agent.taintKeys" . | fromJsonArray -}}
+{{- $tolerations := .Values.tolerations | default list -}}
+{{- range $tolerations -}}
+{{- if and (hasKey . "tolerationSeconds") (or (not .key) (has .key $keys)) -}}
+{{- fail "tolerations: remove tolerationSeconds from the toleration that covers the startup taint, or a NoExecute taint would evict and restart the agent for ever" -}}
+{{- end -}}
+{{- end -}}
+{{- if not (has (dict "operator" "Exists") $tolerations) -}}
+{{- range $keys -}}
+{{- $tolerations = append $tolerations (dict "key" . "operator" "Exists") -}}
+{{- end -}}
+{{- end -}}
+{{- toYaml $tolerations -}}
+{{- end -}}
+
+{{/* Node selector terms are alternatives, so each of them must exclude the nodes that AWS runs. */}}
+{{- define "csi-node-agent.affinity" -}}
+{{- $exclusion := dict "key" "eks.amazonaws.com/compute-type" "operator" "NotIn" "values" (list "fargate" "auto") -}}
+{{- $required := "requiredDuringSchedulingIgnoredDuringExecution" -}}
+{{- $affinity := .Values.affinity | default dict | deepCopy -}}
+{{- $terms := dig "nodeAffinity" $required "nodeSelectorTerms" list $affinity | default (list dict) -}}
+{{- range $terms -}}
+{{- $_ := set . "matchExpressions" (append (.matchExpressions | default list) $exclusion) -}}
+{{- end -}}
+{{- mergeOverwrite $affinity (dict "nodeAffinity" (dict $required (dict "nodeSelectorTerms" $terms))) | toYaml -}}
+{{- end -}}
+
+{{- define "csi-node-agent.resources" -}}
+{{- $resources := .Values.resources | default dict | deepCopy -}}
+{{- if and .Values.s3.enabled .Values.s3.reserveBudget -}}
+{{- $budget := .Values.s3.mountBudget | required "s3.reserveBudget needs s3.mountBudget: a request cannot follow the node's size" -}}
+{{- $resources = merge $resources (dict "requests" (dict "memory" "0")) -}}
+{{- /* A limit grows too, because it may not be below the request. */ -}}
+{{- range $resources -}}
+{{- if hasKey . "memory" -}}
+{{- $sum := addf (include "csi-node-agent.bytes" .memory) (include "csi-node-agent.bytes" $budget) -}}
+{{- $_ := set . "memory" (printf "%dMi" (divf $sum 1048576 | ceil | int64)) -}}
+{{- end -}}
+{{- end -}}
+{{- end -}}
+{{- toYaml $resources -}}
+{{- end -}}
+
+{{- define "csi-node-agent.bytes" -}}
+{{- $text := include "csi-node-agent.text" . -}}
+{{- if not (regexMatch "^[0-9]+(\\.[0-9]+)?([KMGT]i|[kMGT])?$" $text) -}}
+{{- fail (printf "resources: cannot add s3.mountBudget to %q; write it like 96Mi" $text) -}}
+{{- end -}}
+{{- $units := dict "" 1 "k" 1e3 "M" 1e6 "G" 1e9 "T" 1e12 "Ki" 1024 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 -}}
+{{- $number := regexFind "^[0-9.]+" $text -}}
+{{- mulf $number (get $units (trimPrefix $number $text)) | ceil | int64 -}}
+{{- end -}}

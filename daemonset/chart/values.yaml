@@ -1,0 +1,150 @@
+image:
+  # No image is published. Build the Dockerfile, push it, and name your registry here.
+  repository: localhost/csi-node-agent
+  # Empty means the chart's appVersion.
+  tag: ""
+  # Like sha256:...; it wins over the tag.
+  digest: ""
+  pullPolicy: IfNotPresent
+# Like [{name: my-registry}].
+imagePullSecrets: []
+
+nameOverride: ""
+fullnameOverride: ""
+
+# kubelet's --root-dir. It is mounted at the same path in the pod.
+kubeletDir: /var/lib/kubelet
+
+gate:
+  # startup: lift the taint when storage is ready.
+  # continuous: also put it back while storage is not ready.
+  # observe: report only, and change no taint.
+  mode: startup
+  # The taint that your nodes start with.
+  taintKey: csi-node-agent/not-ready
+  # CSI drivers that must work before the taint goes, each NAME or NAME=SOCKET.
+  # The built-in S3 driver is required whenever it is enabled.
+  drivers: []
+  # Drivers that the agent registers with kubelet, in place of their registrar sidecar.
+  register: []
+
+s3:
+  # The built-in S3 driver. It makes the pod privileged, in the host's PID and network namespaces.
+  enabled: true
+  # mountpoint or rclone. The image must be the Dockerfile target of the same name.
+  backend: mountpoint
+  # s3.csi.aws.com serves that driver's PersistentVolumes unchanged.
+  driverName: s3.csi-node-agent
+  # Memory for all of a node's daemons together, like 4Gi. null: a quarter of the node's.
+  mountBudget: null
+  # Add mountBudget to the pod's memory request. Daemons run outside the pod's cgroup, so
+  # the scheduler does not otherwise leave room for them.
+  reserveBudget: false
+  # One daemon's memory ceiling, unless its PersistentVolume sets one. null: 2Gi.
+  mountMemoryLimit: null
+  # The volume limit that the scheduler sees. null: one per 256Mi of the budget.
+  maxVolumes: null
+  # The most daemons on a node. null: twice the volume limit.
+  maxDaemons: null
+  # A Secret in the release's namespace with the driver's static keys: key_id, access_key and
+  # optionally session_token. It need not exist. It is read when the pod starts.
+  credentialsSecret: aws-secret
+  # PEM certificates that daemons trust besides the image's: --set-file s3.caBundle=ca.pem
+  caBundle: ""
+  # Mount options to allow besides the built-in list.
+  allowOptions: []
+  inlineVolumes:
+    # Serve `csi:` volumes written in pod specs. They never get the driver's identity.
+    enabled: false
+    # The endpoint URLs that they may name.
+    endpoints: []
+  csiDriver:
+    # A cluster has one CSIDriver object for each driver name. Set this to false in every
+    # release but one, or if something else owns the object.
+    create: true
+    # Have kubelet pass pods' tokens as secrets, not as volume context. Needs Kubernetes 1.35.
+    tokenInSecrets: false
+
+# With S3 off, make the pod privileged, in the host's PID namespace, so that it can name the
+# process that holds a mount and prove that a repair is safe. S3 implies it.
+hostAccess: false
+
+repair:
+  # off, dry-run or on. "on" deletes this node's leaked VolumeAttachments, and grants that verb.
+  mode: "off"
+  # How long an attachment must have been leaked, like 10m. null: the agent's default.
+  grace: null
+
+admissionPolicy:
+  # Let the agent change only its own Node, and there only its taints and its condition.
+  enabled: true
+  # Taint nodes as they are created. Needs MutatingAdmissionPolicy in the cluster.
+  taintNewNodes: false
+
+serviceAccount:
+  create: true
+  # Empty means the release's full name, or `default` when create is false.
+  name: ""
+  # Like eks.amazonaws.com/role-arn, to give the driver an IAM role.
+  annotations: {}
+
+rbac:
+  create: true
+
+# The port of /healthz, /readyz and /metrics. With S3 on it is a port of the node.
+port: 9807
+
+log:
+  # debug, info, warning or error.
+  level: info
+  # text or json.
+  format: text
+
+# The agent's own use. Daemons count against s3.mountBudget instead.
+resources:
+  requests:
+    cpu: 10m
+    memory: 96Mi
+
+# The nodes of this release. Releases must not overlap.
+nodeSelector: {}
+# Fargate and EKS Auto Mode nodes are excluded on top of whatever is set here.
+affinity: {}
+# If you narrow these, the chart adds the taints that the agent itself lifts.
+tolerations:
+  - operator: Exists
+priorityClassName: system-node-critical
+
+updateStrategy:
+  # RollingUpdate or OnDelete. Mounts stay up while the agent is replaced.
+  type: RollingUpdate
+  maxUnavailable: 10%
+
+# On a draining node the agent stays this long for terminating pods' S3 volumes; otherwise it
+# exits at once. Keep it above your S3 workloads' own grace periods.
+terminationGracePeriodSeconds: 300
+
+# The container's SELinux context, like {type: super_t}.
+seLinuxOptions: {}
+
+podLabels: {}
+podAnnotations: {}
+# More flags for `csi-node-agent run`, like --mount-timeout=90s.
+extraArgs: []
+# Like [{name: AWS_REGION, value: eu-west-1}].
+extraEnv: []
+extraVolumes: []
+extraVolumeMounts: []
+
+# These two need the Prometheus Operator's custom resources.
+podMonitor:
+  enabled: false
+  interval: 30s
+  # Labels that your Prometheus selects monitors by.
+  labels: {}
+prometheusRule:
+  # The rules cover every release, so enable them in one.
+  enabled: false
+  labels: {}
+  # Where you publish docs/troubleshooting.md. Each alert links to a section of it.
+  runbookUrl: docs/troubleshooting.md

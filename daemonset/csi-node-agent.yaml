@@ -1,0 +1,259 @@
+# Rendered from daemonset/chart by hack/update. Do not edit.
+---
+# Source: csi-node-agent/templates/serviceaccount.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: "csi-node-agent"
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/name: "csi-node-agent"
+    app.kubernetes.io/instance: "csi-node-agent"
+    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/component: agent
+    app.kubernetes.io/part-of: csi-node-agent
+    app.kubernetes.io/managed-by: Helm
+
+---
+# Source: csi-node-agent/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: csi-node-agent.kube-system
+  labels:
+    app.kubernetes.io/name: "csi-node-agent"
+    app.kubernetes.io/instance: "csi-node-agent"
+    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/component: agent
+    app.kubernetes.io/part-of: csi-node-agent
+    app.kubernetes.io/managed-by: Helm
+rules:
+  # Its own Node's taints and condition. The admission policy confines the patches.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get, list, watch, patch]
+  - apiGroups: [""]
+    resources: [nodes/status]
+    verbs: [patch]
+  # What kubelet has registered, and the pods on this node.
+  - apiGroups: [storage.k8s.io]
+    resources: [csinodes]
+    verbs: [get, list, watch]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get, list, watch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+  # To count volumes as the scheduler does, and to explain stuck ones.
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims, persistentvolumes]
+    verbs: [get]
+  - apiGroups: [storage.k8s.io]
+    resources: [csidrivers, storageclasses]
+    verbs: [get]
+  - apiGroups: [storage.k8s.io]
+    resources: [volumeattachments]
+    verbs: [get, list]
+  # The IAM role of a pod that mounts with its own identity.
+  - apiGroups: [""]
+    resources: [serviceaccounts]
+    verbs: [get]
+---
+# Source: csi-node-agent/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: csi-node-agent.kube-system
+  labels:
+    app.kubernetes.io/name: "csi-node-agent"
+    app.kubernetes.io/instance: "csi-node-agent"
+    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/component: agent
+    app.kubernetes.io/part-of: csi-node-agent
+    app.kubernetes.io/managed-by: Helm
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: csi-node-agent.kube-system
+subjects:
+  - kind: ServiceAccount
+    name: "csi-node-agent"
+    namespace: "kube-system"
+
+---
+# Source: csi-node-agent/templates/daemonset.yaml
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: "csi-node-agent"
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/name: "csi-node-agent"
+    app.kubernetes.io/instance: "csi-node-agent"
+    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/component: agent
+    app.kubernetes.io/part-of: csi-node-agent
+    app.kubernetes.io/managed-by: Helm
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: "csi-node-agent"
+      app.kubernetes.io/instance: "csi-node-agent"
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxUnavailable: 10%
+      # Two agents never share a node.
+      maxSurge: 0
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/component: agent
+        app.kubernetes.io/instance: csi-node-agent
+        app.kubernetes.io/managed-by: Helm
+        app.kubernetes.io/name: csi-node-agent
+        app.kubernetes.io/part-of: csi-node-agent
+        app.kubernetes.io/version: 0.1.0
+    spec:
+      serviceAccountName: "csi-node-agent"
+      automountServiceAccountToken: true
+      enableServiceLinks: false
+      priorityClassName: "system-node-critical"
+      terminationGracePeriodSeconds: 300
+      # To see the processes that use a mount, and to reach their mount namespaces.
+      hostPID: true
+      # Daemons outlive this pod, so they cannot depend on its network.
+      hostNetwork: true
+      dnsPolicy: ClusterFirstWithHostNet
+      nodeSelector:
+        kubernetes.io/os: linux
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+            - matchExpressions:
+              - key: eks.amazonaws.com/compute-type
+                operator: NotIn
+                values:
+                - fargate
+                - auto
+      tolerations:
+        - operator: Exists
+      containers:
+        - name: agent
+          image: "localhost/csi-node-agent:0.1.0"
+          imagePullPolicy: IfNotPresent
+          args:
+            - run
+            - --s3
+            - --gate=startup
+            - --kubelet-dir=/var/lib/kubelet
+            - --listen=:9807
+            - --log-format=text
+            - --log-level=info
+            - --s3-backend=mountpoint
+            - --s3-driver-name=s3.csi-node-agent
+            - --shutdown-grace=290s
+            - --taint-key=csi-node-agent/not-ready
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+            - name: AWS_ACCESS_KEY_ID
+              valueFrom:
+                secretKeyRef:
+                  name: "aws-secret"
+                  key: key_id
+                  optional: true
+            - name: AWS_SECRET_ACCESS_KEY
+              valueFrom:
+                secretKeyRef:
+                  name: "aws-secret"
+                  key: access_key
+                  optional: true
+            - name: AWS_SESSION_TOKEN
+              valueFrom:
+                secretKeyRef:
+                  name: "aws-secret"
+                  key: session_token
+                  optional: true
+          ports:
+            - name: http
+              containerPort: 9807
+          startupProbe:
+            httpGet:
+              path: /livez
+              port: http
+            periodSeconds: 1
+            timeoutSeconds: 5
+            failureThreshold: 300
+          livenessProbe:
+            httpGet:
+              path: /livez
+              port: http
+            periodSeconds: 30
+            timeoutSeconds: 10
+            failureThreshold: 4
+          readinessProbe:
+            httpGet:
+              path: /readyz
+              port: http
+            periodSeconds: 10
+            timeoutSeconds: 5
+          terminationMessagePolicy: FallbackToLogsOnError
+          resources:
+            requests:
+              cpu: 10m
+              memory: 96Mi
+          securityContext:
+            # CSI sockets and kubelet's folder belong to root.
+            runAsUser: 0
+            runAsGroup: 0
+            readOnlyRootFilesystem: true
+            privileged: true
+          volumeMounts:
+            - name: kubelet
+              mountPath: "/var/lib/kubelet"
+              mountPropagation: Bidirectional
+            - name: run
+              mountPath: /run/csi-node-agent
+      volumes:
+        # Plugins' sockets, the registration folder and pods' volumes.
+        - name: kubelet
+          hostPath:
+            path: "/var/lib/kubelet"
+            type: Directory
+        # The socket behind `status` and `explain`.
+        - name: run
+          emptyDir: {}
+
+---
+# Source: csi-node-agent/templates/csidriver.yaml
+apiVersion: storage.k8s.io/v1
+kind: CSIDriver
+metadata:
+  name: "s3.csi-node-agent"
+  labels:
+    app.kubernetes.io/name: "csi-node-agent"
+    app.kubernetes.io/instance: "csi-node-agent"
+    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/component: agent
+    app.kubernetes.io/part-of: csi-node-agent
+    app.kubernetes.io/managed-by: Helm
+spec:
+  attachRequired: false
+  # kubelet then names the pod and its service account, so a volume's author cannot forge them.
+  podInfoOnMount: true
+  # Republishing delivers fresh tokens and Secrets.
+  requiresRepublish: true
+  # The driver applies a pod's fsGroup itself. kubelet must never walk a bucket to chown it.
+  fsGroupPolicy: None
+  volumeLifecycleModes:
+    - Persistent
+  tokenRequests:
+    - audience: sts.amazonaws.com
+      expirationSeconds: 3600
+    - audience: pods.eks.amazonaws.com
+      expirationSeconds: 3600
