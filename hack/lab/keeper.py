@@ -47,6 +47,20 @@ def main(folder: Path) -> None:
         _remove(folder)
 
 
+def is_running(folder: Path) -> bool:
+    """Whether a keeper still holds the folder, so that the process IDs in it mean something."""
+    if not (folder / "machine.json").exists():
+        return False
+    lock = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    finally:
+        os.close(lock)
+    return False
+
+
 def _start_init(folder: Path, groups: list[Path]) -> int:
     ready, report = os.pipe()
     with open("/proc/self/ns/pid") as own:

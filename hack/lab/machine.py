@@ -28,6 +28,7 @@ class Machine:
     def __init__(self, folder: Path, owned: subprocess.Popen | None = None) -> None:
         """Attach to a running machine; `Machine.start()` makes a new one."""
         self.folder, self._keeper = folder, owned
+        self._kept = False
         self._state = json.loads((folder / "machine.json").read_text())
         self.pid: int = self._state["init"]
         self.logs = folder / "log"
@@ -63,7 +64,8 @@ class Machine:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.stop()
+        if not self._kept:
+            self.stop()
 
     def stop(self) -> None:
         """Kill everything inside, and return when its cgroups and files are gone."""
@@ -82,6 +84,7 @@ class Machine:
         """Let the machine outlive this process."""
         self._keeper.stdin.write(keeper.KEEP)
         self._keeper.stdin.flush()
+        self._kept = True
 
     def network(self) -> AbstractContextManager[None]:
         return network.joined(f"/proc/{self.pid}/ns/net")

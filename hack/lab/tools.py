@@ -21,7 +21,6 @@ _CONDA = {
     "minio-server==2025.01.20.14.49.07": "minio",
     "minio-client==2025.08.13.08.35.41": "mc",
     "rclone==1.73.3": "rclone",
-    "prometheus==2.34.0": "prometheus promtool",
 }
 # These follow the host's release, because they are linked against its libraries.
 _DEBIAN = {
@@ -29,6 +28,7 @@ _DEBIAN = {
     "runc": "runc",
     "containernetworking-plugins": "bridge host-local loopback",
     "busybox-static": "busybox",
+    "prometheus": "prometheus promtool",
 }
 _PACKAGE_OF = {
     program: package
@@ -67,6 +67,8 @@ def _fetch(package: str, folder: Path) -> None:
     if package in _DEBIAN:
         say(f"Unpacking the distribution's {package} into {folder}")
         apt.unpack(package, folder)
+        if package == "prometheus" and not (folder / "usr/bin/promtool").exists():
+            apt.unpack("promtool", folder)  # A package of its own since Debian 13.
     else:
         say(f"Installing {package} from conda-forge into {folder}")
         asyncio.run(_conda_install(package, folder))

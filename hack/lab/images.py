@@ -1,0 +1,187 @@
+"""The lab's images, built from the project's Dockerfile and named after their contents.
+
+No registry is used: debootstrap stands in for the base image and conda-forge for rclone's.
+"""
+
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from hack import apt
+from hack.lab import buildah, release
+from hack.lab.network import host_network
+from hack.lab.process import run
+from hack.lab.tools import tool
+from hack.paths import CACHE, REPO, fingerprint, locked, say
+
+STAND_IN = REPO / "tests/support/mount_s3_standin.py"
+# What the stand-in, unlike the real mount-s3, needs in a daemon's private root.
+STAND_IN_EXTRAS = ("/usr/bin/python3", "/usr/lib/python3.11", "/usr/local/bin/rclone")
+_SOURCES = ("agent", "pyproject.toml", "README.md", "LICENSE")
+_ARCHIVES = CACHE / "images"
+_UNUSED_SECONDS = 1200
+
+
+@dataclass(frozen=True)
+class Image:
+    repository: str
+    tag: str
+
+    def __str__(self) -> str:
+        return f"{self.repository}:{self.tag}"
+
+
+def real_mount_s3() -> Path | None:
+    found = shutil.which("mount-s3")
+    return Path(found).resolve() if found else None
+
+
+def default_backend() -> str:
+    return "mountpoint" if real_mount_s3() else "rclone"
+
+
+def describe(backend: str) -> str:
+    if backend == "rclone":
+        return "the real rclone"
+    program = real_mount_s3()
+    return f"the real mount-s3 at {program}" if program else "a stand-in for mount-s3"
+
+
+def busybox() -> Image:
+    """The pause and workload image. It sleeps unless told otherwise."""
+    dockerfile = """FROM scratch
+COPY busybox /bin/busybox
+RUN ["/bin/busybox", "sh", "-c", "/bin/busybox --install -s /bin && mkdir -m 1777 /tmp"]
+CMD ["sh", "-c", "trap exit TERM; sleep 2147483647 & wait"]
+"""
+    return custom("busybox", dockerfile, {"busybox": tool("busybox")})
+
+
+def custom(name: str, dockerfile: str, files: Mapping[str, Path] | None = None) -> Image:
+    """An image from a Dockerfile's text, which may start FROM any other image here."""
+    files = files or {}
+    key = fingerprint(dockerfile, *files, *files.values())
+    return _once(name, key, lambda image: buildah.build_text(image, dockerfile, files))
+
+
+def agent(backend: str = "rclone") -> Image:
+    """The Dockerfile's target of that name, from the working tree as it is now."""
+    stages = {"builder": _stage("builder"), f"runtime-{backend}": _runtime(backend)}
+    with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+        run(["cp", "-r", *_SOURCES, "Dockerfile", ".dockerignore", scratch], cwd=REPO)
+        built = {name: str(image) for name, image in stages.items()}
+        return _once(
+            "csi-node-agent",
+            f"{backend}-{fingerprint(Path(scratch), *built.values())}",
+            lambda image: buildah.build(
+                image, Path(scratch), target=backend, arguments=_stand_ins(), stages=built
+            ),
+        )
+
+
+def verify_release(image: str, site: Path, arguments: Mapping[str, str]) -> None:
+    """Build the stage that downloads mount-s3 from `site` and checks its signature."""
+    with host_network():
+        buildah.build(
+            image,
+            REPO,
+            target="mountpoint-release",
+            arguments=_stand_ins() | dict(arguments),
+            stages={"builder": str(_stage("builder"))},
+            volumes=[f"{site}:{release.IN_BUILD}"],
+        )
+
+
+def archive(image: Image) -> Path:
+    """The image as a file that containerd can import."""
+    path = _ARCHIVES / f"{Path(image.repository).name}@{image.tag}.tar"
+    with locked(path.name):
+        if not path.exists():
+            _ARCHIVES.mkdir(exist_ok=True)
+            _drop_unused_archives()
+            partial = path.with_suffix(".partial")
+            partial.unlink(missing_ok=True)
+            buildah.buildah("push", str(image), f"docker-archive:{partial}:{image}")
+            partial.rename(path)
+        os.utime(path)
+    return path
+
+
+def _runtime(backend: str) -> Image:
+    if backend == "rclone":
+        return _stage("runtime-rclone")
+    program = real_mount_s3() or STAND_IN
+
+    def build(image: str) -> None:
+        with tempfile.TemporaryDirectory() as site:
+            verify_release(image, Path(site), release.publish(program, Path(site)))
+
+    verified = _once("release", fingerprint(program, str(_stage("builder"))), build)
+    stages = {"mountpoint-release": str(verified)}
+    if program == STAND_IN:  # It hands the mount to rclone.
+        stages["runtime"] = str(_stage("runtime-rclone"))
+    return _stage("runtime-mountpoint", stages)
+
+
+def _stage(target: str, stages: Mapping[str, str] | None = None) -> Image:
+    """A stage that does not depend on the agent's source."""
+
+    def build(image: str) -> None:
+        arguments, volumes = buildah.host_pip_settings()
+        arguments |= _stand_ins()
+        buildah.build(
+            image, REPO, target=target, arguments=arguments, stages=stages, volumes=volumes
+        )
+
+    inputs = [REPO / "Dockerfile", REPO / "hack/locks/runtime.txt", REPO / "hack/locks/build.txt"]
+    return _once(target, fingerprint(*inputs, str(tool("rclone")), *(stages or {}).values()), build)
+
+
+def _stand_ins() -> dict[str, str]:
+    rclone = tool("rclone")
+    dockerfile = "FROM scratch\nCOPY rclone /usr/local/bin/rclone\n"
+    rclone_image = _once(
+        "rclone",
+        fingerprint(str(rclone)),
+        lambda image: buildah.build_text(image, dockerfile, {"rclone": rclone}),
+    )
+    base = _once("debian", "bookworm", _bootstrap)
+    return {"BASE_IMAGE": str(base), "RCLONE_IMAGE": str(rclone_image)}
+
+
+def _bootstrap(image: str) -> None:
+    apt.install("debootstrap", "debian-archive-keyring")
+    with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+        root = Path(scratch, "root")
+        private = ["unshare", "--mount", "--pid", "--fork", "--kill-child"]
+        run([*private, "debootstrap", "--variant=minbase", "bookworm", root])
+        slim = ["dev/*", "var/cache/apt", "var/lib/apt/lists/*"]
+        slim += [f"usr/share/{name}/*" for name in ("doc", "info", "locale", "man")]
+        files = Path(scratch, "root.tar")
+        run(["tar", "-C", root, *(f"--exclude=./{path}" for path in slim), "-cf", files, "."])
+        buildah.build_text(image, "FROM scratch\nADD root.tar /\n", {"root.tar": files})
+
+
+def _once(name: str, tag: str, build: Callable[[str], None]) -> Image:
+    image = Image(f"localhost/{name}", tag)
+    built = CACHE / "buildah/built" / f"{name}@{tag}"
+    with locked(f"image-{name}"):
+        if not built.exists():
+            say(f"Building {image}")
+            with host_network():
+                build(str(image))
+            built.parent.mkdir(exist_ok=True)
+            built.touch()
+    return image
+
+
+def _drop_unused_archives() -> None:
+    """Each is hundreds of megabytes, and every edit of the source makes another."""
+    with locked("archives"):
+        for path in _ARCHIVES.glob("*.tar"):
+            if time.time() - path.stat().st_mtime > _UNUSED_SECONDS:
+                path.unlink()

@@ -1,0 +1,99 @@
+"""What `hack/test` runs."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from hack.paths import say
+
+USAGE = """usage: hack/test [SUITE [PYTEST ARGUMENTS]]
+
+With no suite: lint, unit, node and cluster. It goes on after a failure.
+
+  lint     ruff, mypy, the import contracts and the generated files
+  unit     needs no root and takes seconds
+  node     real mounts, cgroups and daemons, in a sandbox (root)
+  cluster  a real kubelet and scheduler, in a lab for each module (root)
+  vm       node tests under systemd and cgroup v2, in QEMU (root; never run by default)
+"""
+_LABS_AT_ONCE = os.environ.get("CSI_LAB_WORKERS", "3")
+
+
+def lint(_arguments: list[str]) -> int:
+    checks = ["ruff check", "ruff format --check", "mypy", "lint-imports", "hack/verify"]
+    failed = []
+    for check in checks:
+        say(check)
+        if subprocess.run(check.split()).returncode:
+            failed.append(check)
+    if failed:
+        say(f"Failed: {', '.join(failed)}")
+    return int(bool(failed))
+
+
+def unit(arguments: list[str]) -> int:
+    return subprocess.run(_pytest("tests/unit", arguments)).returncode
+
+
+def node(arguments: list[str]) -> int:
+    from hack.lab.sandbox import run_in_sandbox
+
+    return run_in_sandbox(_pytest("tests/node", arguments))
+
+
+def cluster(arguments: list[str]) -> int:
+    from hack.lab import images
+
+    # Here, where progress shows and no test's time limit is running.
+    for image in (images.busybox(), images.agent("rclone"), images.agent("mountpoint")):
+        images.archive(image)
+    parallel = [] if arguments else [f"-n{_LABS_AT_ONCE}", "--dist=loadfile", "--durations=10"]
+    return subprocess.run([*_pytest("tests/cluster", arguments), *parallel]).returncode
+
+
+def vm(arguments: list[str]) -> int:
+    return subprocess.run([sys.executable, "-m", "hack.vm", *arguments]).returncode
+
+
+def everything(_arguments: list[str]) -> int:
+    failed = []
+    for suite in (lint, unit, node, cluster):
+        say(f"hack/test {suite.__name__}")
+        if suite([]):
+            failed.append(suite.__name__)
+    if failed:
+        say(f"FAILED: {', '.join(failed)}")
+    return int(bool(failed))
+
+
+_SUITES: dict[str, Callable[[list[str]], int]] = {
+    "all": everything,
+    **{suite.__name__: suite for suite in (lint, unit, node, cluster, vm)},
+}
+
+
+def main(arguments: list[str]) -> int:
+    name, *rest = arguments or ["all"]
+    if name in ("-h", "--help"):
+        print(USAGE)
+        return 0
+    if name not in _SUITES or (rest and name in ("all", "lint")):
+        print(f"hack/test: cannot run `{' '.join(arguments)}`\n\n{USAGE}", file=sys.stderr)
+        return 2
+    if name not in ("lint", "unit") and os.geteuid() != 0:
+        raise SystemExit("These tests need root. Use sudo, or run `hack/test unit`.")
+    try:
+        return _SUITES[name](rest)
+    except KeyboardInterrupt:
+        return 130
+
+
+def _pytest(folder: str, arguments: list[str]) -> list[str]:
+    """The whole folder, unless the arguments name tests."""
+    named = any(
+        argument.startswith("tests/") and Path(argument.partition("::")[0]).exists()
+        for argument in arguments
+    )
+    return [sys.executable, "-m", "pytest", *([] if named else [folder]), *arguments]

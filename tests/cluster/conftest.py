@@ -1,0 +1,35 @@
+"""A fresh lab for each test module, which may set `LAB = Options(...)`."""
+
+import pytest
+
+from hack.lab import images
+from hack.lab.agent import AgentRelease
+from hack.lab.cluster import start_lab
+from hack.lab.diagnostics import diagnostics
+
+
+@pytest.fixture(scope="module")
+def lab(request):
+    with start_lab(getattr(request.module, "LAB", None)) as lab:
+        request.module.running_lab = lab
+        yield lab
+        del request.module.running_lab
+
+
+@pytest.fixture(scope="module")
+def agent(request, lab):
+    """The chart, installed with the module's `VALUES` and ready."""
+    return AgentRelease(lab).install(getattr(request.module, "VALUES", None))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    lab = getattr(item.module, "running_lab", None)
+    if report.failed and lab:
+        report.sections.extend((f"lab: {title}", text) for title, text in diagnostics(lab))
+    return report
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.line(f"The mountpoint backend here is {images.describe('mountpoint')}.")
