@@ -1,0 +1,183 @@
+"""`csi-node-agent status`."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from agent.base.units import format_bytes, format_duration
+from agent.cli.options import with_settings
+from agent.cli.terminal import paragraph, printable, sections, table
+from agent.report.control import ControlError, ask
+from agent.settings.core import ControlSettings
+
+Json = dict[str, Any]
+
+
+@click.command()
+@click.option(
+    "-o",
+    "--output",
+    type=click.Choice(["table", "line", "json"], case_sensitive=False),
+    default="table",
+    help="`line` is one line, for comparing nodes. Default: table.",
+)
+@with_settings(control=ControlSettings)
+def command(output: str, control: ControlSettings) -> None:
+    """Show this node's gate, drivers, slots, mounts and open findings."""
+    try:
+        status = ask(control.socket, "status", timeout=30)
+    except ControlError as error:
+        raise click.ClickException(printable(error)) from error
+    if output == "json":
+        click.echo(json.dumps(status, indent=2))
+    else:
+        click.echo(as_line(status) if output == "line" else as_tables(status))
+
+
+def as_line(status: Json) -> str:
+    """The same fields on every node, none with a space, so `column -t` and `grep` work."""
+    gate, inventory = status.get("gate"), status.get("inventory")
+    drivers = inventory["drivers"] if inventory else ()
+    warnings = sorted({f["reason"] for f in status["findings"] if f["warning"]})
+    fields = {
+        "agent": "not-ready" if any(status["checks"].values()) else "ready",
+        "taint": gate and ("on" if gate["tainted"] else "off"),
+        "drain": (status.get("drain") or {}).get("by"),
+        "pods": inventory and _usage(inventory["pods"]),
+        "volumes": ",".join(f"{driver['name']}:{_usage(driver)}" for driver in drivers),
+        "warnings": ",".join(warnings),
+    }
+    words = (status["node"], *(f"{key}={value or '-'}" for key, value in fields.items()))
+    return " ".join(printable(word).replace(" ", "_") for word in words)
+
+
+def as_tables(status: Json) -> str:
+    summary = "\n".join(paragraph(text, f"{label:<8}") for label, text in _summary(status))
+    return sections(
+        (
+            summary,
+            _drivers(status),
+            _volumes(status.get("inventory")),
+            _daemons(status.get("s3")),
+            drain_table(status.get("drain")),
+            _findings(status["findings"]),
+        )
+    )
+
+
+def _usage(usage: Json) -> str:
+    return str(usage["used"]) + ("" if usage["limit"] is None else f"/{usage['limit']}")
+
+
+def _size(size: int | None) -> str:
+    return "-" if size is None else format_bytes(int(size))
+
+
+def _summary(status: Json) -> Iterator[tuple[str, str]]:
+    yield "Node", status["node"]
+    failed = [f"{name}: {problem}" for name, problem in status["checks"].items() if problem]
+    yield (
+        "Agent",
+        f"{status['version']}, " + (f"not ready ({'; '.join(failed)})" if failed else "ready"),
+    )
+    if gate := status.get("gate"):
+        taint = f"taint {gate['taintKey']} is {'on' if gate['tainted'] else 'off'} the node"
+        yield "Gate", f"{gate['mode']}; {taint}. {gate['message'] or ''}"
+    if inventory := status.get("inventory"):
+        waiting = inventory["podsNotLookedUp"]
+        note = f"; the volumes of {waiting} are not counted yet" if waiting else ""
+        yield "Pods", _usage(inventory["pods"]) + note
+        for problem in inventory["unreadable"][:3]:
+            yield "Disk", f"could not read {problem}"
+    if s3 := status.get("s3"):
+        used = sum(daemon["memoryBytes"] or 0 for daemon in s3["daemons"])
+        state = s3["problem"] or (
+            f"{len(s3['daemons'])}/{s3['maxDaemons']} daemons, "
+            f"{_size(used)} of {_size(s3['budgetBytes'])} memory"
+        )
+        yield "S3", f"{s3['backend']} {s3['version'] or ''}".strip() + f"; {state}"
+    if drain := status.get("drain"):
+        yield "Drain", drain_summary(drain)
+        access = drain["hostAccessProblem"]
+        yield (
+            "Repair",
+            f"{drain['repair']}; "
+            + (f"no host access: {access}" if access else "host access works"),
+        )
+
+
+def drain_summary(drain: Json) -> str:
+    if not drain["by"]:
+        return "none"
+    blocking = sum(volume["blocking"] for volume in drain["volumes"])
+    age = format_duration(drain["seconds"])
+    return f"{drain['by']}, seen for {age}; volumes still to leave: {blocking}"
+
+
+def drain_table(drain: Json | None) -> str:
+    rows = ((v["volume"], v["driver"], v["heldBy"]) for v in (drain or {}).get("volumes", ()))
+    return table(("VOLUME", "DRIVER", "HELD BY"), rows)
+
+
+def _drivers(status: Json) -> str:
+    checked = {d["name"]: d for d in (status.get("gate") or {}).get("drivers", ())}
+    counted = {d["name"]: d for d in (status.get("inventory") or {}).get("drivers", ())}
+    rows = []
+    for name in sorted({*checked, *counted}):
+        check, count = checked.get(name), counted.get(name)
+        if check:
+            state = "ready" if check["ready"] else f"not ready: {check['message'] or check['step']}"
+        else:
+            state = "registered" if counted[name]["registered"] else "not registered"
+        required = "yes" if check else "no"
+        rows.append((name, required, count and _usage(count), count and count["mounts"], state))
+    return table(("DRIVER", "REQUIRED", "VOLUMES", "MOUNTS", "STATE"), rows)
+
+
+def _volumes(inventory: Json | None) -> str:
+    by_volume: dict[tuple[str, str], list[Json]] = {}
+    for mount in inventory["mounts"] if inventory else ():
+        by_volume.setdefault((mount["driver"], mount["handle"]), []).append(mount)
+    rows = []
+    for (driver, handle), mounts in sorted(by_volume.items()):
+        name = next((mount["volume"] for mount in mounts if mount["volume"]), handle)
+        pods = sorted({m["pod"] or "(deleted pod)" for m in mounts if m["podUid"]})
+        more = f" and {len(pods) - 3} more" if len(pods) > 3 else ""
+        rows.append((name, driver, ", ".join(pods[:3]) + more or "(staged only)"))
+    return table(("VOLUME", "DRIVER", "MOUNTED FOR"), rows)
+
+
+def _daemons(s3: Json | None) -> str:
+    daemons = s3["daemons"] if s3 else ()
+    rows = [
+        (
+            daemon["volume"],
+            daemon["bucket"],
+            daemon["state"],
+            daemon["pid"],
+            daemon["version"],
+            daemon["restarts"],
+            f"{_size(daemon['memoryBytes'])}/{_size(daemon['memoryLimitBytes'])}",
+        )
+        for daemon in daemons
+    ]
+    headers = ("DAEMON", "BUCKET", "STATE", "PID", "VERSION", "RESTARTS", "MEMORY")
+    details = [paragraph(f"{d['volume']}: {d['detail']}", "  ") for d in daemons if d["detail"]]
+    return "\n".join((table(headers, rows), *details))
+
+
+def _findings(findings: list[Json]) -> str:
+    if not findings:
+        return "No findings."
+    counts = Counter(
+        ("Warning" if f["warning"] else "Note", f["reason"], f["subject"]) for f in findings
+    )
+    rows = (
+        (reason, level, subject + (f" ({count} pods)" if count > 1 else ""))
+        for (level, reason, subject), count in sorted(counts.items(), reverse=True)
+    )
+    hint = "Run `csi-node-agent explain` for the evidence and the next steps."
+    return f"{table(('FINDING', 'TYPE', 'ABOUT'), rows)}\n{hint}"

@@ -1,0 +1,69 @@
+"""From a pod's spec to its CSI volumes, by the scheduler's rules."""
+
+from agent.inventory import intree
+from agent.inventory.model import Volume, VolumeId
+from agent.kube.client import Api, Json, segment
+
+_CLASS_ANNOTATION = "volume.beta.kubernetes.io/storage-class"
+
+
+def claim_names(pod: Json) -> list[str]:
+    names = []
+    for volume in pod["spec"].get("volumes") or ():
+        if "persistentVolumeClaim" in volume:
+            names.append(volume["persistentVolumeClaim"]["claimName"])
+        elif "ephemeral" in volume:
+            names.append(f"{pod['metadata']['name']}-{volume['name']}")
+    return list(dict.fromkeys(names))
+
+
+def in_tree_volumes(pod: Json) -> list[Volume]:
+    ids = (intree.translate(volume) for volume in pod["spec"].get("volumes") or ())
+    return [Volume(volume_id) for volume_id in ids if volume_id]
+
+
+def volume_id_of(pv: Json) -> VolumeId | None:
+    if csi := pv["spec"].get("csi"):
+        return VolumeId(csi["driver"], csi["volumeHandle"])
+    return intree.translate(pv["spec"], pv["metadata"].get("labels"))
+
+
+class Lookup:
+    """Reads each object at most once, so make a new one for each pass. Raises ApiError."""
+
+    def __init__(self, api: Api) -> None:
+        self._api = api
+        self._seen: dict[str, Json | None] = {}
+
+    def volumes(self, pod: Json) -> tuple[Volume, ...]:
+        namespace = pod["metadata"]["namespace"]
+        return (*(self._claim(namespace, n) for n in claim_names(pod)), *in_tree_volumes(pod))
+
+    def pv(self, name: str) -> Json | None:
+        return self._find(f"/api/v1/persistentvolumes/{segment(name)}")
+
+    def _claim(self, namespace: str, name: str) -> Volume:
+        label = f"{namespace}/{name}"
+        claim = self._find(
+            f"/api/v1/namespaces/{segment(namespace)}/persistentvolumeclaims/{segment(name)}"
+        )
+        if claim is None:
+            return Volume(None, claim=label, settled=False)
+        pv_name = claim["spec"].get("volumeName") or None
+        pv = self.pv(pv_name) if pv_name else None
+        if pv is None:
+            return Volume(None, pv_name, label, self._provisioner(claim), settled=False)
+        modes = pv["spec"].get("accessModes") or ()
+        multi_node = "ReadWriteMany" in modes or "ReadOnlyMany" in modes
+        return Volume(volume_id_of(pv), pv_name, label, multi_node=multi_node)
+
+    def _provisioner(self, claim: Json) -> str | None:
+        annotations = claim["metadata"].get("annotations") or {}
+        name = annotations.get(_CLASS_ANNOTATION, claim["spec"].get("storageClassName"))
+        found = name and self._find(f"/apis/storage.k8s.io/v1/storageclasses/{segment(name)}")
+        return intree.driver_of_provisioner(found["provisioner"]) if found else None
+
+    def _find(self, path: str) -> Json | None:
+        if path not in self._seen:
+            self._seen[path] = self._api.find(path)
+        return self._seen[path]

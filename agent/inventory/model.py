@@ -1,0 +1,155 @@
+"""The plain types that describe a node, and how to read them from API objects."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import NamedTuple, Self
+
+from agent.base.units import parse_quantity
+from agent.kube.client import Json
+from agent.report.events import PodRef
+
+_UNIQUE_NAME_PREFIX = "kubernetes.io/csi/"
+
+
+def timestamp(text: str | None) -> float | None:
+    return datetime.fromisoformat(text).timestamp() if text else None
+
+
+class VolumeId(NamedTuple):
+    """What kubelet and the scheduler mean by one volume, however many PVs name it."""
+
+    driver: str
+    handle: str
+
+    def attachment_name(self, node: str) -> str:
+        text = self.handle + self.driver + node
+        return "csi-" + hashlib.sha256(text.encode(errors="replace")).hexdigest()
+
+
+@dataclass(frozen=True)
+class Volume:
+    """One persistent volume of a pod."""
+
+    id: VolumeId | None
+    """None when no CSI driver serves it, or its PV does not exist."""
+    pv: str | None = None
+    claim: str | None = None
+    """As namespace/name. None when the volume was read from kubelet's files."""
+    provisioner: str | None = None
+    """Without a PV: the driver that the scheduler expects to serve the claim."""
+    settled: bool = True
+    """False while the claim or its PV is missing, so the answer may change."""
+    multi_node: bool = False
+
+
+@dataclass(frozen=True)
+class Pod:
+    ref: PodRef
+    phase: str = "Running"
+    volumes: tuple[Volume, ...] = ()
+    resolved: bool = True
+    """False until its claims have been looked up, so `volumes` may be short."""
+    deadline: float | None = None
+    """For a terminating pod, when its grace period ends."""
+    grace: float = 0
+    finalizers: tuple[str, ...] = ()
+    running: tuple[str, ...] = ()
+    """The names of the containers that still run."""
+    stays: bool = False
+    """A DaemonSet or static pod, which no drain evicts."""
+
+    @property
+    def finished(self) -> bool:
+        return self.phase in ("Succeeded", "Failed")
+
+    @property
+    def volume_ids(self) -> list[VolumeId]:
+        return list(dict.fromkeys(volume.id for volume in self.volumes if volume.id))
+
+    @classmethod
+    def parse(cls, pod: Json, volumes: tuple[Volume, ...] | None) -> Self:
+        metadata, status = pod["metadata"], pod.get("status") or {}
+        owners = {owner["kind"] for owner in metadata.get("ownerReferences") or ()}
+        containers = status.get("containerStatuses") or ()
+        return cls(
+            ref=PodRef(metadata["namespace"], metadata["name"], metadata["uid"]),
+            phase=status.get("phase", "Pending"),
+            volumes=volumes or (),
+            resolved=volumes is not None,
+            deadline=timestamp(metadata.get("deletionTimestamp")),
+            grace=metadata.get("deletionGracePeriodSeconds") or 0,
+            finalizers=tuple(metadata.get("finalizers") or ()),
+            running=tuple(c["name"] for c in containers if "running" in c["state"]),
+            stays=not owners.isdisjoint(("DaemonSet", "Node")),
+        )
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    exists: bool = True
+    deleting: bool = False
+    ready: bool = True
+    unschedulable: bool = False
+    taint_keys: frozenset[str] = frozenset()
+    pod_limit: int | None = None
+    in_use: frozenset[VolumeId] = frozenset()
+    """kubelet's word: wanted or still staged here. Only volumes that need attaching."""
+    attached: frozenset[VolumeId] = frozenset()
+    """The attach-detach controller's word."""
+
+    @classmethod
+    def parse(cls, name: str, node: Json | None) -> Self:
+        if node is None:
+            return cls(name, exists=False)
+        spec, status = node.get("spec") or {}, node.get("status") or {}
+        conditions = {c["type"]: c["status"] for c in status.get("conditions") or ()}
+        pods = (status.get("allocatable") or {}).get("pods")
+        return cls(
+            name=name,
+            deleting="deletionTimestamp" in node["metadata"],
+            ready=conditions.get("Ready") == "True",
+            unschedulable=bool(spec.get("unschedulable")),
+            taint_keys=frozenset(taint["key"] for taint in spec.get("taints") or ()),
+            pod_limit=None if pods is None else int(parse_quantity(pods)),
+            in_use=_volume_ids(status.get("volumesInUse") or []),
+            attached=_volume_ids([v["name"] for v in status.get("volumesAttached") or ()]),
+        )
+
+
+def _volume_ids(unique_names: list[str]) -> frozenset[VolumeId]:
+    return frozenset(
+        VolumeId(*name.removeprefix(_UNIQUE_NAME_PREFIX).split("^", 1))
+        for name in unique_names
+        if name.startswith(_UNIQUE_NAME_PREFIX) and "^" in name
+    )
+
+
+@dataclass(frozen=True)
+class LocalVolume:
+    """One place where kubelet keeps a volume on this node."""
+
+    id: VolumeId
+    kind: str
+    """`staging`, `target`, `subpath` or `block`."""
+    path: str
+    mounted: bool
+    device: int | None = None
+    """The mounted file system's `st_dev`."""
+    pod_uid: str | None = None
+    name: str | None = None
+    """The PV's name, or the inline volume's."""
+    inline: bool = False
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    node: Node
+    pods: tuple[Pod, ...] = ()
+    limits: Mapping[str, int | None] = field(default_factory=dict)
+    """By registered driver. None is unlimited."""
+    local: tuple[LocalVolume, ...] = ()
+    unreadable: tuple[str, ...] = ()
+    """Why `local` may be short."""

@@ -1,0 +1,79 @@
+"""Pod and volume slots, counted as the scheduler's NodeResourcesFit and NodeVolumeLimits do."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+from agent.inventory.model import Snapshot, Volume, VolumeId
+from agent.report.findings import Finding
+
+
+@dataclass(frozen=True)
+class Usage:
+    used: int
+    limit: int | None
+
+    def fits(self, more: int) -> bool:
+        return self.limit is None or self.used + more <= self.limit
+
+
+@dataclass(frozen=True)
+class Slots:
+    pods: Usage
+    volumes: Mapping[str, Usage]
+    taken: frozenset[VolumeId]
+    """The slots that pods take. A new pod that shares one needs no other."""
+
+
+def slot_of(volume: Volume) -> VolumeId | None:
+    """A claim without a PV takes a slot of its provisioner's under a made-up handle."""
+    if volume.provisioner:
+        return VolumeId(volume.provisioner, f"unbound claim {volume.claim}")
+    return volume.id
+
+
+def count_slots(snapshot: Snapshot, attached: Iterable[VolumeId]) -> Slots:
+    """`attached` has the volumes of this node's VolumeAttachments that name an existing CSI PV."""
+    pods = [pod for pod in snapshot.pods if not pod.finished]
+    taken = frozenset(slot for pod in pods for v in pod.volumes if (slot := slot_of(v)))
+    used = Counter(slot.driver for slot in taken.union(attached))
+    return Slots(
+        pods=Usage(len(pods), snapshot.node.pod_limit),
+        volumes={
+            driver: Usage(used[driver], snapshot.limits.get(driver))
+            for driver in sorted({*used, *snapshot.limits})
+        },
+        taken=taken,
+    )
+
+
+def slot_findings(slots: Slots, own_driver: str | None) -> Iterator[Finding]:
+    if not slots.pods.fits(1):
+        yield Finding(
+            "PodSlotsFull",
+            "pods",
+            f"The node has {slots.pods.used} pods and room for {slots.pods.limit}, so no other "
+            "pod can be scheduled here, not even a storage driver's helper pod.",
+            "If a pod must run here, move another away or raise kubelet's maxPods.",
+            warning=False,
+        )
+    for driver, usage in slots.volumes.items():
+        numbers = f"Driver {driver} has {usage.used} volumes here and a limit of {usage.limit}"
+        setting = "--max-volumes or --mount-budget" if driver == own_driver else "its limit"
+        if not usage.fits(0):
+            yield Finding(
+                "VolumeLimitExceeded",
+                driver,
+                f"{numbers}. Pods were placed before the limit was known, or with spec.nodeName, "
+                "or the limit has dropped; some may never get their volumes.",
+                "Delete the pods that wait in ContainerCreating so that they are scheduled "
+                "again, and have new nodes join with the agent's taint.",
+            )
+        elif not usage.fits(1):
+            yield Finding(
+                "VolumeLimitReached",
+                driver,
+                f"{numbers}, so no pod that needs another can be scheduled here.",
+                f"If pods are Pending, add nodes or raise {setting}.",
+                warning=False,
+            )
