@@ -50,7 +50,7 @@ rules:
     resources: [persistentvolumeclaims, persistentvolumes]
     verbs: [get]
   - apiGroups: [storage.k8s.io]
-    resources: [csidrivers, storageclasses]
+    resources: [storageclasses]
     verbs: [get]
   - apiGroups: [storage.k8s.io]
     resources: [volumeattachments]
@@ -147,6 +147,7 @@ spec:
           args:
             - run
             - --s3
+            - --host-access
             - --gate=startup
             - --kubelet-dir=/var/lib/kubelet
             - --listen=:9807

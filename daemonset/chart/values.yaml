@@ -69,10 +69,13 @@ s3:
 # process that holds a mount and prove that a repair is safe. S3 implies it.
 hostAccess: false
 
+# How long a volume may take to attach, unmount or detach before it is reported. null: 2m.
+stuckAfter: null
+
 repair:
   # off, dry-run or on. "on" deletes this node's leaked VolumeAttachments, and grants that verb.
   mode: "off"
-  # How long an attachment must have been leaked, like 10m. null: the agent's default.
+  # How long an attachment must have been reported as leaked. null: 10m.
   grace: null
 
 admissionPolicy:

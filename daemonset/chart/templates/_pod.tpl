@@ -8,6 +8,7 @@
   "log-level" .Values.log.level
   "log-format" .Values.log.format
   "shutdown-grace" (printf "%ds" (max (sub $grace 10) (div $grace 2)))
+  "stuck-after" .Values.stuckAfter
   "gate" .Values.gate.mode
   "taint-key" .Values.gate.taintKey
   "driver" .Values.gate.drivers
@@ -17,6 +18,9 @@
 {{- $_ := set $flags "repair-grace" .Values.repair.grace -}}
 {{- end -}}
 {{- $args := list "run" (.Values.s3.enabled | ternary "--s3" "--no-s3") -}}
+{{- if or .Values.s3.enabled .Values.hostAccess -}}
+{{- $args = append $args "--host-access" -}}
+{{- end -}}
 {{- if .Values.s3.enabled -}}
 {{- with .Values.s3 -}}
 {{- $flags = merge $flags (dict

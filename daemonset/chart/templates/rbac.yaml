@@ -46,7 +46,7 @@ rules:
     resources: [persistentvolumeclaims, persistentvolumes]
     verbs: [get]
   - apiGroups: [storage.k8s.io]
-    resources: [csidrivers, storageclasses]
+    resources: [storageclasses]
     verbs: [get]
   - apiGroups: [storage.k8s.io]
     resources: [volumeattachments]
