@@ -1,0 +1,107 @@
+"""Becomes a daemon that owes nothing to the agent's pod: own cgroup, private root, no privilege."""
+
+import errno
+import os
+import signal
+import stat
+import sys
+
+from agent.host import syscalls as linux
+from agent.host.helpers import enter_host_namespace, join_cgroups, read_job
+
+_SAFE = linux.MS_NOSUID | linux.MS_NODEV
+_DATA = _SAFE | linux.MS_NOEXEC
+_DEVICES = {"null": 3, "zero": 5, "full": 7, "random": 8, "urandom": 9}
+_TMP_BYTES = 16 << 20
+
+
+def main() -> None:
+    job = read_job()
+    try:
+        join_cgroups(job["cgroups"])
+        enter_host_namespace("net")
+        with open("/proc/self/oom_score_adj", "r+b", buffering=0) as file:
+            if int(file.read()) < 0:  # The agent's protection is not for a daemon that can heal.
+                file.write(b"0")
+        linux.unshare(linux.CLONE_NEWNS | linux.CLONE_NEWIPC | linux.CLONE_NEWCGROUP)
+        linux.mount(None, "/", None, linux.MS_REC | linux.MS_PRIVATE)
+        os.umask(0)
+        _build_root(job["root"], job["binds"], job["tmpfs"], job["uid"], job["gid"])
+        _mount_kernel_views(job["root"], job["cgroup_v2"])
+        _pivot(job["root"])
+        _drop_privileges(job["uid"], job["gid"])
+        _execute(job["argv"], job["environment"], job["descriptors"])
+    except OSError as error:
+        print(f"Error: the launcher failed: {error}", file=sys.stderr)
+        sys.exit(125)
+
+
+def _bind(source: str, target: str, flags: int) -> None:
+    """The remount sets exactly `flags`, which also lifts a noexec of the kubelet folder."""
+    linux.mount(source, target, None, linux.MS_BIND)
+    linux.mount(None, target, None, linux.MS_REMOUNT | linux.MS_BIND | flags)
+
+
+def _build_root(
+    root: str, binds: list[tuple[str, str, bool]], tmpfs: dict[str, int], uid: int, gid: int
+) -> None:
+    _bind(root, root, _SAFE | linux.MS_RDONLY)
+    for source, target, writable in binds:
+        _bind(source, root + target, _DATA | (0 if writable else linux.MS_RDONLY))
+    if not os.listdir(f"{root}/tmp"):  # Otherwise part of the backend is installed there.
+        tmpfs = {"/tmp": _TMP_BYTES} | tmpfs
+    for target, size in tmpfs.items():
+        options = f"size={size},mode=700,uid={uid},gid={gid}"
+        linux.mount("tmpfs", root + target, "tmpfs", _DATA, options)
+    linux.mount("tmpfs", f"{root}/dev", "tmpfs", linux.MS_NOSUID, "size=64k,mode=755")
+    for name, minor in _DEVICES.items():
+        os.mknod(f"{root}/dev/{name}", stat.S_IFCHR | 0o666, os.makedev(1, minor))
+    os.symlink("/proc/self/fd", f"{root}/dev/fd")
+
+
+def _mount_kernel_views(root: str, cgroup_v2: bool) -> None:
+    """mount-s3 reads callers' thread IDs from /proc and its memory limit from /sys."""
+    linux.mount("proc", f"{root}/proc", "proc", _DATA | linux.MS_RDONLY)
+    _bind("/sys", f"{root}/sys", _DATA | linux.MS_RDONLY)
+    view = f"{root}/sys/fs/cgroup"
+    if cgroup_v2:
+        linux.mount("cgroup2", view, "cgroup2", _DATA)
+    else:
+        linux.mount("tmpfs", view, "tmpfs", _DATA, "size=4k,mode=755")
+        view += "/memory"
+        os.mkdir(view, 0o755)
+        linux.mount("cgroup", view, "cgroup", _DATA, "memory")
+    linux.mount(None, view, None, linux.MS_REMOUNT | linux.MS_BIND | linux.MS_RDONLY | _DATA)
+
+
+def _pivot(root: str) -> None:
+    os.chdir(root)
+    linux.pivot_root(".", ".")
+    linux.umount(".", linux.MNT_DETACH)
+    os.chdir("/")
+
+
+def _drop_privileges(uid: int, gid: int) -> None:
+    for capability in range(64):
+        try:
+            linux.prctl(linux.PR_CAPBSET_DROP, capability)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # Past the last one that this kernel has.
+                raise
+            break
+    linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
+    os.setgroups([])
+    os.setresgid(gid, gid, gid)
+    os.setresuid(uid, uid, uid)
+    os.umask(0o077)
+
+
+def _execute(argv: list[str], environment: dict[str, str], descriptors: dict[int, int]) -> None:
+    for wanted, held in descriptors.items():
+        if held != wanted:
+            os.dup2(held, wanted)
+            os.close(held)
+    os.dup2(os.open("/dev/null", os.O_RDONLY), 0)
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec keeps that.
+        signal.signal(number, signal.SIG_DFL)
+    os.execve(argv[0], argv, environment)

@@ -1,0 +1,173 @@
+"""Making and removing mounts. Only `ping` sends a request to a FUSE daemon."""
+
+import errno
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from agent.host import syscalls as linux
+from agent.host.mountinfo import read_mountinfo
+
+PRIVATE = linux.MS_PRIVATE
+SLAVE = linux.MS_SLAVE
+SHARED = linux.MS_SHARED
+
+DISCONNECTED = (errno.ENOTCONN, errno.ECONNABORTED, errno.ECONNREFUSED)
+"""What `ping` returns once a FUSE connection has lost its daemon."""
+
+_SAFE = linux.MS_NOSUID | linux.MS_NODEV
+# Any folder that every system has. It is covered only inside a scratch namespace.
+_SCRATCH = "/sys"
+
+
+@contextmanager
+def closing(fd: int) -> Iterator[int]:
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def fd_path(fd: int) -> str:
+    """A path to exactly what `fd` holds, for calls that take no descriptor."""
+    return f"/proc/self/fd/{fd}"
+
+
+def mounted_device(path: str) -> int | None:
+    """The device of the mount at `path`, or None if it is no mount point or does not exist."""
+    try:
+        info = linux.statx(
+            linux.AT_FDCWD, path, linux.AT_SYMLINK_NOFOLLOW | linux.AT_STATX_DONT_SYNC, 0
+        )
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    is_mount = info.attributes & linux.STATX_ATTR_MOUNT_ROOT
+    return os.makedev(info.major, info.minor) if is_mount else None
+
+
+def device_of(fd: int) -> int:
+    info = linux.statx(fd, "", linux.AT_EMPTY_PATH | linux.AT_STATX_DONT_SYNC, 0)
+    return os.makedev(info.major, info.minor)
+
+
+def exists(path: str) -> bool:
+    try:
+        os.close(os.open(path, os.O_PATH | os.O_NOFOLLOW))
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
+
+
+def ping(path: str) -> int:
+    """Ask the daemon about its root, which costs no S3 request, and return the errno or 0.
+
+    This can block until the daemon dies, whatever signal the caller gets.
+    """
+    try:
+        linux.statx(linux.AT_FDCWD, path, linux.AT_STATX_FORCE_SYNC, linux.STATX_BASIC_STATS)
+    except OSError as error:
+        return error.errno or errno.EIO
+    return 0
+
+
+def mount_fuse(fuse: int, path: str, source: str, *, read_only: bool) -> None:
+    flags = _SAFE | linux.MS_NOATIME | (linux.MS_RDONLY if read_only else 0)
+    owner = f"user_id={os.geteuid()},group_id={os.getegid()}"
+    data = f"fd={fuse},rootmode=40000,{owner},default_permissions,allow_other"
+    linux.mount(source, path, "fuse", flags, data)
+
+
+def mount_tmpfs(path: str, size: int) -> None:
+    linux.mount("tmpfs", path, "tmpfs", _SAFE | linux.MS_NOEXEC, f"size={size},mode=700")
+
+
+def detach(path: str, *, abort: bool = False) -> None:
+    """Unmount every layer at `path`, if any. `abort` also fails all FUSE requests under way."""
+    while True:
+        try:
+            linux.umount(
+                path, linux.MNT_DETACH | linux.UMOUNT_NOFOLLOW | (linux.MNT_FORCE if abort else 0)
+            )
+        except OSError as error:
+            if error.errno in (errno.EINVAL, errno.ENOENT, errno.ENOTDIR):
+                return
+            raise
+
+
+def bind(source: str, target: str, *, read_only: bool) -> None:
+    """The mount appears at `target` with its flags already set, and is no peer of `source`."""
+    with (
+        closing(os.open(source, os.O_PATH | os.O_NOFOLLOW)) as fd,
+        closing(clone(fd, read_only=read_only, propagation=PRIVATE)) as tree,
+    ):
+        linux.move_mount(tree, linux.AT_FDCWD, target)
+
+
+def clone(fd: int, *, read_only: bool, propagation: int) -> int:
+    """A detached bind mount of `fd`: nosuid, nodev, and read-only if asked or if `fd`'s is."""
+    flags = _SAFE | (linux.MS_RDONLY if read_only else 0)
+    with closing(linux.clone_tree(fd)) as tree:
+        try:
+            linux.mount_setattr(tree, flags, propagation)
+        except OSError as error:
+            if error.errno != errno.ENOSYS:
+                raise
+            return _clone_by_remount(tree, flags, propagation)
+        return os.dup(tree)
+
+
+def attach_in_scratch(tree: int) -> None:
+    """Move this thread to a new mount namespace and attach `tree` where nothing else sees it."""
+    linux.unshare(linux.CLONE_NEWNS)
+    linux.mount(None, "/", None, linux.MS_REC | linux.MS_PRIVATE)
+    mount_tmpfs(_SCRATCH, 4096)
+    place = f"{_SCRATCH}/tree"
+    if is_folder(tree):
+        os.mkdir(place)
+    else:
+        os.mknod(place)
+    linux.move_mount(tree, linux.AT_FDCWD, place)
+
+
+def is_folder(fd: int) -> bool:
+    try:
+        os.close(os.open(fd_path(fd), os.O_PATH | os.O_DIRECTORY))
+    except NotADirectoryError:
+        return False
+    return True
+
+
+def _clone_by_remount(tree: int, flags: int, propagation: int) -> int:
+    """Before Linux 5.12 only an attached mount takes flags. A thread's namespace dies with it."""
+    outcome: list[int | OSError] = []
+
+    def work() -> None:
+        try:
+            attach_in_scratch(tree)
+            # A remount replaces the flags. A read-only mount must not lose that one.
+            was_read_only = _is_read_only(tree)
+            remount = linux.MS_REMOUNT | linux.MS_BIND | (linux.MS_RDONLY if was_read_only else 0)
+            linux.mount(None, fd_path(tree), None, remount | flags)
+            linux.mount(None, fd_path(tree), None, propagation)
+            outcome.append(linux.clone_tree(tree))
+        except OSError as error:
+            outcome.append(error)
+
+    thread = threading.Thread(target=work, name="scratch-mount")
+    thread.start()
+    thread.join()
+    if isinstance(outcome[0], OSError):
+        raise outcome[0]
+    return outcome[0]
+
+
+def _is_read_only(fd: int) -> bool:
+    wanted = mount_id(fd)
+    return any(m.id == wanted and m.read_only for m in read_mountinfo("thread-self"))
+
+
+def mount_id(fd: int) -> int:
+    """The ID, as in the mount table, of the mount that `fd` is on."""
+    with open(f"/proc/self/fdinfo/{fd}", "rb") as file:
+        return int(file.read().partition(b"mnt_id:")[2].split()[0])

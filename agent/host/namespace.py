@@ -1,0 +1,112 @@
+"""Replacing a mount in a mount namespace, ours or a container's, without uncovering its folder.
+
+Only a single-threaded helper process may use this. A container's files are untrusted, so paths
+in it are walked one name at a time with no symlink followed, and our root stays our own.
+"""
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from agent.host import mounts
+from agent.host import syscalls as linux
+from agent.host.mountinfo import Mount, parse_mountinfo
+from agent.host.mounts import closing, fd_path
+
+
+def open_beneath(folder: int, path: str, *, create: bool = False) -> int:
+    """An O_PATH descriptor for `path` under `folder`. `create` makes missing folders."""
+    current = os.dup(folder)
+    for name in filter(None, path.split("/")):
+        with closing(current) as parent:
+            if name == "..":
+                raise OSError(errno.EINVAL, "the path leaves its folder", path)
+            try:
+                current = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent)
+            except FileNotFoundError:
+                if not create:
+                    raise
+                os.mkdir(name, dir_fd=parent)
+                current = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent)
+    # A symlink on the way fails the next step with ENOTDIR. One at the end is opened as itself.
+    try:
+        os.readlink("", dir_fd=current)
+    except OSError:
+        return current
+    os.close(current)
+    raise OSError(errno.ELOOP, "the path is a symlink", path)
+
+
+class Namespace:
+    def __init__(self, pid: int | str, home: "Namespace | None" = None) -> None:
+        """The first one must be our own. It is the `home` of the others."""
+        self._home = home or self
+        self._fd = os.open(f"/proc/{pid}/ns/mnt", os.O_RDONLY)
+        with closing(os.open("/proc/self", os.O_PATH)) as myself:
+            linux.setns(self._fd)
+            try:  # Both are relative to the root that setns has just given us.
+                self.root = os.open("/", os.O_PATH)
+                self._table = os.open("mountinfo", os.O_RDONLY, dir_fd=myself)
+            finally:
+                linux.setns(self._home._fd)
+
+    def mounts(self) -> list[Mount]:
+        with open(self._table, "rb", buffering=0, closefd=False) as file:
+            file.seek(0)
+            return parse_mountinfo(file.readall())
+
+    def detach(self, top: int) -> None:
+        with self._entered():
+            linux.umount(fd_path(top), linux.MNT_DETACH)
+
+    def put_beneath(self, tree: int, top: int, mount: Mount, parent: Mount) -> None:
+        """Attach `tree` under the mount that `top` is the root of."""
+        try:
+            with self._entered():
+                linux.move_mount(tree, top, "", beneath=True)
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+            self._tuck(tree, mount, parent)
+
+    def set_propagation(self, fd: int, propagation: int) -> None:
+        with self._entered():
+            linux.mount(None, fd_path(fd), None, propagation)
+
+    def _tuck(self, tree: int, mount: Mount, parent: Mount) -> None:
+        """MOVE_MOUNT_BENEATH for kernels before 6.5.
+
+        A mount that arrives by propagation goes under one that is already there. So mount on a
+        peer of the parent in a scratch namespace, sharing the parent for that moment if need be.
+        """
+        folder, name = os.path.split(mount.path)
+        with (
+            closing(open_beneath(self.root, parent.path)) as parent_root,
+            closing(open_beneath(self.root, folder)) as holder,
+        ):
+            if {mounts.mount_id(parent_root), mounts.mount_id(holder)} != {parent.id}:
+                raise OSError(errno.EBUSY, "another mount covers its parent", mount.path)
+            if not parent.shared:
+                self.set_propagation(parent_root, mounts.SHARED)
+            try:
+                with self._entered():
+                    peer = linux.clone_tree(holder)
+                with closing(peer):
+                    mounts.attach_in_scratch(peer)
+                    linux.move_mount(tree, peer, name)
+            finally:
+                linux.setns(self._home._fd)
+                if not parent.shared:
+                    before = mounts.SLAVE if parent.slave else mounts.PRIVATE
+                    self.set_propagation(parent_root, before)
+
+    @contextmanager
+    def _entered(self) -> Iterator[None]:
+        linux.setns(self._fd)
+        try:
+            os.fchdir(self._home.root)
+            os.chroot(".")
+            yield
+        finally:
+            linux.setns(self._home._fd)

@@ -1,0 +1,90 @@
+"""A process held by pidfd, so that no signal can reach a stranger who got its PID."""
+
+import functools
+import os
+import select
+import signal
+import subprocess
+import weakref
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+
+@dataclass(frozen=True)
+class ProcessId:
+    pid: int
+    start_ticks: int
+    """Since boot. Unlike a wall-clock time, this does not move when the clock is set."""
+    boot_id: str
+
+
+@functools.cache
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def _stat(pid: int) -> list[bytes]:
+    """The fields of /proc/PID/stat from the state on."""
+    with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+        return file.read(2048).rpartition(b")")[2].split()
+
+
+class Process:
+    def __init__(self, pid: int, child: subprocess.Popen[bytes] | None = None) -> None:
+        self._child = child
+        self.pidfd = os.pidfd_open(pid)
+        # Closed with the last reference, so that no thread ever polls a reused number.
+        weakref.finalize(self, os.close, self.pidfd)
+        self.id = ProcessId(pid, int(_stat(pid)[19]), boot_id())
+
+    @classmethod
+    def adopt(cls, identity: ProcessId) -> "Process | None":
+        try:
+            process = cls(identity.pid)
+        except (OSError, OverflowError):
+            return None
+        return process if process.id == identity and not process.wait(0) else None
+
+    def wait(self, seconds: float) -> bool:
+        """Whether it has exited. A child of ours is reaped."""
+        poller = select.poll()
+        poller.register(self.pidfd, select.POLLIN)
+        exited = bool(poller.poll(max(0, seconds) * 1000))
+        if exited and self._child:
+            self._child.poll()
+        return exited
+
+    def signal(self, number: int) -> None:
+        with suppress(ProcessLookupError):
+            signal.pidfd_send_signal(self.pidfd, number)
+
+    def is_stopped(self) -> bool:
+        """By a signal. One that a debugger holds is somebody's work, and does not count."""
+        try:
+            return _stat(self.id.pid)[0] == b"T"
+        except (OSError, IndexError):
+            return False
+
+    @property
+    def exit_code(self) -> int | None:
+        """Only a parent learns this, so it stays None for an adopted process."""
+        return self._child.poll() if self._child else None
+
+    def describe_exit(self) -> str:
+        code = self.exit_code
+        if code is None:
+            return "exited"
+        return f"exited with status {code}" if code >= 0 else f"was killed by signal {-code}"
+
+    def usage(self) -> tuple[int, float] | None:
+        """Resident bytes and CPU seconds, while it lives."""
+        try:
+            process = psutil.Process(self.id.pid)
+            times = process.cpu_times()
+            usage = process.memory_info().rss, times.user + times.system
+        except psutil.Error:
+            return None
+        return None if self.wait(0) else usage
