@@ -1,7 +1,72 @@
 """Wires the gate."""
 
 from agent.app.context import Context, OwnDriver
+from agent.base.logs import Log
+from agent.gate import summary
+from agent.gate.driver import Driver
+from agent.gate.gate import Gate
+from agent.gate.model import Required
+from agent.gate.outlets import Outlets
+from agent.gate.prober import Prober
+from agent.gate.registry import Registry
+from agent.gate.upkeep import Upkeep
+from agent.report import metrics
+from agent.report.findings import Finding
+
+log = Log(__name__)
 
 
 def start(context: Context, own: OwnDriver | None) -> None:
-    pass
+    settings = context.settings.gate
+    registry = Registry(context.settings.node.kubelet_dir)
+    gate = Gate(context.cluster, settings.mode, settings.taint_key, settings.debounce)
+    required = {driver.name: driver for driver in settings.required}
+    if own:
+        required[own.name] = Required(own.name, own.socket, register=True)
+    for each in required.values():
+        built_in = own if own and own.name == each.name else None
+        gate.drivers.append(_driver(context, gate, registry, each, built_in))
+    _withdraw(context, registry, keep={each.name for each in required.values() if each.register})
+
+    outlets = Outlets(gate, context.events, context.findings, settings.debounce)
+    upkeep = Upkeep(gate, context.cluster, context.events, settings.resync)
+    gate.listeners += [outlets.publish, upkeep.publish]
+    metrics.register(context.registry, outlets.collect)
+    context.status["gate"] = lambda: summary.status(outlets.snapshot)
+    for loop in (*(driver.prober.loop for driver in gate.drivers), gate.loop, upkeep.loop):
+        context.run_loop(loop)
+
+
+def _driver(
+    context: Context, gate: Gate, registry: Registry, required: Required, own: OwnDriver | None
+) -> Driver:
+    prober = Prober(
+        required,
+        registry,
+        gate.loop.wake,
+        interval=context.settings.gate.probe_interval,
+        info_interval=context.settings.gate.info_interval,
+        problem=own.problem if own else lambda: None,
+    )
+    driver = Driver(required, registry, prober, gate.loop.wake)
+    if own:
+        own.subscribe(prober.loop.wake)
+        context.ready.add("registered", lambda: driver.state.verdict.detail or None)
+    return driver
+
+
+def _withdraw(context: Context, registry: Registry, keep: set[str]) -> None:
+    """While a link of ours stays, kubelet refuses the driver's own registrar."""
+    stuck = []
+    for name in set(registry.linked_drivers()) - keep:
+        files = registry.our_files(name)
+        try:
+            files.remove()
+            log.info("no longer registering the driver", driver=name)
+        except OSError as error:
+            evidence = (
+                f"The agent no longer registers CSI driver {name}, but cannot remove "
+                f"{error.filename}: {error.strerror}."
+            )
+            stuck.append(Finding("RegistrationLeftBehind", name, evidence, "Remove it by hand."))
+    context.findings.set("gate-registry", stuck)

@@ -1,0 +1,70 @@
+"""Whether a driver is ready, from what its socket says and what CSINode says."""
+
+from dataclasses import dataclass, replace
+
+from agent.gate.model import Entry, Fault, Plugin, Verdict
+from agent.kube.client import Json
+
+
+def entries_of(csinode: Json | None) -> dict[str, Entry]:
+    drivers = ((csinode or {}).get("spec") or {}).get("drivers") or ()
+    return {
+        driver["name"]: Entry(driver["nodeID"], (driver.get("allocatable") or {}).get("count"))
+        for driver in drivers
+    }
+
+
+def disagree(plugin: Plugin, entry: Entry | None) -> bool:
+    return not plugin.fault and entry is not None and entry != Entry(plugin.node_id, plugin.limit)
+
+
+def limit_text(limit: int | None) -> str:
+    return "none" if limit is None else str(limit)
+
+
+def judge(
+    name: str, plugin: Plugin, entry: Entry | None, *, can_fix_limit: bool = False
+) -> Verdict:
+    """A count that differs holds the node only if the agent is about to put it right."""
+
+    def held(fault: Fault, detail: str) -> Verdict:
+        return Verdict(name, plugin, entry, fault, detail)
+
+    if plugin.fault:
+        return held(plugin.fault, plugin.detail)
+    if entry is None:
+        return held(Fault.NO_ENTRY, "its socket answers, but CSINode has no entry for it")
+    if entry.node_id != plugin.node_id:
+        ids = f"node ID {plugin.node_id!r}, but CSINode has {entry.node_id!r}"
+        return held(Fault.WRONG_NODE_ID, f"NodeGetInfo gives {ids}")
+    if plugin.limit is not None and entry.limit is None:
+        detail = f"NodeGetInfo gives a limit of {plugin.limit}, but CSINode has no count"
+        return held(Fault.NO_COUNT, detail)
+    if plugin.limit != entry.limit and can_fix_limit:
+        change = f"from {limit_text(entry.limit)} to {limit_text(plugin.limit)}"
+        return held(Fault.NEW_LIMIT, f"its volume limit is changing {change}")
+    return Verdict(name, plugin, entry, drift=plugin.limit != entry.limit)
+
+
+@dataclass(frozen=True)
+class Trend:
+    """A driver's recent past, which keeps a blip or a crash loop from moving the taint."""
+
+    ready: bool
+    since: float
+    down: bool = False
+    """It failed for long enough to count, and has not yet worked for long enough."""
+    has_worked: bool = False
+
+
+def follow(trend: Trend, verdict: Verdict, now: float, debounce: float) -> Trend:
+    """A missing entry counts at once, as the scheduler reads it as "no limit".
+
+    So does the first success: a new node should not wait.
+    """
+    if verdict.ready != trend.ready:
+        trend = replace(trend, ready=verdict.ready, since=now)
+    lasting = now >= trend.since + debounce
+    if verdict.ready:
+        return replace(trend, down=trend.down and trend.has_worked and not lasting, has_worked=True)
+    return replace(trend, down=trend.down or lasting or verdict.entry is None)

@@ -1,0 +1,171 @@
+"""The gate's loop: judge the drivers, set the taints, register, and only then tell anyone."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import tenacity
+
+from agent.base.loop import Loop
+from agent.gate.checks import entries_of
+from agent.gate.driver import Driver, DriverState
+from agent.gate.linking import Move
+from agent.gate.model import Mode
+from agent.gate.taints import (
+    Storage,
+    has_taint,
+    is_lost_race,
+    is_open,
+    taint_patch,
+    taints_of,
+    wanted_taints,
+)
+from agent.gate.view import View
+from agent.kube.client import JSON_PATCH, ApiError, Json
+from agent.kube.cluster import Cluster
+
+_QUICK_RACES = 10
+_RACE_WAIT = tenacity.wait_random_exponential(multiplier=0.002, max=0.25)
+_ERROR_WAIT = tenacity.wait_random_exponential(multiplier=0.25, min=0.1, max=20)
+_PASS_SECONDS = 200
+_IDLE = 3600.0
+_WHILE_WAITING = 1.0
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The gate after one pass. All that people see of it is rendered from this."""
+
+    mode: Mode
+    taint_key: str
+    drivers: tuple[DriverState, ...]
+    known: bool = False
+    """Whether the API server has shown us the Node and its CSINode."""
+    tainted: bool = False
+    open: bool = False
+    not_required: tuple[str, ...] = ()
+    error: ApiError | None = None
+    """Why the taints are not as they should be."""
+    added: tuple[str, ...] = ()
+    removed: tuple[str, ...] = ()
+    """The taint keys that this pass changed."""
+
+
+class Gate:
+    def __init__(self, cluster: Cluster, mode: Mode, taint_key: str, debounce: float) -> None:
+        self._cluster = cluster
+        self._mode = mode
+        self._key = taint_key
+        self._debounce = debounce
+        self._error: ApiError | None = None
+        self._changed: tuple[set[str], set[str]] = set(), set()
+        self.node = View(cluster.node, cluster.read_node)
+        self.csinode = View(cluster.csinode, cluster.read_csinode)
+        self.drivers: list[Driver] = []
+        self.listeners: list[Callable[[Snapshot], None]] = []
+        self.lost_races = 0
+        self.loop = Loop("gate", self.step, stuck_after=3 * _PASS_SECONDS)
+        cluster.node.subscribe(self.loop.wake)
+        cluster.csinode.subscribe(self.loop.wake)
+
+    def step(self) -> float:
+        """Every attempt reads and decides afresh. Giving up only starts the next pass."""
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(ApiError),
+            wait=self._after_failure,
+            stop=tenacity.stop_after_delay(_PASS_SECONDS),
+            retry_error_callback=lambda _: None,
+        )
+        retrying(self._attempt)
+        return self._next_pass()
+
+    def snapshot(self) -> Snapshot:
+        node, required = self.node.current(), {driver.name for driver in self.drivers}
+        before, after = self._changed
+        return Snapshot(
+            self._mode,
+            self._key,
+            tuple(driver.state for driver in self.drivers),
+            known=node is not None and self.csinode.known(),
+            tainted=node is not None and has_taint(node, self._key),
+            open=node is not None and is_open(node),
+            not_required=tuple(sorted(entries_of(self.csinode.current()).keys() - required)),
+            error=self._error,
+            added=tuple(sorted(after - before)),
+            removed=tuple(sorted(before - after)),
+        )
+
+    def _attempt(self) -> None:
+        if (node := self.node.current()) and self.csinode.known():
+            storage = self._assess(node)
+            if storage.reregistering or self._wanted(node, storage) != taints_of(node):
+                self._act(storage)
+        self._error = None
+        self._publish()
+
+    def _act(self, storage: Storage) -> None:
+        """Lifting is one GET and one PATCH. Closing first makes sure that the watch is right."""
+        if closing := storage.reregistering or (storage.down and self._mode is Mode.CONTINUOUS):
+            self.csinode.refresh()
+        if (node := self.node.refresh()) is None:
+            return
+        if closing:
+            storage = self._assess(node)
+        if (taints := self._wanted(node, storage)) != taints_of(node):
+            patch = taint_patch(node, taints)
+            self.node.learn(
+                lambda: self._cluster.api.patch(self._cluster.node_path, patch, JSON_PATCH)
+            )
+            self._changed = {t["key"] for t in taints_of(node)}, {t["key"] for t in taints}
+        for driver in self.drivers:
+            if driver.state.move is Move.RELINK:
+                driver.link()
+
+    def _assess(self, node: Json) -> Storage:
+        entries = entries_of(self.csinode.current())
+        may_taint = self._mode is not Mode.OBSERVE and not is_open(node)
+        for driver in self.drivers:
+            state = driver.assess(
+                entries.get(driver.name), may_taint=may_taint, debounce=self._debounce
+            )
+            if state.move is Move.LINK:
+                driver.link()
+        states = [driver.state for driver in self.drivers]
+        return Storage(
+            ready=frozenset(state.verdict.name for state in states if state.verdict.ready),
+            all_ready=all(state.verdict.ready for state in states),
+            down=any(state.trend.down for state in states),
+            reregistering=any(state.move is Move.RELINK for state in states),
+        )
+
+    def _wanted(self, node: Json, storage: Storage) -> list[Json]:
+        return wanted_taints(node, storage, self._mode, self._key)
+
+    def _after_failure(self, state: tenacity.RetryCallState) -> float:
+        error = state.outcome.exception() if state.outcome else None
+        assert isinstance(error, ApiError)
+        self.lost_races += is_lost_race(error)
+        if is_lost_race(error) and state.attempt_number <= _QUICK_RACES:
+            return _RACE_WAIT(state)
+        self._error = error
+        self._publish()
+        if error.status in (0, 429) or error.status >= 500:
+            wait = max(error.retry_after, _ERROR_WAIT(state))
+            for driver in self.drivers:
+                driver.restart_debounce()
+            return wait
+        return _ERROR_WAIT(state)
+
+    def _publish(self) -> None:
+        snapshot, self._changed = self.snapshot(), (set(), set())
+        for listener in self.listeners:
+            listener(snapshot)
+
+    def _next_pass(self) -> float:
+        now, delay = time.monotonic(), _IDLE if self._error is None else _WHILE_WAITING
+        for state in (driver.state for driver in self.drivers):
+            if state.move is not Move.NONE:
+                delay = min(delay, _WHILE_WAITING)
+            if (due := state.trend.since + self._debounce) > now:
+                delay = min(delay, due - now)
+        return delay

@@ -1,0 +1,80 @@
+"""The plain types that pass between the parts of the gate."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+
+OPEN_ANNOTATION = "csi-node-agent/gate"
+CONDITION = "StorageReady"
+
+
+class Mode(StrEnum):
+    STARTUP = "startup"
+    CONTINUOUS = "continuous"
+    OBSERVE = "observe"
+
+
+class Fault(StrEnum):
+    """Why a driver is not ready. The values are the reasons of findings and of the condition."""
+
+    UNCHECKED = "DriverNotChecked"
+    BUILT_IN = "BuiltInDriverUnavailable"
+    NO_SOCKET = "DriverSocketMissing"
+    NO_ANSWER = "DriverNotAnswering"
+    WRONG_NAME = "DriverNameMismatch"
+    UNHEALTHY = "DriverUnhealthy"
+    BAD_INFO = "DriverInfoInvalid"
+    NO_ENTRY = "DriverNotRegistered"
+    WRONG_NODE_ID = "NodeIdMismatch"
+    NO_COUNT = "VolumeLimitMissing"
+    NEW_LIMIT = "VolumeLimitChanging"
+    UNCONFIRMED = "RegistrationUnconfirmed"
+
+
+@dataclass(frozen=True)
+class Required:
+    name: str
+    socket: Path | None = None
+    register: bool = False
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """What a driver's socket last said. `node_id` and `limit` count only without a fault."""
+
+    fault: Fault | None = Fault.UNCHECKED
+    detail: str = "it has not been probed yet"
+    socket: Path | None = None
+    node_id: str = ""
+    limit: int | None = None
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A driver's entry in CSINode, which is all that the scheduler knows of it."""
+
+    node_id: str
+    limit: int | None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """One driver, judged."""
+
+    name: str
+    plugin: Plugin
+    entry: Entry | None
+    fault: Fault | None = None
+    detail: str = ""
+    drift: bool = False
+    """It is ready, but the scheduler works with another limit than the plugin's."""
+
+    @property
+    def ready(self) -> bool:
+        return self.fault is None
+
+    @property
+    def message(self) -> str:
+        if self.ready:
+            return f"CSI driver {self.name} is ready."
+        return f"CSI driver {self.name} is not ready: {self.detail.rstrip('.')}."

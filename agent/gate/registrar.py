@@ -1,0 +1,130 @@
+"""Registers one driver with kubelet, through a link that stays when the agent restarts."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from agent.base.logs import Log
+from agent.base.sockets import is_listening
+from agent.csi.registration import serve_registration
+from agent.csi.server import SocketServer
+from agent.gate.linking import KUBELET_BACKOFF, LinkState
+from agent.gate.prober import Prober
+from agent.gate.registry import Registry, SocketId, socket_id
+
+log = Log(__name__)
+
+
+class Registrar:
+    def __init__(
+        self, name: str, registry: Registry, prober: Prober, on_change: Callable[[], None]
+    ) -> None:
+        self.name = name
+        self._registry = registry
+        self._prober = prober
+        self._on_change = on_change
+        self._files = registry.our_files(name)
+        self._server: SocketServer | None = None
+        self._served: SocketId | None = None
+        self._dangled = False
+        self._asked_at: float | None = None
+        self._unconfirmed_since: float | None = None
+        self._receipt = ""
+        with contextlib.suppress(OSError, ValueError):
+            self._receipt = self._files.receipt.read_text()
+        self.attempts = 0
+        self.error: str | None = None
+        """Why the last attempt failed, in kubelet's words or the file system's."""
+
+    def offer(self) -> Path | None:
+        """kubelet retries a refusal here, but drops the entry if it finds the plugin dead."""
+        plugin = self._prober.plugin
+        if plugin.fault or not plugin.socket or not is_listening(plugin.socket):
+            return None
+        self._asked_at = time.monotonic()
+        return plugin.socket
+
+    def answered(self, error: str | None) -> None:
+        self._asked_at = None
+        self.error = error and f"kubelet refused it: {error[:500]}"
+        if not error:
+            log.info("kubelet registered the driver", driver=self.name)
+            self._keep_receipt(self._expected_receipt())
+        self._on_change()
+
+    def look(self) -> LinkState:
+        """Also serves the registration socket, from the moment that the plugin first works."""
+        now = time.monotonic()
+        try:
+            age = abs(time.time() - self._files.link.lstat().st_mtime)
+        except OSError:
+            age = None
+        served = socket_id(self._files.socket)
+        if not self._prober.plugin.fault and (served is None or served != self._served):
+            self._dangled |= age is not None and served is None
+            self._serve()
+        if self._receipt == self._expected_receipt():
+            self._unconfirmed_since = None
+        elif self._unconfirmed_since is None or self._prober.plugin.fault:
+            self._unconfirmed_since = now
+        sidecar, asked_at = self._registry.sidecar_socket(self.name), self._asked_at
+        return LinkState(
+            age,
+            rival=self._prober.rival is not None,
+            leftover=age is None and socket_id(sidecar) is not None,
+            dangled=self._dangled,
+            unconfirmed_for=self._unconfirmed_since and now - self._unconfirmed_since,
+            kubelet_busy=asked_at is not None and now - asked_at < KUBELET_BACKOFF,
+            attempts=self.attempts,
+        )
+
+    @property
+    def can_link(self) -> bool:
+        return self._served is not None
+
+    def link(self, *, has_entry: bool) -> None:
+        """Without an entry, the next one to appear is proof enough that kubelet has the driver."""
+        sidecar = self._registry.sidecar_socket(self.name)
+        if is_listening(sidecar):
+            self._prober.loop.wake()
+            return
+        self.attempts += 1
+        self._dangled = False
+        self._keep_receipt("" if has_entry else self._expected_receipt())
+        try:
+            sidecar.unlink(missing_ok=True)
+            self._files.link.unlink(missing_ok=True)
+            self._files.link.parent.mkdir(mode=0o750, exist_ok=True)
+            self._files.link.symlink_to(self._files.socket)
+        except OSError as error:
+            self.error = f"cannot make {self._files.link}: {error.strerror}"
+        else:
+            log.info("registering the driver with kubelet", driver=self.name)
+
+    def succeeded(self) -> None:
+        self.attempts, self._dangled = 0, False
+        if self.can_link:
+            self.error = None
+
+    def _serve(self) -> None:
+        if self._server:
+            self._server.stop()
+        self._server = self._served = None
+        try:
+            self._server = serve_registration(self._files.socket, self)
+        except OSError as error:
+            self.error = f"cannot listen on {self._files.socket}: {error.strerror or 'bind failed'}"
+            return
+        self._served = socket_id(self._files.socket)
+        if self._receipt:
+            self._keep_receipt(self._receipt)
+
+    def _expected_receipt(self) -> str:
+        return f"{self._registry.kubelet_run()} {self._prober.plugin.socket}\n"
+
+    def _keep_receipt(self, text: str) -> None:
+        """A receipt that is lost or torn only costs the next agent one registration."""
+        self._receipt = text
+        with contextlib.suppress(OSError):
+            self._files.receipt.write_text(text)

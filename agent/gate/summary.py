@@ -1,0 +1,172 @@
+"""The gate in words: the condition, the findings, and its section of `status`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from agent.gate.checks import limit_text
+from agent.gate.driver import DriverState
+from agent.gate.gate import Snapshot
+from agent.gate.model import OPEN_ANNOTATION, Fault, Mode
+from agent.kube.client import ApiError, Json
+from agent.report.findings import Finding
+
+_READ_ITS_LOG = "Read the log of the driver's pod on this node."
+_RESTART_REGISTRAR = "Restart the driver's pod on this node, so that kubelet registers it again."
+_READ_KUBELET_LOG = "If this lasts, look for the driver's name in kubelet's log."
+
+# For each fault, the check that failed and what to do about it.
+_FAULTS = {
+    Fault.UNCHECKED: ("Socket", _READ_ITS_LOG),
+    Fault.BUILT_IN: ("BuiltIn", "Put that right, or turn the driver off with --no-s3."),
+    Fault.NO_SOCKET: (
+        "Socket",
+        "Check that the driver's pod runs on this node, and that --kubelet-dir is kubelet's root "
+        "folder.",
+    ),
+    Fault.NO_ANSWER: ("GetPluginInfo", _READ_ITS_LOG),
+    Fault.WRONG_NAME: ("GetPluginInfo", "Correct the name or the socket in --driver."),
+    Fault.UNHEALTHY: ("Probe", _READ_ITS_LOG),
+    Fault.BAD_INFO: ("NodeGetInfo", _READ_ITS_LOG),
+    Fault.NO_ENTRY: ("CSINode", "Read the log of the driver's registrar container, and kubelet's."),
+    Fault.WRONG_NODE_ID: ("CSINode", _RESTART_REGISTRAR),
+    Fault.NO_COUNT: ("CSINode", _RESTART_REGISTRAR),
+    Fault.NEW_LIMIT: ("CSINode", _READ_KUBELET_LOG),
+    Fault.UNCONFIRMED: ("Registration", _READ_KUBELET_LOG),
+}
+
+
+@dataclass(frozen=True)
+class Readiness:
+    ready: bool
+    reason: str
+    message: str
+    settled: bool = True
+    """False during a failure that is still too short to count."""
+
+
+def readiness(snapshot: Snapshot) -> Readiness:
+    if failing := [state.verdict for state in snapshot.drivers if not state.verdict.ready]:
+        message = " ".join(verdict.message for verdict in failing)
+        settled = any(state.trend.down for state in snapshot.drivers)
+        return Readiness(False, str(failing[0].fault), message, settled)
+    if back := ", ".join(state.verdict.name for state in snapshot.drivers if state.trend.down):
+        message = f"Working again, but not yet for as long as --gate-debounce: {back}."
+        return Readiness(False, "DriverRecovering", message)
+    names = ", ".join(state.verdict.name for state in snapshot.drivers)
+    message = f"CSI drivers are ready: {names}." if names else "No CSI driver is required."
+    return Readiness(True, "DriversReady", message)
+
+
+def status(snapshot: Snapshot) -> Json:
+    state = readiness(snapshot)
+    reason, message = state.reason, state.message
+    if not snapshot.known:
+        reason, message = "NodeUnknown", "The API server has not shown the agent its Node."
+    elif snapshot.error:
+        reason = "TaintUpdateFailed"
+        message = f"The Node's taints cannot be changed: {snapshot.error}. {message}"
+    elif snapshot.mode is Mode.OBSERVE:
+        message += " With --gate observe the agent changes no taint."
+    elif snapshot.open:
+        reason = "GateOpen"
+        message = f"The annotation {OPEN_ANNOTATION}=open keeps the taint off. {message}"
+    return {
+        "mode": str(snapshot.mode),
+        "taintKey": snapshot.taint_key,
+        "tainted": snapshot.tainted,
+        "reason": reason,
+        "message": message,
+        "drivers": [_driver_status(driver) for driver in snapshot.drivers],
+        "notRequired": list(snapshot.not_required),
+    }
+
+
+def _driver_status(state: DriverState) -> Json:
+    verdict = state.verdict
+    return {
+        "name": verdict.name,
+        "ready": verdict.ready,
+        "step": _FAULTS[verdict.fault][0] if verdict.fault else "Ready",
+        "message": verdict.message,
+        "socket": verdict.plugin.socket and str(verdict.plugin.socket),
+        "nodeId": verdict.plugin.node_id or None,
+        "limit": verdict.plugin.limit,
+        "csinodeLimit": verdict.entry and verdict.entry.limit,
+        "registeredByAgent": state.registered_by_agent,
+    }
+
+
+def findings(snapshot: Snapshot, failing_before: float) -> Iterator[Finding]:
+    """A driver that began to fail after `failing_before` may just be starting."""
+    for state in snapshot.drivers:
+        if state.verdict.fault and state.trend.since <= failing_before:
+            yield _not_ready(snapshot, state, state.verdict.fault)
+        yield from _about_registration(state)
+    if snapshot.error:
+        yield _cannot_patch(snapshot.error)
+    if snapshot.open:
+        yield Finding(
+            "GateOpen",
+            snapshot.taint_key,
+            f"The annotation {OPEN_ANNOTATION}=open keeps taint {snapshot.taint_key} off this "
+            "node, whether storage works or not.",
+            "Remove the annotation when it is no longer needed.",
+            warning=False,
+        )
+
+
+def _not_ready(snapshot: Snapshot, state: DriverState, fault: Fault) -> Finding:
+    evidence, next_step = state.verdict.message, _FAULTS[fault][1]
+    if state.registered_by_agent and not state.verdict.plugin.fault:
+        next_step = _READ_KUBELET_LOG
+    if snapshot.tainted:
+        evidence += f" Taint {snapshot.taint_key} stays."
+        # A DaemonSet makes no pod for a node that it does not tolerate, so there is none to see.
+        if fault in (Fault.NO_SOCKET, Fault.NO_ANSWER):
+            next_step += (
+                " If it has no pod here, it cannot start until its DaemonSet has the toleration "
+                f"{{key: {snapshot.taint_key}, operator: Exists}}."
+            )
+    return Finding(str(fault), state.verdict.name, evidence, next_step)
+
+
+def _about_registration(state: DriverState) -> Iterator[Finding]:
+    verdict, name = state.verdict, state.verdict.name
+    if verdict.drift and verdict.entry:
+        yield Finding(
+            "VolumeLimitDrift",
+            name,
+            f"CSI driver {name} gives a volume limit of {limit_text(verdict.plugin.limit)}, but "
+            f"the scheduler uses CSINode's: {limit_text(verdict.entry.limit)}.",
+            "The agent registers it again only if it may taint the node, and if the limit holds "
+            "still: check --gate, the Node's annotation and the driver's log."
+            if state.registered_by_agent
+            else f"{_RESTART_REGISTRAR} With --register the agent does that, under the taint.",
+        )
+    if state.rival:
+        yield Finding(
+            "RegistrarConflict",
+            name,
+            f"CSI driver {name} has a live registrar of its own at {state.rival}, so the agent "
+            "does not register it.",
+            "Remove the registrar sidecar from the driver's pod, or drop --register.",
+        )
+    elif state.registration_error:
+        yield Finding(
+            "RegistrationFailed",
+            name,
+            f"The agent could not register CSI driver {name}: {state.registration_error}.",
+            "It keeps trying. It needs to write to plugins_registry and to the driver's folder, "
+            "and kubelet needs an answer to NodeGetInfo.",
+        )
+
+
+def _cannot_patch(error: ApiError) -> Finding:
+    lacks_permission = error.status == 403 and " cannot " in error.message
+    cause = "it lacks a permission, which its log names" if lacks_permission else error
+    return Finding(
+        "TaintUpdateFailed",
+        "taints",
+        f"The agent cannot change this Node's taints: {cause}.",
+        "It keeps trying. Check the API server, the agent's ClusterRole and admission policies.",
+    )
