@@ -1,0 +1,1 @@
+"""A virtual machine like a production node: systemd, cgroup v2 and an older kernel."""

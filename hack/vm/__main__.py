@@ -1,0 +1,69 @@
+"""hack/test vm."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import click
+
+from hack.lab import images, tools
+from hack.paths import CACHE, say
+from hack.vm import disks, qemu
+
+_PYTEST = ["python", "-m", "pytest", "-v", "--color=no", "--timeout=3600", "-p", "no:cacheprovider"]
+_BEFORE_REBOOT = "tests/vm/reboot/test_before.py"
+_AFTER_REBOOT = "tests/vm/reboot/test_after.py"
+_NODE_PROGRAMS = "rclone minio mc"
+_CLUSTER_PROGRAMS = (
+    "kube-apiserver kubelet kubectl helm etcd coredns containerd runc bridge busybox"
+)
+
+
+@click.command(context_settings={"ignore_unknown_options": True})
+@click.option("--kernel", type=click.Choice(list(disks.KERNELS)), default="6.1", show_default=True)
+@click.option("--cluster", is_flag=True, help="Bring what tests/cluster needs into the machine.")
+@click.option("--timeout", default=7200, show_default=True, help="Seconds for the whole run.")
+@click.argument("pytest_arguments", nargs=-1, type=click.UNPROCESSED)
+def cli(kernel: str, cluster: bool, timeout: int, pytest_arguments: tuple[str, ...]) -> None:
+    """Run tests in a Debian 12 virtual machine with systemd and cgroup v2. Needs root.
+
+    Without PYTEST_ARGUMENTS: tests/node and tests/vm, with a reboot.
+    """
+    if os.geteuid() != 0:
+        raise SystemExit("Building the machine's disk needs root. Use sudo.")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that qemu ends with us.
+    statuses = qemu.run_boots(
+        _boots(list(pytest_arguments), cluster=cluster),
+        kernel=kernel,
+        cached=_programs(_NODE_PROGRAMS) + (_cluster_parts() if cluster else []),
+        timeout=timeout,
+    )
+    say(f"{'Failed' if any(statuses) else 'Passed'} on Linux {kernel}")
+    sys.exit(int(any(statuses)))
+
+
+def _boots(arguments: list[str], *, cluster: bool) -> list[list[str]]:
+    """The reboot test leaves its mounts up, so it is the last thing before the reboot."""
+    everything = ["tests/node", "tests/vm"]
+    arguments = arguments or (["tests/cluster/test_lab.py"] if cluster else everything)
+    halves = [f"--ignore={_BEFORE_REBOOT}", f"--ignore={_AFTER_REBOOT}"]
+    reboot = [[*_PYTEST, _BEFORE_REBOOT], [*_PYTEST, _AFTER_REBOOT]]
+    named = [argument.rstrip("/") for argument in arguments]
+    if named == ["tests/vm/reboot"]:
+        return reboot
+    return [[*_PYTEST, *halves, *arguments], *(reboot if "tests/vm" in named else [])]
+
+
+def _programs(names: str) -> list[Path]:
+    tools.require(*names.split())
+    folders = {Path(*tools.tool(name).relative_to(CACHE).parts[:2]) for name in names.split()}
+    return [CACHE / folder for folder in folders] + [tools.BIN / name for name in names.split()]
+
+
+def _cluster_parts() -> list[Path]:
+    archives = [images.archive(image) for image in (images.busybox(), images.agent())]
+    return [*_programs(_CLUSTER_PROGRAMS), *archives, *(CACHE / "buildah/built").iterdir()]
+
+
+cli(prog_name="hack/test vm")

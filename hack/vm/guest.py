@@ -1,0 +1,40 @@
+"""Runs inside the machine, once for each boot. Exiting with 0 asks systemd for the next boot."""
+
+import json
+import os
+import platform
+import subprocess
+from pathlib import Path
+
+JOB = "vm-job.json"
+_RESULTS = Path("/var/lib/vm-results.json")
+_OUTPUT, _VERDICT = "/dev/ttyS1", "/dev/ttyS2"
+
+
+def main() -> None:
+    source = Path(__file__).resolve().parents[2]
+    job = json.loads((source / JOB).read_text())
+    results = json.loads(_RESULTS.read_text()) if _RESULTS.exists() else []
+    Path(job["cache"]).mkdir(parents=True, exist_ok=True)
+    subprocess.run(["mount", "/dev/vdc", job["cache"]], check=True)
+    subprocess.run(["modprobe", "fuse"], check=True)
+    with open(_OUTPUT, "w", buffering=1) as output:
+        print(f"==> Boot {len(results) + 1}: Linux {platform.release()}", file=output)
+        result = subprocess.run(
+            job["boots"][len(results)],
+            cwd=source,
+            env=job["env"],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+        )
+    results.append(result.returncode)
+    _RESULTS.write_text(json.dumps(results))
+    os.sync()
+    if len(results) == len(job["boots"]):
+        Path(_VERDICT).write_text(json.dumps(results))
+        subprocess.run(["systemctl", "poweroff", "--force", "--force"], check=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""Boots the machine and runs one command in each boot. It is emulated, and has no network."""
+
+import json
+import platform
+import subprocess
+import tempfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from hack import apt
+from hack.paths import CACHE, say
+from hack.vm import disks, guest
+
+# Tests multiply their deadlines by this. Emulated code is about that much slower.
+_SLOWDOWN = 20
+
+
+def run_boots(
+    boots: Sequence[Sequence[str]],
+    *,
+    kernel: str,
+    cached: Iterable[Path],
+    timeout: float,
+) -> list[int]:
+    """Each command's exit status. `cached` is what the guest needs from the lab's cache."""
+    if platform.machine() != "x86_64":
+        raise SystemExit("The virtual machine is built from this host's programs, for x86_64 only.")
+    apt.install("qemu-system-x86")
+    system, cache = disks.system(kernel), disks.cache(cached)
+    console = CACHE / "vm/console.log"
+    with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+        job = {"boots": boots, "cache": str(CACHE), "env": _environment()}
+        source = disks.source(Path(scratch), {guest.JOB: json.dumps(job)})
+        verdict = Path(scratch, "verdict")
+        command = ["qemu-system-x86_64", "-nodefaults", "-nic", "none", "-display", "none"]
+        command += ["-accel", "tcg", "-smp", "1", "-m", "4G", "-device", "virtio-rng-pci"]
+        command += ["-kernel", system.kernel, "-initrd", system.initrd, "-append", _boot_options()]
+        for disk in (system.disk, source, cache):
+            file = str(disk).replace(",", ",,")
+            command += ["-drive", f"file={file},format=raw,if=virtio,snapshot=on"]
+        command += ["-serial", f"file:{console}", "-serial", "stdio", "-serial", f"file:{verdict}"]
+        say(f"Booting Linux {kernel}; its console is in {console}")
+        try:
+            subprocess.run(command, stdin=subprocess.DEVNULL, timeout=timeout)
+        except subprocess.TimeoutExpired:
+            raise SystemExit(f"Stopped the machine after {timeout:.0f}s; see {console}") from None
+        if not verdict.exists() or not verdict.read_text():
+            raise SystemExit(f"The machine stopped before the tests had finished; see {console}")
+        return json.loads(verdict.read_text())
+
+
+def _boot_options() -> str:
+    return " ".join(
+        [
+            "root=/dev/vda rw console=ttyS0 mitigations=off panic=5",
+            f'systemd.run="/bin/mount /dev/vdb {disks.SOURCE}"',
+            f'systemd.run="{disks.VENV}/bin/python -m {guest.__name__}"',
+            "systemd.run_success_action=reboot systemd.run_failure_action=poweroff",
+        ]
+    )
+
+
+def _environment() -> dict[str, str]:
+    return {
+        "PATH": f"{CACHE}/bin:{disks.VENV}/bin:/usr/sbin:/usr/bin:/sbin:/bin",
+        "HOME": "/root",
+        "LANG": "C.UTF-8",
+        "PYTHONUNBUFFERED": "1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "CSI_LAB_CACHE": str(CACHE),
+        "CSI_LAB_SANDBOX": "1",
+        "TEST_SLOWDOWN": str(_SLOWDOWN),
+    }
