@@ -1,0 +1,50 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: ${{ github.event_name == 'pull_request' }}
+
+jobs:
+  test:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      # The lab needs root for its namespaces, and installs its own tools.
+      - run: sudo hack/test
+
+  image:
+    strategy:
+      fail-fast: false
+      matrix:
+        runner: [ubuntu-24.04, ubuntu-24.04-arm]
+        target: [mountpoint, rclone]
+        include:
+          - target: mountpoint
+            backend: mount-s3
+          - target: rclone
+            backend: rclone
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: 20
+    env:
+      TARGET: ${{ matrix.target }}
+      BACKEND: ${{ matrix.backend }}
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - run: docker build --target "$TARGET" --tag csi-node-agent .
+      - name: Check that the agent and its backend start
+        run: |
+          docker run --rm --network none --read-only csi-node-agent --version
+          docker run --rm --network none --read-only --entrypoint "$BACKEND" csi-node-agent --version

@@ -1,0 +1,55 @@
+"""The chart, rendered by the real helm. Nothing here needs root or a cluster."""
+
+import json
+
+import pytest
+import yaml
+
+from hack.lab.process import run
+from hack.lab.tools import tool
+from hack.paths import REPO
+
+
+class Release:
+    def __init__(self, text):
+        self.text = text
+        self.objects = [item for item in yaml.safe_load_all(text) if item]
+
+    def all(self, kind):
+        return [item for item in self.objects if item["kind"] == kind]
+
+    def one(self, kind):
+        (item,) = self.all(kind)
+        return item
+
+    @property
+    def pod(self):
+        return self.one("DaemonSet")["spec"]["template"]["spec"]
+
+    @property
+    def container(self):
+        (container,) = self.pod["containers"]
+        return container
+
+    @property
+    def permissions(self):
+        return {
+            (resource, verb)
+            for role in self.all("ClusterRole")
+            for rule in role["rules"]
+            for resource in rule["resources"]
+            for verb in rule["verbs"]
+        }
+
+
+@pytest.fixture(scope="session")
+def render():
+    """Takes values as a dictionary or as YAML text. Raises CommandError if helm refuses them."""
+    helm = tool("helm")
+
+    def render(values=None, *, name="csi-node-agent", namespace="kube-system"):
+        text = values if isinstance(values, str) else json.dumps(values or {})
+        command = [helm, "template", name, "daemonset/chart", "-n", namespace, "--values=-"]
+        return Release(run(command, input=text, cwd=REPO).stdout)
+
+    return render

@@ -1,0 +1,155 @@
+"""Values become flags that the agent accepts, and bad values stop the install."""
+
+import json
+import re
+import ssl
+
+import pytest
+import yaml
+
+from agent import __version__
+from agent.cli.run import command
+from hack.lab.process import CommandError, run
+from hack.lab.tools import tool
+from hack.paths import REPO
+
+CHART = REPO / "daemonset/chart"
+CERTIFICATE = ssl.DER_cert_to_PEM_cert(b"only the shape matters here")
+GIB = 2**30
+
+
+@pytest.fixture
+def settings_of(monkeypatch, tmp_path):
+    """What the real command line makes of a release's arguments."""
+
+    def parse(release):
+        parsed = []
+        monkeypatch.setattr("agent.app.main.run", parsed.append)
+        monkeypatch.setenv("NODE_NAME", "node1")
+        (tmp_path / "ca.pem").write_text(CERTIFICATE)
+        in_pod = re.compile("/var/lib/kubelet$|/etc/csi-node-agent")
+        name, *flags = (in_pod.sub(str(tmp_path), arg) for arg in release.container["args"])
+        assert name == "run"
+        command.main(flags, standalone_mode=False)
+        return parsed[0]
+
+    return parse
+
+
+def test_every_flag_that_the_chart_can_render_reaches_its_setting(render, settings_of):
+    release = render(
+        {
+            "gate": {
+                "mode": "continuous",
+                "taintKey": "startup-taint.cluster-autoscaler.kubernetes.io/storage",
+                "drivers": ["ebs.csi.aws.com", "efs.csi.aws.com=/run/efs/csi.sock"],
+                "register": ["ebs.csi.aws.com"],
+            },
+            "s3": {
+                "backend": "rclone",
+                "driverName": "s3.csi.aws.com",
+                "mountBudget": "1.5Gi",
+                "mountMemoryLimit": GIB,
+                "maxVolumes": 1000000,
+                "maxDaemons": 7,
+                "caBundle": CERTIFICATE,
+                "allowOptions": ["bind", "--cache-xz"],
+                "inlineVolumes": {"enabled": True, "endpoints": ["https://s3.example.com"]},
+            },
+            "repair": {"mode": "dry-run", "grace": "1h30m"},
+            "stuckAfter": 45,
+            "port": 9900,
+            "log": {"level": "debug", "format": "json"},
+            "terminationGracePeriodSeconds": 600,
+            "extraArgs": ["--mount-timeout=90s"],
+        }
+    )
+    template = (CHART / "templates/_pod.tpl").read_text().split("{{/*")[1]
+    possible = set(re.findall(r'(?m)(?:^  |\$flags |\(dict )"([a-z0-9-]+)"', template))
+    assert {arg[2:].partition("=")[0] for arg in release.container["args"]} > possible > {"gate"}
+
+    got = settings_of(release)
+    assert got.gate.mode == "continuous"
+    assert got.gate.taint_key == "startup-taint.cluster-autoscaler.kubernetes.io/storage"
+    assert len(got.gate.drivers) == 2
+    assert (got.s3.budget, got.s3.max_volumes, got.s3.max_daemons) == (1.5 * GIB, 1000000, 7)
+    assert (got.s3.ca_bundle.name, got.s3.mount_timeout) == ("ca.pem", 90)
+    assert (got.volumes.backend, got.volumes.driver_name) == ("rclone", "s3.csi.aws.com")
+    assert (got.volumes.memory_limit, got.volumes.extra_options) == (GIB, ("bind", "cache-xz"))
+    assert got.volumes.inline_volumes
+    assert got.volumes.inline_endpoints == ("https://s3.example.com",)
+    assert (got.drain.repair, got.drain.repair_grace) == ("dry-run", 5400)
+    assert (got.drain.stuck_after, got.drain.host_access) == (45, True)
+    assert (got.process.listen, got.process.shutdown_grace) == (("", 9900), 590)
+    assert (got.process.log_level, got.process.log_format) == ("debug", "json")
+
+
+def test_the_defaults_are_the_agents_own(render, settings_of):
+    release = render()
+    from_chart = settings_of(release)
+    release.container["args"] = ["run", "--host-access", "--kubelet-dir=/var/lib/kubelet"]
+    assert from_chart == settings_of(release)
+
+
+@pytest.mark.parametrize(
+    "path", sorted(REPO.glob("daemonset/examples/values-*.yaml")), ids=lambda path: path.name
+)
+def test_example_values_work(render, settings_of, path):
+    wants_s3 = yaml.safe_load(path.read_text()).get("s3", {}).get("enabled", True)
+    assert settings_of(render(path.read_text())).s3.enabled == wants_s3
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [("on", "on"), ('"on"', "on"), ("off", "off"), ('"off"', "off"), ("dry-run", "dry-run")],
+)
+def test_repair_may_be_written_without_quotes(render, settings_of, written, meant):
+    release = render(f"repair:\n  mode: {written}\n")
+    assert settings_of(release).drain.repair == meant
+    assert (("volumeattachments", "delete") in release.permissions) == (meant == "on")
+
+
+@pytest.mark.parametrize("seconds", [1, 10, 30, 86400])
+def test_the_agent_leaves_before_kubelet_kills_it(render, settings_of, seconds):
+    release = render({"terminationGracePeriodSeconds": seconds})
+    assert seconds // 2 <= settings_of(release).process.shutdown_grace < seconds
+
+
+def test_kubelet_does_not_expand_a_value_as_a_variable(render):
+    release = render({"gate": {"drivers": ["a.example=/run/$(AWS_SECRET_ACCESS_KEY)"]}})
+    assert "--driver=a.example=/run/$$(AWS_SECRET_ACCESS_KEY)" in release.container["args"]
+
+
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ("s3: {enable: false}", "enable"),
+        ("gate: {mode: always}", "/gate/mode"),
+        ("gate: {drivers: ebs.csi.aws.com}", "/gate/drivers"),
+        ("gate: {taintKey: 'a/b:NoSchedule'}", "/gate/taintKey"),
+        ("s3: {mountBudget: lots}", "/s3/mountBudget"),
+        ("s3: {mountBudget: 512}", "/s3/mountBudget"),
+        ("s3: {maxVolumes: 0}", "/s3/maxVolumes"),
+        ("s3: {caBundle: /etc/ca.pem}", "/s3/caBundle"),
+        (json.dumps({"s3": {"caBundle": CERTIFICATE + "-----BEGIN PRIVATE KEY-----"}}), "private"),
+        ("s3: {reserveBudget: true}", "needs s3.mountBudget"),
+        ("kubeletDir: var/lib/kubelet", "/kubeletDir"),
+        ("image: {digest: abc}", "/image/digest"),
+        ("image: {tag: 1.10}", "/image/tag"),
+        ("tolerations: [{operator: Exists, tolerationSeconds: 300}]", "remove tolerationSeconds"),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_a_bad_value_is_refused_by_name(render, values, named):
+    with pytest.raises(CommandError) as refusal:
+        render(values)
+    assert named in refusal.value.stderr
+
+
+def test_the_chart_has_the_agents_version():
+    chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
+    assert chart["version"] == chart["appVersion"] == __version__
+
+
+def test_helm_lint_passes():
+    assert "0 chart(s) failed" in run([tool("helm"), "lint", "--strict", CHART]).stdout
