@@ -147,7 +147,6 @@ spec:
           args:
             - run
             - --s3
-            - --host-access
             - --gate=startup
             - --kubelet-dir=/var/lib/kubelet
             - --listen=:9807

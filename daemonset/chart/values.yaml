@@ -49,6 +49,9 @@ s3:
   # A Secret in the release's namespace with the driver's static keys: key_id, access_key and
   # optionally session_token. It need not exist. It is read when the pod starts.
   credentialsSecret: aws-secret
+  # Where volumes with a pod's own identity reach the EKS Pod Identity Agent. null means
+  # http://169.254.170.23/v1/credentials if helm sees an EKS cluster, and otherwise nowhere.
+  podIdentityEndpoint: null
   # PEM certificates that daemons trust besides the image's: --set-file s3.caBundle=ca.pem
   caBundle: ""
   # Mount options to allow besides the built-in list.
@@ -77,6 +80,10 @@ repair:
   mode: "off"
   # How long an attachment must have been reported as leaked. null: 10m.
   grace: null
+
+# Run `csi-node-agent cleanup` in place of the agent: the step before `helm uninstall`.
+# Each pod turns Ready when its node is clean. See docs/uninstall.md.
+cleanup: false
 
 admissionPolicy:
   # Let the agent change only its own Node, and there only its taints and its condition.

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from hack.lab.process import run
-from hack.lab.tools import tool
+from hack.lab.tools import KUBERNETES, tool
 from hack.paths import REPO
 
 
@@ -47,9 +47,9 @@ def render():
     """Takes values as a dictionary or as YAML text. Raises CommandError if helm refuses them."""
     helm = tool("helm")
 
-    def render(values=None, *, name="csi-node-agent", namespace="kube-system"):
+    def render(values=None, *, name="csi-node-agent", namespace="kube-system", version=KUBERNETES):
         text = values if isinstance(values, str) else json.dumps(values or {})
         command = [helm, "template", name, "daemonset/chart", "-n", namespace, "--values=-"]
-        return Release(run(command, input=text, cwd=REPO).stdout)
+        return Release(run([*command, f"--kube-version={version}"], input=text, cwd=REPO).stdout)
 
     return render

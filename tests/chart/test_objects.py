@@ -43,7 +43,6 @@ def test_without_s3_the_pod_has_no_privileges_and_no_keys(render):
     assert context["capabilities"] == {"drop": ["ALL"]}
     assert context["allowPrivilegeEscalation"] is False
     assert release.container["volumeMounts"][0]["mountPropagation"] == "HostToContainer"
-    assert "--host-access" not in release.container["args"]
     assert "secretKeyRef" not in release.text
     assert not release.all("CSIDriver")
     assert ("serviceaccounts", "get") not in release.permissions
@@ -53,7 +52,6 @@ def test_host_access_adds_processes_but_not_the_network(render):
     release = render(NO_S3 | {"hostAccess": True})
     assert release.pod["hostPID"]
     assert release.container["securityContext"]["privileged"]
-    assert "--host-access" in release.container["args"]
     assert "hostNetwork" not in release.pod
 
 
@@ -126,6 +124,21 @@ def test_the_image_is_named_by_digest_or_tag(render, image, want):
 def test_kubelet_accepts_inline_volumes_only_when_asked(render, inline):
     spec = render({"s3": {"inlineVolumes": {"enabled": inline}}}).one("CSIDriver")["spec"]
     assert ("Ephemeral" in spec["volumeLifecycleModes"]) == inline
+
+
+@pytest.mark.parametrize(
+    ("version", "given", "want"),
+    [
+        ("v1.34.1-eks-d96d92f", None, "http://169.254.170.23/v1/credentials"),
+        ("v1.34.1-eks-d96d92f", "", None),
+        ("v1.34.1", None, None),
+        ("v1.34.1", "http://127.0.0.1:80/keys", "http://127.0.0.1:80/keys"),
+    ],
+)
+def test_pod_identity_has_an_endpoint_by_default_only_on_eks(render, version, given, want):
+    release = render({"s3": {"podIdentityEndpoint": given}}, version=version)
+    env = {entry["name"]: entry.get("value") for entry in release.container["env"]}
+    assert env.get("EKS_POD_IDENTITY_AGENT_CONTAINER_CREDENTIALS_FULL_URI") == want
 
 
 def test_a_new_ca_bundle_rolls_the_pods(render):

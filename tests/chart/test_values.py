@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from agent import __version__
+from agent.cli import cli
 from agent.cli.run import command
 from hack.lab.process import CommandError, run
 from hack.lab.tools import tool
@@ -79,7 +80,7 @@ def test_every_flag_that_the_chart_can_render_reaches_its_setting(render, settin
     assert got.volumes.inline_volumes
     assert got.volumes.inline_endpoints == ("https://s3.example.com",)
     assert (got.drain.repair, got.drain.repair_grace) == ("dry-run", 5400)
-    assert (got.drain.stuck_after, got.drain.host_access) == (45, True)
+    assert got.drain.stuck_after == 45
     assert (got.process.listen, got.process.shutdown_grace) == (("", 9900), 590)
     assert (got.process.log_level, got.process.log_format) == ("debug", "json")
 
@@ -87,7 +88,7 @@ def test_every_flag_that_the_chart_can_render_reaches_its_setting(render, settin
 def test_the_defaults_are_the_agents_own(render, settings_of):
     release = render()
     from_chart = settings_of(release)
-    release.container["args"] = ["run", "--host-access", "--kubelet-dir=/var/lib/kubelet"]
+    release.container["args"] = ["run", "--kubelet-dir=/var/lib/kubelet"]
     assert from_chart == settings_of(release)
 
 
@@ -113,6 +114,14 @@ def test_repair_may_be_written_without_quotes(render, settings_of, written, mean
 def test_the_agent_leaves_before_kubelet_kills_it(render, settings_of, seconds):
     release = render({"terminationGracePeriodSeconds": seconds})
     assert seconds // 2 <= settings_of(release).process.shutdown_grace < seconds
+
+
+def test_cleanup_changes_only_the_command(render):
+    running, cleaning = render(), render({"cleanup": True})
+    running.container["args"][:1] = ["cleanup", "--wait"]
+    assert cleaning.pod == running.pod
+    name, *flags = cleaning.container["args"]
+    assert cli.get_command(None, name).make_context(name, flags).params["wait"]
 
 
 def test_kubelet_does_not_expand_a_value_as_a_variable(render):

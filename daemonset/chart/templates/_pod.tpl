@@ -17,10 +17,8 @@
 {{- $flags = merge $flags (dict "repair" $repair) -}}
 {{- $_ := set $flags "repair-grace" .Values.repair.grace -}}
 {{- end -}}
-{{- $args := list "run" (.Values.s3.enabled | ternary "--s3" "--no-s3") -}}
-{{- if or .Values.s3.enabled .Values.hostAccess -}}
-{{- $args = append $args "--host-access" -}}
-{{- end -}}
+{{- $args := .Values.cleanup | default false | ternary (list "cleanup" "--wait") (list "run") -}}
+{{- $args = append $args (.Values.s3.enabled | ternary "--s3" "--no-s3") -}}
 {{- if .Values.s3.enabled -}}
 {{- with .Values.s3 -}}
 {{- $flags = merge $flags (dict
@@ -49,6 +47,14 @@
 {{- end -}}
 {{- end -}}
 {{- concat $args (.Values.extraArgs | default list) | toYaml -}}
+{{- end -}}
+
+{{- define "csi-node-agent.podIdentityEndpoint" -}}
+{{- if kindIs "string" .Values.s3.podIdentityEndpoint -}}
+{{- .Values.s3.podIdentityEndpoint -}}
+{{- else if contains "-eks" .Capabilities.KubeVersion.Version -}}
+http://169.254.170.23/v1/credentials
+{{- end -}}
 {{- end -}}
 
 {{/* The user's tolerations, widened so that the agent can reach the taints that it lifts. */}}

@@ -80,6 +80,10 @@ spec:
                   optional: true
             {{- end }}
             {{- end }}
+            {{- with and $s3 (include "csi-node-agent.podIdentityEndpoint" .) }}
+            - name: EKS_POD_IDENTITY_AGENT_CONTAINER_CREDENTIALS_FULL_URI
+              value: {{ quote . }}
+            {{- end }}
             {{- with .Values.extraEnv }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
