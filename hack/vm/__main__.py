@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 
 from hack.lab import images, tools
+from hack.lab.archives import archives
 from hack.paths import CACHE, say
 from hack.vm import disks, qemu
 
@@ -62,8 +63,8 @@ def _programs(names: str) -> list[Path]:
 
 
 def _cluster_parts() -> list[Path]:
-    archives = [images.archive(image) for image in (images.busybox(), images.agent())]
-    return [*_programs(_CLUSTER_PROGRAMS), *archives, *(CACHE / "buildah/built").iterdir()]
+    files = [file for image in (images.busybox(), images.agent()) for file in archives(image)]
+    return [*_programs(_CLUSTER_PROGRAMS), *files, *(CACHE / "buildah/built").iterdir()]
 
 
 cli(prog_name="hack/test vm")
