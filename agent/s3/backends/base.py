@@ -1,0 +1,62 @@
+"""What every backend answers, and the parts that they share."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+
+from agent.base.units import GIB, MIB
+from agent.s3.model import FUSE_FD, Command
+from agent.s3.volume import Volume
+from agent.s3.volume.attributes import CACHE_FILL
+from agent.s3.volume.types import Option
+
+MOUNT_POINT = f"/dev/fd/{FUSE_FD}"
+
+_LONGEST_REASON = 600
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+
+
+class Backend(ABC):
+    program: str
+    help_arguments: tuple[str, ...] = ()
+    """How to get the `help_text` that `command` wants. Empty if it wants none."""
+
+    def version(self, version_output: str) -> str:
+        match = re.search(r"\d+\.\d+[\w.+-]*", version_output)
+        return match[0] if match else "unknown"
+
+    @abstractmethod
+    def command(
+        self,
+        volume: Volume,
+        *,
+        identity_environment: Mapping[str, str],
+        memory_limit: int,
+        help_text: str,
+    ) -> Command:
+        """Raises VolumeError if this backend cannot do what the volume asks."""
+
+    def failure_reason(self, output: str) -> str:
+        """The daemon's own reason on one line. Redact the output first: this may cut a word."""
+        lines = [line.strip() for line in _COLOUR.sub("", output).splitlines() if line.strip()]
+        reason = " ".join(self._reason(lines).split()) if lines else ""
+        if len(reason) > _LONGEST_REASON:  # The root cause comes last.
+            return f"{reason[: _LONGEST_REASON // 3]} ... {reason[-_LONGEST_REASON // 2 :]}"
+        return reason
+
+    @abstractmethod
+    def _reason(self, lines: list[str]) -> str: ...
+
+
+def as_flags(options: Iterable[Option]) -> list[str]:
+    """A value shares its flag's argument, so that it can never be read as a flag itself."""
+    return [f"--{name}" if value is None else f"--{name}={value}" for name, value in options]
+
+
+def cache_mib(volume: Volume, memory_limit: int) -> int:
+    """How much the daemon may cache. A cache in memory must leave the daemon room to work."""
+    room = volume.resources.cache_bytes or 0
+    if volume.resources.cache == "memory":
+        room = min(room, max(memory_limit // 2, memory_limit - GIB))
+    most = int(room * CACHE_FILL) // MIB
+    return min(most, int(volume.value("max-cache-size") or most))

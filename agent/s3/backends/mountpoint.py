@@ -1,0 +1,76 @@
+"""Mountpoint for Amazon S3, on a FUSE descriptor that the agent has already mounted."""
+
+from collections.abc import Mapping
+
+from agent import __version__
+from agent.base.units import MIB, format_bytes
+from agent.s3.backends.base import MOUNT_POINT, Backend, as_flags, cache_mib
+from agent.s3.model import CA_BUNDLE, CACHE_DIR, Command, VolumeError
+from agent.s3.volume import Volume
+from agent.s3.volume.types import Option
+
+_LEAST_TARGET_MIB = 512
+_TARGET_SHARE = 0.9  # The target is soft and the cgroup's limit is not.
+
+
+class Mountpoint(Backend):
+    program = "mount-s3"
+    help_arguments = ("--help",)
+
+    def command(
+        self,
+        volume: Volume,
+        *,
+        identity_environment: Mapping[str, str],
+        memory_limit: int,
+        help_text: str,
+    ) -> Command:
+        options: list[Option] = [("foreground", None)]
+        options += [o for o in volume.options if o[0] not in ("max-cache-size", "memory-target")]
+        cache = cache_mib(volume, memory_limit)
+        if volume.resources.cache:
+            options += [("cache", CACHE_DIR), ("max-cache-size", str(cache))]
+        free_mib = memory_limit // MIB - (cache if volume.resources.cache == "memory" else 0)
+        if target := _memory_target(volume, free_mib, help_text):
+            options.append(("memory-target", str(target)))
+        options.append(("user-agent-prefix", f"csi-node-agent/{__version__}"))
+        return Command(
+            arguments=(*as_flags(options), "--", volume.bucket, MOUNT_POINT),
+            environment={
+                "AWS_CA_BUNDLE": CA_BUNDLE,
+                **dict(volume.environment),
+                **identity_environment,
+            },
+        )
+
+    def _reason(self, lines: list[str]) -> str:
+        """A usage error is one line. Any other is `Error:` and then a numbered chain of causes."""
+        for start in reversed(range(len(lines))):
+            if lines[start].startswith("error: "):
+                return lines[start].removeprefix("error: ")
+            if lines[start].startswith("Error: "):
+                causes = [line for line in lines[start:] if line != "Caused by:"]
+                return ": ".join(_without_label(line) for line in causes)
+        return lines[-1]
+
+
+def _without_label(line: str) -> str:
+    label, _, rest = line.partition(": ")
+    return rest if label == "Error" or label.isdecimal() else line
+
+
+def _memory_target(volume: Volume, free_mib: int, help_text: str) -> int | None:
+    supported = "--memory-target" in help_text
+    if asked := int(volume.value("memory-target") or 0):
+        if help_text and not supported:
+            raise VolumeError("mount option memory-target needs mount-s3 1.24 or later; remove it")
+        if asked > free_mib:
+            raise VolumeError(
+                f"mount option memory-target ({asked} MiB) is more than the daemon may use "
+                f"({format_bytes(free_mib * MIB)}); lower it, or raise the attribute "
+                "mountpointContainerResourcesLimitsMemory"
+            )
+        return asked
+    if supported and free_mib >= _LEAST_TARGET_MIB:
+        return max(_LEAST_TARGET_MIB, int(free_mib * _TARGET_SHARE))
+    return None

@@ -1,0 +1,8 @@
+"""Whose rights a daemon has, and the files that prove it."""
+
+from agent.s3.credentials.folder import CredentialFolder
+from agent.s3.credentials.identities import Identities
+from agent.s3.credentials.roles import ServiceAccountRoles
+from agent.s3.credentials.types import Credentials, Identity
+
+__all__ = ["CredentialFolder", "Credentials", "Identities", "Identity", "ServiceAccountRoles"]

@@ -1,0 +1,131 @@
+"""One daemon's credential files, kept current for as long as any pod uses the daemon."""
+
+import json
+import os
+from pathlib import Path
+
+from agent.base.logs import Log
+from agent.host.files import write_atomic
+from agent.s3.credentials.identities import Identities
+from agent.s3.credentials.redaction import redact
+from agent.s3.credentials.types import Credentials
+from agent.s3.model import IdentityUnavailable, VolumeError
+from agent.s3.volume import Authentication
+
+log = Log(__name__)
+
+_REMEMBERED_SECRETS = 12
+
+
+class CredentialFolder:
+    """The daemon sees `visible`. Beside it, for root only, is what each target last brought.
+
+    The caller serializes calls. A later agent carries on from the files alone.
+    """
+
+    def __init__(self, path: Path, gid: int) -> None:
+        self.visible = path / "visible"
+        self._gid = gid
+        self._state_file = path / "state.json"
+        self.visible.mkdir(parents=True, exist_ok=True)
+        os.chown(self.visible, -1, gid)
+        self.visible.chmod(0o750)
+        self._owner = ""
+        self._offers: dict[str, Credentials] = {}
+        self._secrets: list[str] = []
+        self._load()
+        self._shown = {
+            file.name: file.read_text(errors="replace")
+            for file in self.visible.iterdir()
+            if not file.name.startswith(".")
+        }
+
+    def put(self, target_id: str, identity: Credentials) -> None:
+        """Take what a publish or republish brought."""
+        if self._owner not in ("", identity.owner):
+            raise IdentityUnavailable(
+                f"the volume was mounted with the identity '{self._owner}' and now asks for "
+                f"'{identity.owner}'; restart the pod to change it"
+            )
+        offer = Credentials(identity.owner, identity.files, identity.secrets, identity.expires)
+        if self._offers.get(target_id) != offer:
+            self._refuse_other_keys(target_id, offer)
+            self._save(offer.owner, self._offers | {target_id: offer}, offer.secrets)
+        self._show(offer if offer.owner == Authentication.DRIVER else self._chosen())
+
+    def drop(self, target_id: str) -> None:
+        """A token dies with its pod, so a remaining pod's takes over."""
+        if target_id in self._offers:
+            rest = {name: offer for name, offer in self._offers.items() if name != target_id}
+            self._save(self._owner, rest, ())
+        if self._owner != Authentication.DRIVER:
+            self._show(self._chosen())
+
+    def refresh_driver(self, identities: Identities) -> None:
+        """The daemon outlives the agent's pod, to which the driver's tokens were issued."""
+        if self._owner != Authentication.DRIVER:
+            return
+        try:
+            current = identities.driver()
+        except (IdentityUnavailable, VolumeError) as error:
+            log.warning("a daemon keeps the driver's earlier credentials", reason=error)
+            return
+        if not set(current.secrets) <= set(self._secrets):
+            self._save(self._owner, self._offers, current.secrets)
+        self._show(current)
+
+    def redact(self, text: str) -> str:
+        """Covers the last few replaced values too, which the daemon may still hold."""
+        offered = (secret for offer in self._offers.values() for secret in offer.secrets)
+        return redact(text, {*self._secrets, *offered})
+
+    def _refuse_other_keys(self, target_id: str, offer: Credentials) -> None:
+        """A daemon is found by the keys that it started with, and may have moved on since."""
+        joins = self._offers and target_id not in self._offers
+        if joins and offer.owner == Authentication.SECRET:
+            offered = (known.files for known in self._offers.values())
+            if offer.files != self._shown and offer.files not in offered:
+                raise IdentityUnavailable(
+                    "the volume's Secret has changed and its running daemon has not caught up; "
+                    "this passes within two minutes"
+                )
+
+    def _chosen(self) -> Credentials | None:
+        offers = list(self._offers.values())
+        if not offers:
+            return None
+        if self._owner == Authentication.SECRET:
+            # Keys change only once every pod has brought the same ones, so that no pod ever
+            # runs on the keys of a Secret that is not its own.
+            return offers[0] if all(offer == offers[0] for offer in offers) else None
+        return max(offers, key=lambda offer: offer.expires)
+
+    def _show(self, credentials: Credentials | None) -> None:
+        for name, content in credentials.files.items() if credentials else ():
+            if self._shown.get(name) != content:
+                write_atomic(self.visible / name, content.encode(), mode=0o640, gid=self._gid)
+                self._shown[name] = content
+
+    def _save(self, owner: str, offers: dict[str, Credentials], new: tuple[str, ...]) -> None:
+        secrets = [*(known for known in self._secrets if known not in new), *new]
+        state = {
+            "owner": owner,
+            "offers": {name: vars(offer) for name, offer in offers.items()},
+            "secrets": secrets[-_REMEMBERED_SECRETS:],
+        }
+        write_atomic(self._state_file, json.dumps(state).encode())
+        self._owner, self._offers, self._secrets = owner, offers, secrets[-_REMEMBERED_SECRETS:]
+
+    def _load(self) -> None:
+        try:
+            state = json.loads(self._state_file.read_bytes())
+            offers = {
+                name: Credentials(o["owner"], o["files"], tuple(o["secrets"]), o["expires"])
+                for name, o in state["offers"].items()
+            }
+            self._owner, self._offers, self._secrets = state["owner"], offers, state["secrets"]
+        except FileNotFoundError:
+            pass
+        except (ValueError, KeyError, TypeError, AttributeError):
+            # The daemon keeps its files, and the next republish of each pod rebuilds the rest.
+            log.warning("a credentials record is unreadable", path=self._state_file)

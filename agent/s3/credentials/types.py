@@ -1,0 +1,35 @@
+"""An identity, and the part of it that rotates."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from agent.s3.credentials.redaction import redact
+
+# File names in a daemon's credentials folder. Running daemons know them, so they never change.
+KEYS_FILE = "credentials"
+CONFIG_FILE = "config"
+STS_TOKEN_FILE = "sts-token"
+POD_IDENTITY_TOKEN_FILE = "pod-identity-token"
+CA_FILE = "ca.crt"
+
+
+@dataclass(frozen=True)
+class Credentials:
+    owner: str
+    """`driver`, `secret`, `anonymous` or `pod/NAMESPACE/ACCOUNT`. A daemon's never changes."""
+    files: Mapping[str, str] = field(repr=False)
+    secrets: tuple[str, ...] = field(repr=False)
+    """The values in `files` that no message may show."""
+    expires: float
+    """When a pod's tokens do, in seconds since the epoch; otherwise 0."""
+
+    def redact(self, text: str) -> str:
+        return redact(text, self.secrets)
+
+
+@dataclass(frozen=True)
+class Identity(Credentials):
+    key: str
+    """Equal for identities that may share a daemon."""
+    environment: Mapping[str, str]
+    """Points at the files, and holds no secret."""

@@ -1,0 +1,136 @@
+"""Mount options, from the spellings that people type to checked names and values."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from agent.s3.model import Policy, VolumeError
+from agent.s3.volume import catalog, values
+from agent.s3.volume.catalog import Audience, Rule
+from agent.s3.volume.types import Option
+
+MOST_OPTIONS = 100
+LONGEST_ENTRY = 4096
+
+_NAME = re.compile(r"([^\s=,]*)\s*(=?)\s*")
+_SWITCH = {"": True, "true": True, "false": False}
+# A comma in free text belongs to the text. Otherwise a prefix could smuggle in an option.
+_FREE_TEXT = frozenset({"prefix", "user-agent-prefix"})
+
+
+def parse_options(
+    entries: Sequence[str], policy: Policy, *, inline: bool
+) -> tuple[list[Option], list[str]]:
+    """The options in sorted order, each once, and warnings about those that were ignored."""
+    if len(entries) > MOST_OPTIONS or any(len(entry) > LONGEST_ENTRY for entry in entries):
+        raise VolumeError(
+            f"mountOptions is too long: the limit is {MOST_OPTIONS} entries of "
+            f"{LONGEST_ENTRY} characters"
+        )
+    found: dict[str, list[str | None]] = {}
+    warnings = []
+    for entry in entries:
+        for name, typed in _split(entry, policy):
+            if name in catalog.IGNORED:
+                warnings.append(f"mount option {name} is ignored: {catalog.IGNORED[name]}")
+            elif name not in catalog.DROPPED:
+                rule = _rule(name, typed, policy, inline=inline)
+                if rule.check is not None:
+                    _add(found, name, _checked(name, typed, rule.check))
+                elif _is_on(name, typed):
+                    _add(found, name, None)
+    _check_together(found)
+    return [(name, value) for name in sorted(found) for value in found[name]], warnings
+
+
+def _split(entry: str, policy: Policy) -> Iterator[tuple[str, str]]:
+    """The names and values in one entry, such as `--region x` or `uid=1000,gid=2000`."""
+    rest = entry.strip()
+    while rest:
+        head = _NAME.match(rest)
+        assert head is not None
+        name, rest = _canonical(head[1]), rest[head.end() :]
+        unknown_value = name in policy.extra_options and name not in catalog.RULES
+        if name in _FREE_TEXT or (unknown_value and not rest.startswith(",")):
+            value, rest = rest, ""
+        else:
+            value, _, rest = rest.partition(",")
+        if name or value or head[2]:
+            yield name, value.strip()
+        rest = rest.strip()
+
+
+def _canonical(typed: str) -> str:
+    name = typed.lower().replace("_", "-").removeprefix("--")
+    if name.startswith("-") and name[1:] in catalog.RULES:
+        name = name[1:]
+    return catalog.ALIASES.get(name, name)
+
+
+def _rule(name: str, typed: str, policy: Policy, *, inline: bool) -> Rule:
+    if name in catalog.REFUSED:
+        raise VolumeError(f"mount option {name} is refused: {catalog.REFUSED[name]}")
+    rule = catalog.RULES.get(name)
+    if rule is None and name in policy.extra_options:
+        rule = Rule(values.text if typed else None, Audience.OPT_IN)
+    if rule is None:
+        raise VolumeError(_unknown(name, policy))
+    if inline and rule.audience is not Audience.ANYONE:
+        raise VolumeError(f"mount option {name} is not allowed in an inline volume; use a PV")
+    if rule.audience is Audience.OPT_IN and name not in policy.extra_options:
+        raise VolumeError(
+            f"mount option {name} is not allowed until the agent runs with --s3-allow-option {name}"
+        )
+    return rule
+
+
+def _unknown(name: str, policy: Policy) -> str:
+    """Names the option but not its value, which could be a key typed in the wrong place."""
+    if meant := values.likely(name, [*catalog.RULES, *policy.extra_options]):
+        advice = f"did you mean {meant}?"
+    elif name.startswith("-") or not name:
+        advice = "write options by their long names, like allow-delete or region=us-east-1"
+    else:
+        advice = "if mount-s3 has it, the operator can allow it with --s3-allow-option"
+    return f"mount option {values.shown(name)} is not known; {advice}"
+
+
+def _checked(name: str, typed: str, check: values.Check) -> str:
+    if not typed:
+        raise VolumeError(f"mount option {name} needs a value; write it like {name}=VALUE")
+    try:
+        return check(typed)
+    except ValueError as error:
+        several = name not in _FREE_TEXT and len(typed.split()) > 1
+        advice = "; give each option an entry of its own" if several else ""
+        raise VolumeError(f"mount option {name}: {error}{advice}") from None
+
+
+def _is_on(name: str, typed: str) -> bool:
+    if typed.lower() not in _SWITCH:
+        raise VolumeError(
+            f"mount option {name} takes no value; give each option an entry of its own"
+        )
+    return _SWITCH[typed.lower()]
+
+
+def _add(found: dict[str, list[str | None]], name: str, value: str | None) -> None:
+    given = found.setdefault(name, [])
+    if value in given:
+        return
+    if given and name not in catalog.REPEATABLE:
+        raise VolumeError(
+            f"mount option {name} is given twice, as {values.shown(given[0] or '')} and "
+            f"{values.shown(value or '')}; keep one"
+        )
+    given.append(value)
+
+
+def _check_together(found: dict[str, list[str | None]]) -> None:
+    for one, other in catalog.CONFLICTS:
+        if one in found and other in found:
+            raise VolumeError(f"mount options {one} and {other} conflict; keep one")
+    for option, needed in catalog.NEEDS:
+        if option in found and needed not in found:
+            raise VolumeError(f"mount option {option} needs {needed} too")
+    if "sse-kms-key-id" in found and found["sse"] == ["AES256"]:
+        raise VolumeError("mount option sse-kms-key-id needs sse=aws:kms or sse=aws:kms:dsse")

@@ -1,0 +1,188 @@
+"""From one publish request to a Volume."""
+
+import functools
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from agent.s3.model import AccessMode, Policy, VolumeError, VolumeRequest
+from agent.s3.volume import values
+from agent.s3.volume.attributes import PROXY_PREFIX, checked, read_attributes, read_resources
+from agent.s3.volume.options import parse_options
+from agent.s3.volume.ownership import with_ownership
+from agent.s3.volume.types import Authentication, Option, Volume
+
+KUBELET_PREFIX = "csi.storage.k8s.io/"
+CA_KEY = "ca.crt"
+
+_NOT_ATTRIBUTES = (KUBELET_PREFIX, "storage.kubernetes.io/")
+_READ_ONLY_MODES = (AccessMode.SINGLE_NODE_READER_ONLY, AccessMode.MULTI_NODE_READER_ONLY)
+_INLINE_HANDLE = re.compile(r"csi-[0-9a-f]{64}")
+_ACTED_ON_BY_AGENT = ("read-only", "cache", "aws-max-attempts")
+
+
+@dataclass(frozen=True)
+class _Spec:
+    """The part of a request that is the same at every republish, and holds no secret."""
+
+    name: str
+    handle: str
+    attributes: tuple[tuple[str, str], ...]
+    mount_flags: tuple[str, ...]
+    read_only: bool
+    fs_group: str
+    inline: bool
+    secret_keys: frozenset[str]
+
+
+def parse_volume(request: VolumeRequest, policy: Policy) -> Volume:
+    """Raises VolumeError, with the cause and the fix, if the volume cannot work as written."""
+    attributes = (
+        item for item in request.context.items() if not item[0].startswith(_NOT_ATTRIBUTES)
+    )
+    spec = _Spec(
+        name=request.name,
+        handle=request.volume_id,
+        attributes=tuple(sorted(attributes)),
+        mount_flags=request.mount_flags,
+        read_only=request.read_only or request.access_mode in _READ_ONLY_MODES,
+        fs_group=request.fs_group,
+        inline=_is_inline(request),
+        secret_keys=frozenset(k for k in request.secrets if not k.startswith(KUBELET_PREFIX)),
+    )
+    return _parse(spec, policy)
+
+
+def _is_inline(request: VolumeRequest) -> bool:
+    """Without podInfoOnMount a pod's author can forge the context, but never kubelet's handle."""
+    return request.context.get(f"{KUBELET_PREFIX}ephemeral") == "true" or bool(
+        _INLINE_HANDLE.fullmatch(request.volume_id)
+    )
+
+
+@functools.lru_cache(maxsize=256)  # kubelet repeats every publish about once a minute.
+def _parse(spec: _Spec, policy: Policy) -> Volume:
+    if spec.inline and not policy.inline_volumes:
+        raise VolumeError(
+            "inline volumes are off; use a PV, or run the agent with --s3-inline-volumes"
+        )
+    attributes, attribute_warnings = read_attributes(spec.attributes, inline=spec.inline)
+    entries = (*spec.mount_flags, *attributes.get("mountOptions", "").split("\n"))
+    options, option_warnings = parse_options(
+        [entry for entry in entries if entry], policy, inline=spec.inline
+    )
+    bucket, options = _bucket(attributes, options, spec)
+    given = dict(options)
+    if spec.inline:
+        _check_endpoint(given.get("endpoint-url"), policy)
+    max_cache = given.get("max-cache-size")
+    resources, cache_warnings = read_resources(
+        attributes,
+        cache_option="cache" in given,
+        max_cache_mib=None if max_cache is None else int(max_cache),
+    )
+    environment, proxy_warnings = _environment(attributes, given)
+    authentication = _authentication(attributes, spec, anonymous="no-sign-request" in given)
+    read_only = spec.read_only or "read-only" in given
+    passed_on = [option for option in options if option[0] not in _ACTED_ON_BY_AGENT]
+    return Volume(
+        key=_key(spec, attributes, options, read_only, authentication),
+        bucket=bucket,
+        read_only=read_only,
+        options=tuple(sorted(with_ownership(passed_on, spec.fs_group), key=lambda o: o[0])),
+        environment=tuple(environment.items()),
+        resources=resources,
+        authentication=authentication,
+        sts_region=checked(attributes, "stsRegion", values.region),
+        warnings=tuple(
+            dict.fromkeys(attribute_warnings + option_warnings + cache_warnings + proxy_warnings)
+        ),
+    )
+
+
+def _key(
+    spec: _Spec,
+    attributes: Mapping[str, str],
+    options: list[Option],
+    read_only: bool,
+    authentication: Authentication,
+) -> str:
+    """Made of what the user wrote and none of our defaults, so that releases agree on it."""
+    parts = [spec.name, spec.handle, attributes, options, spec.fs_group, read_only, authentication]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def _bucket(
+    attributes: Mapping[str, str], options: list[Option], spec: _Spec
+) -> tuple[str, list[Option]]:
+    """The bucket, and the options with the prefix that an s3:// address holds."""
+    if "bucketName" not in attributes:
+        near = values.likely("bucketName", (name for name, _ in spec.attributes), cutoff=0.6)
+        misspelt = near and near != "bucketName"
+        advice = f"rename {values.shown(near)}" if misspelt else "add it to volumeAttributes"
+        raise VolumeError(f"attribute bucketName is missing; {advice}")
+    typed = attributes["bucketName"]
+    if not typed.lower().startswith("s3://"):
+        return checked(attributes, "bucketName", values.bucket), options
+    name, _, prefix = typed[len("s3://") :].partition("/")
+    bucket = checked({"bucketName": name}, "bucketName", values.bucket)
+    if not prefix:
+        return bucket, options
+    if "prefix" in dict(options):
+        raise VolumeError("a prefix is both in bucketName and a mount option; keep one")
+    prefix = checked({"bucketName": prefix}, "bucketName", values.prefix)
+    return bucket, [*options, ("prefix", prefix)]
+
+
+def _check_endpoint(endpoint: str | None, policy: Policy) -> None:
+    """Daemons use the node's network, so an endpoint is a way around NetworkPolicy."""
+    if endpoint and not any(values.same_endpoint(endpoint, ok) for ok in policy.inline_endpoints):
+        raise VolumeError(
+            f"inline volumes may not use endpoint {values.shown(endpoint)}; use a PV, or ask "
+            "the operator to allow it with --s3-inline-endpoint"
+        )
+
+
+def _environment(
+    attributes: Mapping[str, str], given: Mapping[str, str | None]
+) -> tuple[dict[str, str], list[str]]:
+    environment = {
+        name.removeprefix(PROXY_PREFIX): checked(attributes, name, values.text)
+        for name in attributes
+        if name.startswith(PROXY_PREFIX)
+    }
+    if attempts := given.get("aws-max-attempts"):
+        environment["AWS_MAX_ATTEMPTS"] = attempts
+    warnings = []
+    if "@" in environment.get("HTTPS_PROXY", ""):
+        warnings.append(
+            f"attribute {PROXY_PREFIX}HTTPS_PROXY holds a password, which anyone who can read "
+            "the PV or the agent's records on the node can see"
+        )
+    return environment, warnings
+
+
+def _authentication(
+    attributes: Mapping[str, str], spec: _Spec, *, anonymous: bool
+) -> Authentication:
+    """A volume gets the driver's identity only if nothing about it suggests another."""
+    asked = checked(attributes, "authenticationSource", values.one_of("driver", "pod", "secret"))
+    if spec.inline and asked == "driver":
+        raise VolumeError(
+            "inline volumes never get the driver's identity; set authenticationSource: pod, or "
+            "name a Secret in nodePublishSecretRef"
+        )
+    if anonymous:
+        return Authentication.ANONYMOUS
+    if asked in ("driver", "pod") and spec.secret_keys - {CA_KEY}:
+        raise VolumeError(
+            f"authenticationSource is {asked}, but nodePublishSecretRef names a Secret with more "
+            f"than {CA_KEY} in it; remove one of the two"
+        )
+    if asked:
+        return Authentication(asked)
+    if spec.secret_keys:
+        return Authentication.SECRET
+    return Authentication.POD if spec.inline else Authentication.DRIVER
