@@ -57,7 +57,7 @@ class Rclone(Backend):
     def _reason(self, lines: list[str]) -> str:
         marked = [line for line in lines if re.search(r"CRITICAL|ERROR|Failed|Fatal|^Error", line)]
         reason = _REQUEST_IDS.sub("", _LOG_PREFIX.sub("", (marked or lines)[-1]))
-        reason = re.sub(r"^Failed to lsf.*?: (?:error in ListJSON: )?", "", reason)
+        reason = re.sub(r"^Failed to lsf.*?error in ListJSON: ", "", reason)
         if reason == "directory not found":
             return "the bucket does not exist (directory not found)"
         return reason

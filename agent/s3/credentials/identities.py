@@ -126,7 +126,7 @@ class Identities:
             raise VolumeError(
                 f"service account {namespace}/{account} has no eks.amazonaws.com/role-arn "
                 f"annotation, and the agent has no {_POD_IDENTITY_URI} for EKS Pod Identity; "
-                "set one of the two"
+                "add the annotation, or set the chart's s3.podIdentityEndpoint"
             )
         return _exchange(file, self._environ[_POD_IDENTITY_URI])
 

@@ -1,0 +1,132 @@
+"""`csi-node-agent check`: what the agent would do with each volume, with no cluster."""
+
+import shlex
+import sys
+from collections import Counter
+
+import click
+
+from agent.base.units import MIB, format_bytes
+from agent.cli.options import with_settings
+from agent.s3.backends import BACKENDS
+from agent.s3.credentials.redaction import redact
+from agent.s3.model import VolumeError
+from agent.s3.volume import Authentication, Volume, parse_volume, values
+from agent.s3.volume.manifests import Found, ManifestError, read_objects, volumes_in
+from agent.settings.s3 import VolumeSettings
+
+_AWS_DRIVER = "s3.csi.aws.com"
+_LARGEST_FILE = 64 * MIB
+_IDENTITIES = {
+    Authentication.DRIVER: "the driver's identity",
+    Authentication.POD: "the pod's identity",
+    Authentication.SECRET: "the keys in its Secret",
+    Authentication.ANONYMOUS: "no identity",
+}
+
+
+@click.command()
+@click.argument("files", nargs=-1, required=True, metavar="FILE...")
+@click.option(
+    "--fs-group",
+    type=click.IntRange(0, values.LARGEST_ID),
+    metavar="GID",
+    help="Show the command for a pod with this fsGroup.",
+)
+@with_settings(volumes=VolumeSettings)
+def command(files: tuple[str, ...], fs_group: int | None, volumes: VolumeSettings) -> None:
+    """Print the command that each S3 volume would run, or what is wrong with it.
+
+    FILE is YAML or JSON with PVs, pods or workloads, or - for standard input. The exit status is
+    1 if a volume would be refused, and 2 if a file cannot be read.
+    """
+    found: list[Found] = []
+    unreadable = 0
+    for file in dict.fromkeys(files):
+        try:
+            found += [volume for item in read_objects(_read(file)) for volume in volumes_in(item)]
+        except ManifestError as error:
+            unreadable += 1
+            _say(f"csi-node-agent: {'standard input' if file == '-' else file}: {error}", err=True)
+
+    drivers = list(dict.fromkeys((volumes.driver_name, _AWS_DRIVER)))
+    ours = [volume for volume in found if volume.driver in drivers]
+    group = "" if fs_group is None else str(fs_group)
+    handles: dict[tuple[str, str], str] = {}
+    refused = sum(not _report(volume, volumes, group, handles) for volume in ours)
+
+    if ours:
+        _say(f"{len(ours)} checked, {refused} refused")
+    elif not unreadable:
+        _say(f"no volume names the driver {' or '.join(drivers)}")
+    if any(volume.driver != volumes.driver_name for volume in ours):
+        _say(f"to serve volumes of {_AWS_DRIVER}, the agent needs --s3-driver-name {_AWS_DRIVER}")
+    for driver, count in Counter(v.driver for v in found if v.driver not in drivers).items():
+        _say(f"skipped {count} of driver {values.shown(driver)}")
+    sys.exit(2 if unreadable else 1 if refused else 0)
+
+
+def _read(file: str) -> bytes:
+    try:
+        with click.open_file(file, "rb") as stream:
+            data: bytes = stream.read(_LARGEST_FILE + 1)
+    except IsADirectoryError:
+        raise ManifestError("it is a folder; name the files in it") from None
+    except OSError as error:
+        raise ManifestError(error.strerror) from None
+    if len(data) > _LARGEST_FILE:
+        raise ManifestError(f"it is larger than the limit of {format_bytes(_LARGEST_FILE)}")
+    return data
+
+
+def _report(
+    found: Found, settings: VolumeSettings, fs_group: str, handles: dict[tuple[str, str], str]
+) -> bool:
+    """Print one volume's verdict. `handles` collects the first PV to use each handle."""
+    backend = BACKENDS[settings.backend]
+    try:
+        request = found.request(fs_group)
+        first = handles.setdefault((found.driver, request.volume_id), found.label)
+        volume = parse_volume(request, settings.policy)
+        memory_limit = volume.resources.memory_limit or settings.memory_limit
+        run = backend.command(
+            volume, identity_environment={}, memory_limit=memory_limit, help_text=""
+        )
+    except VolumeError as error:
+        _say(f"{found.label}: REFUSED", f"  {error}", "")
+        return False
+
+    warnings = list(volume.warnings)
+    if first != found.label:
+        warnings.append(
+            f"{first} has the same volumeHandle, and a pod that uses both never starts; give "
+            "each PV a handle of its own"
+        )
+    variables = [f"{name}={shlex.quote(redact(value))}" for name, value in volume.environment]
+    _say(
+        f"{found.label}: ok ({_summary(volume, memory_limit)})",
+        "  " + " ".join([*variables, shlex.join([backend.program, *run.arguments])]),
+        *(f"  warning: {warning}" for warning in warnings),
+        "",
+    )
+    return True
+
+
+def _summary(volume: Volume, memory_limit: int) -> str:
+    resources = volume.resources
+    parts = [
+        "read-only" if volume.read_only else "writable",
+        _IDENTITIES[volume.authentication],
+        f"{format_bytes(memory_limit)} of memory",
+    ]
+    if resources.cpu_limit_millis:
+        parts.append(f"{resources.cpu_limit_millis}m of CPU")
+    if resources.cache_bytes:
+        parts.append(f"{format_bytes(resources.cache_bytes)} of {resources.cache} cache")
+    return ", ".join(parts)
+
+
+def _say(*lines: str, err: bool = False) -> None:
+    """Names come from files, so they may not move the cursor or start a line of their own."""
+    for line in lines:
+        click.echo("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line), err=err)

@@ -1,0 +1,250 @@
+#!/usr/bin/env python3
+"""A strict stand-in for mount-s3, for machines that cannot install the real one.
+
+It enforces mount-s3's documented flags, conflicts, descriptor rules and exit codes, lists the
+bucket once, and then lets rclone serve the mount. It imports nothing from the agent, so that it
+cannot share a mistake with it. It does not model mount-s3's file semantics or memory use: in
+particular a file can be deleted and overwritten without the allow flags.
+
+Where it is stricter than the real program it says "stand-in:".
+"""
+
+import fcntl
+import os
+import re
+import stat
+import subprocess
+import sys
+
+VERSION = "1.23.0"
+RCLONE = "/usr/local/bin/rclone"
+
+FUSE_DEVICE = os.makedev(10, 229)
+POSITIVE, WHOLE, TEXT = r"0*[1-9]\d*", r"\d+", r"(?s).+"
+TTL, MODE = r"\d+|indefinite|minimal", r"0*[0-7]{1,3}"
+SWITCHES = {
+    *("read-only", "allow-delete", "allow-overwrite", "incremental-upload", "auto-unmount"),
+    *("force-path-style", "transfer-acceleration", "dual-stack", "requester-pays"),
+    *("no-sign-request", "infer-content-type", "foreground", "debug", "debug-crt"),
+    *("log-metrics", "help", "version", "allow-other", "allow-root", "no-log"),
+}
+VALUES = {
+    "prefix": r"(?s)(.*/)?",
+    **dict.fromkeys(("region", "endpoint-url", "profile", "storage-class", "bind"), TEXT),
+    **dict.fromkeys(("expected-bucket-owner", "user-agent-prefix", "otlp-endpoint"), TEXT),
+    **dict.fromkeys(("cache", "log-directory", "ca-bundle"), TEXT),
+    **dict.fromkeys(("uid", "gid", "max-threads", "maximum-throughput-gbps"), POSITIVE),
+    **dict.fromkeys(("part-size", "read-part-size", "write-part-size"), POSITIVE),
+    "otlp-export-interval": POSITIVE,
+    "bucket-type": "general-purpose|directory",
+    "dir-mode": MODE,
+    "file-mode": MODE,
+    "max-cache-size": WHOLE,
+    "cache-xz": r"[\w.-]{3,255}|arn:.+",
+    "metadata-ttl": TTL,
+    "negative-metadata-ttl": TTL,
+    "sse": "aws:kms|aws:kms:dsse|AES256",
+    "sse-kms-key-id": "arn:.+",
+    "upload-checksums": "crc32c|crc64nvme|off",
+}
+SHORT = {"-f": "--foreground", "-d": "--debug", "-l": "--log-directory", "-h": "--help"}
+CONFLICTS = [
+    ("allow-other", "allow-root"),
+    ("part-size", "read-part-size"),
+    ("part-size", "write-part-size"),
+    *(("no-log", other) for other in ("log-directory", "debug", "debug-crt", "log-metrics")),
+]
+NEEDS = {
+    "max-cache-size": "cache",
+    "sse-kms-key-id": "sse",
+    "otlp-export-interval": "otlp-endpoint",
+}
+FILE_VARIABLES = {
+    *("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "AWS_CA_BUNDLE"),
+    *("AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"),
+}
+VARIABLES = FILE_VARIABLES | {
+    *("AWS_PROFILE", "AWS_ROLE_ARN", "AWS_CONTAINER_CREDENTIALS_FULL_URI", "AWS_MAX_ATTEMPTS"),
+    *("AWS_REGION", "AWS_DEFAULT_REGION", "AWS_STS_REGIONAL_ENDPOINTS", "AWS_ENDPOINT_URL"),
+    *("AWS_ENDPOINT_URL_STS", "AWS_EC2_METADATA_DISABLED", "MOUNTPOINT_LOG"),
+    *("HTTPS_PROXY", "NO_PROXY", "LD_LIBRARY_PATH", "LC_CTYPE"),  # Python itself sets the last.
+}
+PAIRS = [
+    ("AWS_ROLE_ARN", "AWS_WEB_IDENTITY_TOKEN_FILE"),
+    ("AWS_CONTAINER_CREDENTIALS_FULL_URI", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"),
+    ("AWS_PROFILE", "AWS_SHARED_CREDENTIALS_FILE"),
+]
+
+
+class UsageError(Exception):
+    """Exit status 2."""
+
+
+class StartError(Exception):
+    """Exit status 1. The arguments are the chain of causes."""
+
+
+def script(*, python, rclone, version=VERSION):
+    """This file as the text of a `mount-s3` program, which runs with no PATH."""
+    with open(__file__) as file:
+        text = file.read().partition("\n")[2]
+    text = re.sub(r"(?m)^VERSION = .*", f"VERSION = {version!r}", text)
+    return f"#!{python} -IS\n" + re.sub(r"(?m)^RCLONE = .*", f"RCLONE = {str(rclone)!r}", text)
+
+
+def value_flags(version):
+    has_target = tuple(map(int, version.split(".")[:2])) >= (1, 24)
+    return VALUES | ({"memory-target": WHOLE} if has_target else {})
+
+
+def help_text(version):
+    lines = [f"      --{name}" for name in sorted(SWITCHES)]
+    lines += [f"      --{name} <VALUE>" for name in sorted(value_flags(version))]
+    return "Usage: mount-s3 [OPTIONS] <BUCKET_NAME> <DIRECTORY>\n\nOptions:\n" + "\n".join(lines)
+
+
+def parse(arguments, version=VERSION):
+    """The flags as a dictionary, and the positional arguments."""
+    patterns, flags, positional, rest = value_flags(version), {}, [], list(arguments)
+    while rest:
+        argument = rest.pop(0)
+        if argument == "--":
+            positional += rest
+            break
+        if not argument.startswith("-"):
+            positional.append(argument)
+            continue
+        typed, equals, value = SHORT.get(argument, argument).partition("=")
+        name = typed.removeprefix("--")
+        if name in flags and name != "bind":
+            raise UsageError(f"the argument '{typed}' cannot be used multiple times")
+        if name in SWITCHES:
+            if equals:
+                raise UsageError(f"unexpected value '{value}' for '{typed}' found")
+        elif name not in patterns:
+            raise UsageError(f"unexpected argument '{typed}' found")
+        else:
+            if not equals and (not rest or rest[0].startswith("-")):
+                raise UsageError(f"a value is required for '{typed}' but none was supplied")
+            value = value if equals else rest.pop(0)
+            if not re.fullmatch(patterns[name], value, re.ASCII):
+                raise UsageError(f"invalid value '{value}' for '{typed}'")
+        flags[name] = value
+    if not {"help", "version"} & set(flags):
+        check_together(flags, positional)
+    return flags, positional
+
+
+def check_together(flags, positional):
+    for one, other in CONFLICTS:
+        if one in flags and other in flags:
+            raise UsageError(f"the argument '--{one}' cannot be used with '--{other}'")
+    for flag, needed in NEEDS.items():
+        if flag in flags and needed not in flags:
+            raise UsageError(f"the following required arguments were not provided: --{needed}")
+    if int(flags.get("memory-target", 512)) < 512:
+        raise UsageError("invalid value for '--memory-target': it must be at least 512")
+    if len(positional) != 2:
+        raise UsageError(f"expected a bucket and a directory, but got {len(positional)} arguments")
+    if not re.fullmatch(r"[\w.-]{3,255}|arn:.+|s3://[\w.-]{3,255}(/(.*/)?)?", positional[0], re.A):
+        raise UsageError(f"invalid value '{positional[0]}' for '<BUCKET_NAME>'")
+    if positional[0].startswith("s3://") and "prefix" in flags:
+        raise StartError("explicit prefix option not allowed with S3 URI")
+    if "sse-kms-key-id" in flags and flags["sse"] == "AES256":
+        raise StartError("--sse-kms-key-id can not be used with --sse AES256")
+    for flag in ("read-only", "auto-unmount"):
+        if flag in flags and positional[1].startswith("/dev/fd/"):
+            raise StartError(f"Mount options: --{flag} are ignored with FUSE fd mount point")
+
+
+def check_descriptor(path):
+    if not re.fullmatch(r"/dev/fd/\d+", path):
+        raise StartError("stand-in: only a /dev/fd/N mount point is served")
+    fd = int(path.rpartition("/")[2])
+    try:
+        status, access = os.fstat(fd), fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE
+    except OSError as error:
+        raise StartError(f"file descriptor {fd} is not open", error.strerror) from None
+    if not stat.S_ISCHR(status.st_mode) or status.st_rdev != FUSE_DEVICE:
+        raise StartError(f"expected mount point {path} to be a /dev/fuse device file descriptor")
+    if access != os.O_RDWR:
+        raise StartError(f"expected mount point {path} to be open for reading and writing")
+
+
+def check_environment(environ):
+    if unknown := sorted(set(environ) - VARIABLES):
+        raise StartError(f"stand-in: the environment must not hold {', '.join(unknown)}")
+    if environ.get("AWS_EC2_METADATA_DISABLED") != "true":
+        raise StartError("stand-in: tests must set AWS_EC2_METADATA_DISABLED=true")
+    for one, other in PAIRS:
+        if (one in environ) != (other in environ):
+            raise StartError(f"stand-in: {one} and {other} go together")
+    for name in sorted(FILE_VARIABLES & set(environ)):
+        if not os.access(environ[name], os.R_OK):
+            raise StartError(f"cannot read {environ[name]} ({name})")
+
+
+def check_folders(flags):
+    for needed in ("/proc/self/status", "/sys/fs"):
+        if not os.path.exists(needed):
+            raise StartError(f"stand-in: mount-s3 reads {needed}")
+    if "cache" in flags:
+        try:
+            os.makedirs(f"{flags['cache']}/mountpoint-cache", 0o700, exist_ok=True)
+        except OSError as error:
+            raise StartError("failed to create cache directory", error.strerror) from None
+
+
+def serve(flags, bucket, mount_point):
+    environ = dict(os.environ, HOME="/tmp")
+    endpoint = flags.get("endpoint-url") or environ.pop("AWS_ENDPOINT_URL", "")
+    if not endpoint:
+        raise StartError("stand-in: tests must name their endpoint")
+    if bundle := flags.get("ca-bundle", environ.pop("AWS_CA_BUNDLE", "")):
+        environ["SSL_CERT_FILE"] = bundle
+    remote = f":s3:{bucket.removeprefix('s3://').rstrip('/')}/{flags.get('prefix', '')}"
+    store = ["--config=", "--s3-provider=Other", "--s3-no-check-bucket"]
+    store += [f"--s3-endpoint={endpoint}", f"--s3-env-auth={'no-sign-request' not in flags}"]
+    store += [f"--s3-region={flags.get('region') or environ.get('AWS_REGION', 'us-east-1')}"]
+
+    quick = ["--retries=1", "--low-level-retries=1", "--contimeout=5s"]
+    listing = [RCLONE, "lsf", *store, *quick, "--", remote]
+    listed = subprocess.run(listing, env=environ, capture_output=True, text=True)
+    if listed.returncode:
+        cause = "The bucket does not exist" if listed.returncode == 3 else listed.stderr.strip()
+        step = f"initial ListObjectsV2 failed for bucket {bucket}"
+        raise StartError("Failed to create S3 client", step, cause.rpartition("\n")[2])
+
+    # The real program turns other users away itself. rclone can only leave that to the modes.
+    mask = 0o777 if "allow-other" in flags else 0o700
+    mount = ["--allow-non-empty", "--s3-directory-markers", "--dir-cache-time=1s", "--umask=0"]
+    mount += [f"--uid={flags.get('uid', os.getuid())}", f"--gid={flags.get('gid', os.getgid())}"]
+    mount += [f"--dir-perms={int(flags.get('dir-mode', '755'), 8) & mask:04o}"]
+    mount += [f"--file-perms={int(flags.get('file-mode', '644'), 8) & mask:04o}"]
+    print(f"bucket {bucket} is mounted at {mount_point}", flush=True)
+    os.execve(RCLONE, [RCLONE, "mount2", *store, *mount, "--", remote, mount_point], environ)
+
+
+def main(arguments):
+    try:
+        flags, positional = parse(arguments)
+        if "help" in flags or "version" in flags:
+            print(help_text(VERSION) if "help" in flags else f"mount-s3 {VERSION}")
+            return 0
+        if "foreground" not in flags:
+            raise StartError("stand-in: without --foreground the daemon would leave its parent")
+        check_descriptor(positional[1])
+        check_environment(os.environ)
+        check_folders(flags)
+        serve(flags, *positional)
+    except UsageError as error:
+        print(f"error: {error}\n\nFor more information, try '--help'.", file=sys.stderr)
+        return 2
+    except StartError as error:
+        causes = "".join(f"\n    {n}: {cause}" for n, cause in enumerate(error.args[1:]))
+        print(f"Error: {error.args[0]}" + (causes and f"\n\nCaused by:{causes}"), file=sys.stderr)
+    return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
