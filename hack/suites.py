@@ -6,14 +6,16 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from hack import apt
 from hack.paths import say
 
 USAGE = """usage: hack/test [SUITE [PYTEST ARGUMENTS]]
 
-With no suite: lint, unit, node and cluster. It goes on after a failure.
+With no suite: lint, unit, chart, node and cluster. It goes on after a failure.
 
   lint     ruff, mypy, the import contracts and the generated files
   unit     needs no root and takes seconds
+  chart    the chart, its alerts and the workflow, with the real helm and promtool
   node     real mounts, cgroups and daemons, in a sandbox (root)
   cluster  a real kubelet and scheduler, in a lab for each module (root)
   vm       node tests under systemd and cgroup v2, in QEMU (root; never run by default)
@@ -37,6 +39,10 @@ def unit(arguments: list[str]) -> int:
     return subprocess.run(_pytest("tests/unit", arguments)).returncode
 
 
+def chart(arguments: list[str]) -> int:
+    return subprocess.run(_pytest("tests/chart", arguments)).returncode
+
+
 def node(arguments: list[str]) -> int:
     from hack.lab.sandbox import run_in_sandbox
 
@@ -45,10 +51,12 @@ def node(arguments: list[str]) -> int:
 
 def cluster(arguments: list[str]) -> int:
     from hack.lab import images
+    from hack.lab.archives import archives
 
+    apt.install("git")
     # Here, where progress shows and no test's time limit is running.
     for image in (images.busybox(), images.agent("rclone"), images.agent("mountpoint")):
-        images.archive(image)
+        archives(image)
     parallel = [] if arguments else [f"-n{_LABS_AT_ONCE}", "--dist=loadfile", "--durations=10"]
     return subprocess.run([*_pytest("tests/cluster", arguments), *parallel]).returncode
 
@@ -59,7 +67,7 @@ def vm(arguments: list[str]) -> int:
 
 def everything(_arguments: list[str]) -> int:
     failed = []
-    for suite in (lint, unit, node, cluster):
+    for suite in (lint, unit, chart, node, cluster):
         say(f"hack/test {suite.__name__}")
         if suite([]):
             failed.append(suite.__name__)
@@ -70,7 +78,7 @@ def everything(_arguments: list[str]) -> int:
 
 _SUITES: dict[str, Callable[[list[str]], int]] = {
     "all": everything,
-    **{suite.__name__: suite for suite in (lint, unit, node, cluster, vm)},
+    **{suite.__name__: suite for suite in (lint, unit, chart, node, cluster, vm)},
 }
 
 
@@ -82,7 +90,7 @@ def main(arguments: list[str]) -> int:
     if name not in _SUITES or (rest and name in ("all", "lint")):
         print(f"hack/test: cannot run `{' '.join(arguments)}`\n\n{USAGE}", file=sys.stderr)
         return 2
-    if name not in ("lint", "unit") and os.geteuid() != 0:
+    if name not in ("lint", "unit", "chart") and os.geteuid() != 0:
         raise SystemExit("These tests need root. Use sudo, or run `hack/test unit`.")
     try:
         return _SUITES[name](rest)

@@ -1,4 +1,4 @@
-"""The lab by hand: python -m hack.lab --help."""
+"""The lab by hand: hack/labctl --help, or python -m hack.lab."""
 
 import sys
 from pathlib import Path
@@ -69,4 +69,5 @@ def _attach(name: str) -> Machine:
     return Machine(MACHINES / Path(name).name)
 
 
-cli(prog_name="python -m hack.lab")
+if __name__ == "__main__":
+    cli()

@@ -2,7 +2,6 @@
 
 import itertools
 import subprocess
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -68,9 +67,9 @@ class Lab:
     def keep(self) -> str:
         """Leave the lab running after this process ends. Returns how to use it."""
         self.machine.keep()
-        name, cli = self.machine.folder.name, f"{sys.executable} -m hack.lab"
+        name, cli = self.machine.folder.name, REPO / "hack/labctl"
         lines = [
-            f"The cluster is still running. As root, from {REPO}:",
+            "The cluster is still running. As root:",
             f"  {cli} run {name} kubectl get pods -A",
             f"  {cli} run {name} bash",
             f"  {cli} down {name}",

@@ -3,12 +3,10 @@
 No registry is used: debootstrap stands in for the base image and conda-forge for rclone's.
 """
 
-import os
 import shutil
 import tempfile
-import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hack import apt
@@ -22,14 +20,15 @@ STAND_IN = REPO / "tests/support/mount_s3_standin.py"
 # What the stand-in, unlike the real mount-s3, needs in a daemon's private root.
 STAND_IN_EXTRAS = ("/usr/bin/python3", "/usr/lib/python3.11", "/usr/local/bin/rclone")
 _SOURCES = ("agent", "pyproject.toml", "README.md", "LICENSE")
-_ARCHIVES = CACHE / "images"
-_UNUSED_SECONDS = 1200
 
 
 @dataclass(frozen=True)
 class Image:
     repository: str
     tag: str
+    base: "Image | None" = None
+    top: "Image | None" = None
+    """With `base`, which has all the other layers: an image of only the last one."""
 
     def __str__(self) -> str:
         return f"{self.repository}:{self.tag}"
@@ -70,17 +69,21 @@ def custom(name: str, dockerfile: str, files: Mapping[str, Path] | None = None) 
 
 def agent(backend: str = "rclone") -> Image:
     """The Dockerfile's target of that name, from the working tree as it is now."""
-    stages = {"builder": _stage("builder"), f"runtime-{backend}": _runtime(backend)}
+    builder, base = _stage("builder"), _runtime(backend)
+    nothing = custom("empty", "FROM scratch\nLABEL empty=true\n")
     with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
-        run(["cp", "-r", *_SOURCES, "Dockerfile", ".dockerignore", scratch], cwd=REPO)
-        built = {name: str(image) for name, image in stages.items()}
-        return _once(
-            "csi-node-agent",
-            f"{backend}-{fingerprint(Path(scratch), *built.values())}",
-            lambda image: buildah.build(
-                image, Path(scratch), target=backend, arguments=_stand_ins(), stages=built
-            ),
-        )
+        source = Path(scratch)
+        run(["cp", "-r", *_SOURCES, "Dockerfile", ".dockerignore", source], cwd=REPO)
+        tag = f"{backend}-{fingerprint(source, str(builder), str(base))}"
+
+        def build_on(below: Image) -> Callable[[str], None]:
+            stages = {"builder": str(builder), f"runtime-{backend}": str(below)}
+            return lambda image: buildah.build(
+                image, source, target=backend, arguments=_stand_ins(), stages=stages
+            )
+
+        whole = _once("csi-node-agent", tag, build_on(base))
+        return replace(whole, base=base, top=_once("top-layer", tag, build_on(nothing)))
 
 
 def verify_release(image: str, site: Path, arguments: Mapping[str, str]) -> None:
@@ -94,21 +97,6 @@ def verify_release(image: str, site: Path, arguments: Mapping[str, str]) -> None
             stages={"builder": str(_stage("builder"))},
             volumes=[f"{site}:{release.IN_BUILD}"],
         )
-
-
-def archive(image: Image) -> Path:
-    """The image as a file that containerd can import."""
-    path = _ARCHIVES / f"{Path(image.repository).name}@{image.tag}.tar"
-    with locked(path.name):
-        if not path.exists():
-            _ARCHIVES.mkdir(exist_ok=True)
-            _drop_unused_archives()
-            partial = path.with_suffix(".partial")
-            partial.unlink(missing_ok=True)
-            buildah.buildah("push", str(image), f"docker-archive:{partial}:{image}")
-            partial.rename(path)
-        os.utime(path)
-    return path
 
 
 def _runtime(backend: str) -> Image:
@@ -177,11 +165,3 @@ def _once(name: str, tag: str, build: Callable[[str], None]) -> Image:
             built.parent.mkdir(exist_ok=True)
             built.touch()
     return image
-
-
-def _drop_unused_archives() -> None:
-    """Each is hundreds of megabytes, and every edit of the source makes another."""
-    with locked("archives"):
-        for path in _ARCHIVES.glob("*.tar"):
-            if time.time() - path.stat().st_mtime > _UNUSED_SECONDS:
-                path.unlink()

@@ -39,7 +39,7 @@ class Machine:
         if os.geteuid() != 0:
             raise SystemExit("The lab needs root, to create namespaces and mounts. Use sudo.")
         with network.host_network():
-            apt.install("iproute2", "util-linux")
+            apt.install("iproute2", "procps", "util-linux")
             keeper.MACHINES.mkdir(exist_ok=True)
             folder = Path(tempfile.mkdtemp(prefix="m", dir=keeper.MACHINES))
             folder.chmod(0o755)

@@ -1,9 +1,11 @@
 """containerd and kubelet."""
 
 import json
+from pathlib import Path
 
 from hack import apt
 from hack.lab import images, tools
+from hack.lab.archives import archives
 from hack.lab.images import Image
 from hack.lab.machine import Machine
 from hack.lab.network import DNS_IP, NODE_IP, POD_RANGE, SERVICE_RANGE, host_network
@@ -67,7 +69,7 @@ class Node:
             apt.install("iptables", "libseccomp2")
         tools.require("containerd", "containerd-shim-runc-v2", "ctr", "runc", "kubelet")
         self._machine = machine
-        self._loaded: set[Image] = set()
+        self._loaded: set[Path] = set()
         networks, config = machine.folder / "cni", machine.folder / "containerd.toml"
         networks.mkdir()
         (networks / "lab.conflist").write_text(json.dumps(_NETWORK))
@@ -80,9 +82,10 @@ class Node:
         self.load(pause)
 
     def load(self, image: Image) -> Image:
-        if image not in self._loaded:
-            self._machine.run("ctr", "-n", "k8s.io", "images", "import", images.archive(image))
-            self._loaded.add(image)
+        for archive in archives(image):
+            if archive not in self._loaded:
+                self._machine.run("ctr", "-n", "k8s.io", "images", "import", archive)
+                self._loaded.add(archive)
         return image
 
     def join(self, options: Options) -> None:

@@ -20,6 +20,7 @@ _CONDA = {
     "coredns==1.8.4": "coredns",
     "minio-server==2025.01.20.14.49.07": "minio",
     "minio-client==2025.08.13.08.35.41": "mc",
+    "actionlint==1.7.12": "actionlint",
     "rclone==1.73.3": "rclone",
 }
 # These follow the host's release, because they are linked against its libraries.
