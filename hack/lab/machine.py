@@ -19,6 +19,7 @@ from typing import Any, Self
 from hack import apt
 from hack.lab import keeper, network, tools
 from hack.lab.process import Command, CommandError, Process, run
+from hack.lab.waiting import SLOWDOWN
 from hack.paths import REPO
 
 _JOIN_CGROUPS = 'while [ "$1" != -- ]; do echo 0 >"$1" || exit; shift; done; shift; exec "$@"'
@@ -108,6 +109,7 @@ class Machine:
         timeout: float = 180,
         **options: Any,
     ) -> subprocess.CompletedProcess:
+        timeout *= SLOWDOWN
         environment = self.env | dict(env or {})
         result = run(self.wrap(command), env=environment, check=False, timeout=timeout, **options)
         if check and result.returncode:

@@ -76,7 +76,8 @@ class Node:
         pause, programs = images.busybox(), tools.tool("bridge").parent
         config.write_text(_CONTAINERD.format(pause=pause, programs=programs, networks=networks))
         # In memory: imports are quicker, and overlayfs works whatever the host's disk holds.
-        machine.run("mount", "--mkdir", "-t", "tmpfs", "tmpfs", "/var/lib/containerd")
+        machine.path("/var/lib/containerd").mkdir()
+        machine.run("mount", "-t", "tmpfs", "tmpfs", "/var/lib/containerd")
         self.containerd = machine.spawn("containerd", f"--config={config}")
         wait_until(machine.path("/run/containerd/containerd.sock").exists, "containerd")
         self.load(pause)

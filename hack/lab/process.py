@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-from hack.lab.waiting import wait_until
+from hack.lab.waiting import SLOWDOWN, wait_until
 
 Command = Sequence[str | Path]
 
@@ -66,7 +66,7 @@ class Process:
         return self._popen.poll()
 
     def wait(self, timeout: float = 60) -> int:
-        return self._popen.wait(timeout)
+        return self._popen.wait(timeout * SLOWDOWN)
 
     def output(self) -> str:
         return self.log.read_text(errors="replace")

@@ -1,10 +1,14 @@
 """Waiting for a condition, in place of sleeping."""
 
+import os
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
 T = TypeVar("T")
+
+# Stretches every deadline, for an emulated machine.
+SLOWDOWN = float(os.environ.get("TEST_SLOWDOWN", "1"))
 
 
 def wait_until(
@@ -16,6 +20,7 @@ def wait_until(
     ignore: type[Exception] | tuple[type[Exception], ...] = (),
 ) -> T:
     """Return the first true result of `check`. Exceptions in `ignore` mean "not yet"."""
+    timeout *= SLOWDOWN
     deadline = time.monotonic() + timeout
     while True:
         try:
