@@ -1,4 +1,4 @@
-#!/usr/bin/env python3
+#!/usr/bin/python3 -IS
 """A strict stand-in for mount-s3, for machines that cannot install the real one.
 
 It enforces mount-s3's documented flags, conflicts, descriptor rules and exit codes, lists the

@@ -1,0 +1,150 @@
+"""`csi-node-agent check`, on manifests as people keep them."""
+
+import copy
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+import yaml
+from click.testing import CliRunner
+
+from agent.cli.check import command
+from tests.support import mount_s3_standin as mount_s3
+
+EXAMPLES = sorted((Path(__file__).parents[2] / "daemonset/examples").glob("volume-*.yaml"))
+PV = {
+    "apiVersion": "v1",
+    "kind": "PersistentVolume",
+    "metadata": {"name": "one"},
+    "spec": {
+        "accessModes": ["ReadWriteMany"],
+        "mountOptions": ["prefix é b/"],
+        "csi": {
+            "driver": "s3.csi.aws.com",
+            "volumeHandle": "h",
+            "volumeAttributes": {"bucketName": "bucket"},
+        },
+    },
+}
+TEXT = yaml.safe_dump(PV, allow_unicode=True)
+
+
+def check(data, *arguments):
+    return CliRunner().invoke(command, ["-", *arguments], input=data, catch_exceptions=False)
+
+
+def changed(name="one", csi=None, **spec):
+    manifest = copy.deepcopy(PV)
+    manifest["metadata"]["name"] = name
+    manifest["spec"] |= spec
+    manifest["spec"]["csi"] |= csi or {}
+    return manifest
+
+
+def test_it_prints_a_command_that_a_shell_and_mount_s3_accept():
+    result = check(TEXT, "--fs-group=2000")
+    verdict, line = result.stdout.splitlines()[:2]
+    assert verdict == "PersistentVolume one: ok (writable, the driver's identity, 2Gi of memory)"
+    flags, positional = mount_s3.parse(shlex.split(line)[1:])
+    assert (flags["prefix"], flags["gid"], positional[0]) == ("é b/", "2000", "bucket")
+    assert "needs --s3-driver-name s3.csi.aws.com" in result.stdout
+    assert result.exit_code == 0
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        pytest.param(f"---\n# note\n---\n{TEXT}---\nkind: Secret\n---\n", id="documents"),
+        pytest.param(yaml.safe_dump({"kind": "List", "items": [PV]}), id="kubectl-list"),
+        pytest.param(json.dumps({"kind": "List", "items": [PV]}, indent="\t"), id="json-tabs"),
+        pytest.param(json.dumps([PV]), id="json-array"),
+        pytest.param('{"kind": "Secret"}\n' + json.dumps(PV), id="json-stream"),
+        pytest.param(
+            json.dumps({"kind": "PersistentVolumeList", "items": [PV | {"kind": None}]}), id="raw"
+        ),
+        pytest.param(TEXT.replace("\n", "\r\n").encode("utf-8-sig"), id="notepad"),
+        pytest.param(TEXT.encode("utf-16"), id="powershell"),
+    ],
+)
+def test_every_usual_form_gives_the_same_answer(data):
+    assert check(data).output == check(TEXT).output
+
+
+@pytest.mark.parametrize(
+    ("manifest", "message"),
+    [
+        (changed(mountOptions=["alow-other"]), "did you mean allow-other"),
+        (changed(mountOptions=[{"region": "x"}]), "write it like name=value"),
+        (changed(mountOptions="region x"), "must be a list"),
+        (changed(mountoptions=["ro"]), "did you mean mountOptions"),
+        (changed(accessModes=["RWX"]), "accessModes must list"),
+        (changed(volumeMode="Block"), "block device"),
+        (changed(csi={"mountOptions": []}), "belongs under spec"),
+        (changed(csi={"readonly": True}), "did you mean readOnly"),
+        (changed(csi={"readOnly": "false"}), "without quotes"),
+        (changed(csi={"volumeHandle": None}), "volumeHandle is missing"),
+        (changed(csi={"volumeAttributes": {"bucketName": 123}}), "put it in quotes"),
+        (changed(csi={"volumeAttributes": {"bucket": "abc"}}), "rename 'bucket'"),
+    ],
+)
+def test_a_refusal_is_explained_and_the_rest_is_still_checked(manifest, message):
+    result = check(json.dumps([manifest, changed("two", {"volumeHandle": "2"})]))
+    assert message in result.stdout
+    assert "two: ok" in result.stdout
+    assert "2 checked, 1 refused" in result.stdout
+    assert result.exit_code == 1
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ("", "it is empty"),
+        ("NAME CAPACITY\npv 1Gi\n", "not a Kubernetes object"),
+        ("kind: Secret\nstringData: [hunter2\n", "line 3 is not YAML"),
+        ("kind: X\nname: {{ .Values.x }}\n", "render templates first"),
+        (TEXT + TEXT, "put --- between objects"),
+        (TEXT.encode("latin-1"), "is not UTF-8"),
+        ("[" * 5000, "nested too deeply"),
+        ("kind: \0", "does not allow"),
+    ],
+    ids=lambda value: repr(value)[:24],
+)
+def test_unreadable_input_is_named_but_not_quoted(data, message):
+    result = check(data)
+    assert result.stderr.startswith("csi-node-agent: standard input: ")
+    assert message in result.stderr
+    assert "hunter2" not in result.output
+    assert result.exit_code == 2
+
+
+def test_a_missing_file_does_not_hide_the_others(tmp_path):
+    result = check(TEXT, str(tmp_path / "absent.yaml"))
+    assert ("one: ok" in result.stdout, result.exit_code) == (True, 2)
+    assert "absent.yaml: No such file" in result.stderr
+
+
+def test_shared_handles_and_other_drivers_are_pointed_out():
+    result = check(json.dumps([PV, changed("two"), changed("disk", {"driver": "ebs.csi.aws.com"})]))
+    assert result.stdout.count("PersistentVolume one has the same volumeHandle") == 1
+    assert "skipped 1 of driver 'ebs.csi.aws.com'" in result.stdout
+    assert result.exit_code == 0
+
+
+def test_inline_volumes_are_found_in_workloads():
+    csi = {"driver": "s3.csi-node-agent", "volumeAttributes": {"bucketName": "bucket"}}
+    pod = {"securityContext": {"fsGroup": 7}, "volumes": [{"name": "data", "csi": csi}]}
+    spec = {"jobTemplate": {"spec": {"template": {"spec": pod}}}}
+    job = json.dumps({"kind": "CronJob", "metadata": {"name": "a\x1b[2J"}, "spec": spec})
+    assert "inline volumes are off" in check(job).stdout
+    allowed = check(job, "--s3-inline-volumes").stdout
+    assert r"CronJob a\x1b[2J, volume data: ok (writable, the pod's identity" in allowed
+    assert "--gid=7" in allowed
+
+
+@pytest.mark.parametrize("backend", ["mountpoint", "rclone"])
+def test_the_examples_pass_without_a_warning(backend):
+    flags = ["--s3-inline-volumes", "--s3-inline-endpoint=https://s3.example.com"]
+    result = CliRunner().invoke(command, [*map(str, EXAMPLES), *flags, f"--s3-backend={backend}"])
+    assert f"{len(EXAMPLES)} checked, 0 refused" in result.stdout
+    assert "warning" not in result.stdout
