@@ -110,6 +110,9 @@ class Gate:
         if (node := self.node.refresh()) is None:
             return
         if closing:
+            if self._error and _is_outage(self._error):
+                for driver in self.drivers:
+                    driver.restart_debounce()
             storage = self._assess(node)
         if (taints := self._wanted(node, storage)) != taints_of(node):
             patch = taint_patch(node, taints)
@@ -149,12 +152,7 @@ class Gate:
             return _RACE_WAIT(state)
         self._error = error
         self._publish()
-        if error.status in (0, 429) or error.status >= 500:
-            wait = max(error.retry_after, _ERROR_WAIT(state))
-            for driver in self.drivers:
-                driver.restart_debounce()
-            return wait
-        return _ERROR_WAIT(state)
+        return max(error.retry_after, _ERROR_WAIT(state))
 
     def _publish(self) -> None:
         snapshot, self._changed = self.snapshot(), (set(), set())
@@ -169,3 +167,7 @@ class Gate:
             if (due := state.trend.since + self._debounce) > now:
                 delay = min(delay, due - now)
         return delay
+
+
+def _is_outage(error: ApiError) -> bool:
+    return error.status == 0 or error.status >= 500

@@ -36,21 +36,28 @@ class LinkState:
     """For how long the running kubelet has not been known to have the driver."""
     kubelet_busy: bool = False
     """It has asked for the driver's socket, and has not said yet how that went."""
+    refused: bool = False
+    """kubelet answered the last attempt with an error."""
     attempts: int = 0
     """Links made since the driver was last ready."""
+    since_attempt: float = float("inf")
 
 
 def next_move(verdict: Verdict, link: LinkState) -> Move:
     if verdict.plugin.fault or link.rival:
         return Move.NONE  # kubelet drops the entry if its NodeGetInfo fails.
+    patience = min(_FIRST_PATIENCE * 2 ** min(link.attempts, 10), _LONGEST_PATIENCE)
     if link.age is None:
+        if link.attempts and link.since_attempt < patience:
+            return Move.WAIT
         disturbs = link.leftover or verdict.fault not in (None, Fault.UNCONFIRMED)
         return Move.RELINK if verdict.entry and disturbs else Move.LINK
     if verdict.ready:
         return Move.NONE
-    patience = min(_FIRST_PATIENCE * 2 ** min(link.attempts, 10), _LONGEST_PATIENCE)
-    if link.kubelet_busy or link.age < patience:
+    if link.kubelet_busy or min(link.age, link.since_attempt) < patience:
         return Move.WAIT
+    if verdict.fault is Fault.UNCONFIRMED and link.refused:
+        return Move.WAIT  # Another socket holds the name, and kubelet retries ours by itself.
     # After a restart kubelet comes back to a link by itself, and the entry never goes.
     restarted = verdict.fault is Fault.UNCONFIRMED and not (link.dangled or link.attempts)
     if restarted and (link.unconfirmed_for or 0) < KUBELET_BACKOFF:

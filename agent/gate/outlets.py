@@ -9,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from agent.base.logs import Log
 from agent.gate import summary
 from agent.gate.gate import Gate, Snapshot
+from agent.gate.model import Fault
 from agent.report.events import Events
 from agent.report.findings import Findings
 
@@ -21,7 +22,7 @@ class Outlets:
         self._events = events
         self._findings = findings
         self._debounce = debounce
-        self._logged: dict[str, object] = {}
+        self._logged: dict[str, Fault | None] = {}
         self._pointed_out: set[str] = set()
         self._changes: Counter[str] = Counter(added=0, removed=0)
         self.snapshot = gate.snapshot()
@@ -36,7 +37,7 @@ class Outlets:
 
     def _tell_of_drivers(self, snapshot: Snapshot) -> None:
         for verdict in (state.verdict for state in snapshot.drivers):
-            if self._logged.get(verdict.name, "") == verdict.fault:
+            if self._logged.get(verdict.name, Fault.UNCHECKED) == verdict.fault:
                 continue
             self._logged[verdict.name] = verdict.fault
             if verdict.ready:

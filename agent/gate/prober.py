@@ -11,7 +11,7 @@ from agent.gate.model import Fault, Plugin, Required
 from agent.gate.registry import Registry, SocketId, socket_id
 
 _CALL_TIMEOUT = 5.0
-_INFO_TIMEOUT = 60.0
+_INFO_TIMEOUT = 30.0
 _FASTEST = 0.1
 _INFO_RETRY = (1.0, 60.0)
 _LARGEST_COUNT = 2**31 - 1  # kubelet clamps to this.

@@ -27,13 +27,14 @@ class Registrar:
         self._files = registry.our_files(name)
         self._server: SocketServer | None = None
         self._served: SocketId | None = None
-        self._dangled = False
+        self._dangled = self._refused = False
+        self._attempted_at = float("-inf")
         self._asked_at: float | None = None
         self._unconfirmed_since: float | None = None
         self._receipt = ""
         with contextlib.suppress(OSError, ValueError):
             self._receipt = self._files.receipt.read_text()
-        self.attempts = 0
+        self._attempts = 0
         self.error: str | None = None
         """Why the last attempt failed, in kubelet's words or the file system's."""
 
@@ -46,7 +47,7 @@ class Registrar:
         return plugin.socket
 
     def answered(self, error: str | None) -> None:
-        self._asked_at = None
+        self._asked_at, self._refused = None, bool(error)
         self.error = error and f"kubelet refused it: {error[:500]}"
         if not error:
             log.info("kubelet registered the driver", driver=self.name)
@@ -76,7 +77,9 @@ class Registrar:
             dangled=self._dangled,
             unconfirmed_for=self._unconfirmed_since and now - self._unconfirmed_since,
             kubelet_busy=asked_at is not None and now - asked_at < KUBELET_BACKOFF,
-            attempts=self.attempts,
+            refused=self._refused,
+            attempts=self._attempts,
+            since_attempt=now - self._attempted_at,
         )
 
     @property
@@ -89,8 +92,8 @@ class Registrar:
         if is_listening(sidecar):
             self._prober.loop.wake()
             return
-        self.attempts += 1
-        self._dangled = False
+        self._attempts += 1
+        self._attempted_at, self._dangled, self._refused = time.monotonic(), False, False
         self._keep_receipt("" if has_entry else self._expected_receipt())
         try:
             sidecar.unlink(missing_ok=True)
@@ -103,7 +106,7 @@ class Registrar:
             log.info("registering the driver with kubelet", driver=self.name)
 
     def succeeded(self) -> None:
-        self.attempts, self._dangled = 0, False
+        self._attempts, self._dangled = 0, False
         if self.can_link:
             self.error = None
 

@@ -99,8 +99,9 @@ def _driver_status(state: DriverState) -> Json:
 def findings(snapshot: Snapshot, failing_before: float) -> Iterator[Finding]:
     """A driver that began to fail after `failing_before` may just be starting."""
     for state in snapshot.drivers:
-        if state.verdict.fault and state.trend.since <= failing_before:
-            yield _not_ready(snapshot, state, state.verdict.fault)
+        fault = state.verdict.fault
+        if fault and fault is not Fault.UNCHECKED and state.trend.since <= failing_before:
+            yield _not_ready(snapshot, state, fault)
         yield from _about_registration(state)
     if snapshot.error:
         yield _cannot_patch(snapshot.error)

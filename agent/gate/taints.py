@@ -49,7 +49,8 @@ def wanted_taints(node: Json, storage: Storage, mode: Mode, key: str) -> list[Js
     if is_open(node) or (storage.all_ready and not close):
         lifted.add(key)
     kept = [taint for taint in taints if taint["key"] not in lifted]
-    if close and not any(t["key"] == key and t["effect"] != "PreferNoSchedule" for t in kept):
+    closed = any(t["key"] == key and t["effect"] != "PreferNoSchedule" for t in kept)
+    if close and not closed and not storage.all_ready:
         kept.append({"key": key, "effect": "NoSchedule"})
     return kept
 

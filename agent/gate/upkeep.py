@@ -33,8 +33,8 @@ def condition_of(node: Json) -> Json | None:
 
 
 def wanted_condition(state: Readiness, old: Json | None, now: str) -> Json:
-    """A failure too short to count, such as the agent's own restart, leaves a True alone."""
-    if old and old["status"] == "True" and not state.settled:
+    """A failure too short to count, such as the agent's own restart, changes nothing."""
+    if old and not state.settled:
         return old | {"lastHeartbeatTime": now}
     status = str(state.ready)
     same = old is not None and old["status"] == status

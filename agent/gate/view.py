@@ -29,9 +29,10 @@ class View:
 
     def learn(self, request: Callable[[], Json | None]) -> Json | None:
         """Make a request that answers with the object, and remember the answer."""
-        watched = self.watch.one()
+        watched, earlier = self.watch.one(), self._answer
         answer = request()
-        if self._answer is None or not _is_older(answer, self._answer[1]):
+        meanwhile = None if self._answer is earlier else self._answer
+        if meanwhile is None or not _is_older(answer, meanwhile[1]):
             self._answer = watched, answer
         return answer
 

@@ -15,6 +15,9 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+import agent.csi  # noqa: F401  It sets what grpcio reads on import.
+
+# isort: split
 import grpc
 
 from agent.base.sockets import is_listening

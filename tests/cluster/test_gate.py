@@ -1,0 +1,313 @@
+"""The gate against a real API server, through a proxy that races, lies and refuses."""
+
+import json
+
+import pytest
+
+from hack.lab import objects
+from hack.lab.agent import CHART
+from hack.lab.api import Api, ApiError
+from hack.lab.options import Options
+from hack.lab.waiting import wait_until
+from tests.support.api_proxy import Refusal
+from tests.support.gated_node import KEY, GatedNode, entry, taint
+
+LAB = Options(
+    node=False,
+    minio=False,
+    feature_gates={"MutatingAdmissionPolicy": True},
+    apiserver_flags=("--runtime-config=admissionregistration.k8s.io/v1beta1=true",),
+)
+DISK = "disk.test"
+OFTEN = "--gate-resync=200ms"
+CILIUM = taint("node.cilium.io/agent-not-ready")
+
+
+@pytest.fixture
+def node(lab, tmp_path):
+    with GatedNode(lab, tmp_path) as node:
+        yield node
+
+
+def start_with_working_driver(node, *flags):
+    plugin = node.plugin(DISK, limit=25)
+    node.set_entries(entry(DISK, 25))
+    node.start_agent(f"--driver={DISK}", *flags).wait_ready()
+    wait_until(lambda: node.condition().get("status") == "True", "the condition", interval=0.05)
+    return plugin
+
+
+def test_three_lost_races_lose_nobodys_change(node):
+    stamped = taint("node.kubernetes.io/not-ready", "NoExecute", timeAdded="2025-01-02T03:04:05Z")
+    theirs = [taint(f"{name}.csi.aws.com/agent-not-ready") for name in ("ebs", "efs", "fsx")]
+    node.set_taints(*theirs, taint(), stamped)
+
+    def race(request):
+        if request.patches_taints and theirs:
+            theirs.pop(0)
+            node.set_taints(*theirs, taint(), stamped)
+
+    node.proxy.before = race
+    start_with_working_driver(node, "--gate-debounce=1h")
+    node.wait_taints(stamped)
+    assert [patch.status for patch in node.proxy.taint_patches()] == [422, 422, 422, 200]
+    assert node.agent.metric("csi_node_agent_gate_patch_conflicts_total") == 3
+    assert not {"WARNING", "ERROR"} & set(node.agent.logs().split())
+
+
+@pytest.mark.parametrize("lie", ["replays-a-stale-node", "goes-silent", "ends-with-410"])
+def test_a_lying_watch_costs_no_second_patch(node, lie):
+    stale = []
+
+    def rewrite(event):
+        if lie == "goes-silent":
+            return []
+        if lie == "ends-with-410":
+            return [{"type": "ERROR", "object": {"code": 410, "message": "too old"}}]
+        if event["object"]["spec"].get("taints"):
+            stale.append(event)
+        return stale[:1] if event["object"]["kind"] == "Node" else []
+
+    node.proxy.rewrite = rewrite
+    node.plugin(DISK)
+    node.start_agent(f"--driver={DISK}", OFTEN).wait_ready()
+    node.set_taints(taint())
+    node.set_entries(entry(DISK))
+    node.wait_taints()
+    node.annotate("example.com/unrelated", "change")
+    node.wait_resyncs()
+    assert len(node.proxy.taint_patches()) == 1
+    assert node.agent.logs().count("removed taint") == 1
+    assert node.status()["gate"]["tainted"] is False
+
+
+def test_a_taint_that_comes_late_or_comes_back_goes_each_time(node):
+    start_with_working_driver(node)
+    assert not node.proxy.taint_patches()
+    for _ in range(3):
+        node.set_taints(taint(), CILIUM, taint(effect="NoExecute"))
+        node.wait_taints(CILIUM)
+    assert len(node.proxy.taint_patches()) == 3
+
+
+def test_the_node_is_held_until_csinode_has_the_count(node):
+    node.set_taints(taint())
+    node.plugin(DISK, limit=25)
+    node.start_agent(f"--driver={DISK}", "--gate-resync=1h")
+    node.wait_finding("DriverNotRegistered", DISK)
+    node.set_entries(entry(DISK))
+    assert "limit of 25" in node.wait_finding("VolumeLimitMissing", DISK)
+    node.set_entries()
+    node.wait_finding("DriverNotRegistered", DISK)
+    wait_until(lambda: node.condition().get("status") == "False", "the condition")
+    assert node.taints() == [taint()]
+
+    already = len(node.proxy.requests)
+    node.set_entries(entry(DISK, 25))
+    node.wait_taints()
+    assert DISK in node.wait_event("TaintRemoved")
+    assert DISK in node.wait_event("StorageReady")
+    [patch] = node.proxy.taint_patches()
+    before = node.proxy.requests[already : node.proxy.requests.index(patch)]
+    assert ("GET", patch.path) in [(request.verb, request.path) for request in before]
+
+
+def test_each_broken_driver_is_named_and_delays_no_other(node):
+    node.plugin("hangs.test", hang=["GetPluginInfo"])
+    node.plugin("dead.test").stop()
+    node.plugin("mixed-up.test", answers_as="other.test")
+    node.plugin("negative.test", limit=-1)
+    node.plugin("good.test")
+    expected = {
+        "hangs.test": ("DriverNotAnswering", "GetPluginInfo"),
+        "dead.test": ("DriverNotAnswering", "connection refused"),
+        "mixed-up.test": ("DriverNameMismatch", "'other.test'"),
+        "negative.test": ("DriverInfoInvalid", "limit of -1"),
+        "absent.test": ("DriverSocketMissing", f"toleration {{key: {KEY}, operator: Exists}}"),
+    }
+    names = [*expected, "good.test"]
+    held = [taint(), taint("dead.test/agent-not-ready")]
+    node.set_taints(*held, taint("good.test/agent-not-ready"))
+    node.set_entries(*map(entry, [*names, "extra.test"]))
+    agent = node.start_agent(*(f"--driver={name}" for name in names))
+    node.wait_taints(*held)
+    for name, (reason, text) in expected.items():
+        node.wait_finding(reason, name, text)
+        assert agent.metric("csi_node_agent_driver_ready", driver=name) == 0
+    assert "absent.test" in node.wait_event("DriverSocketMissing")
+    assert "--driver extra.test" in node.wait_event("DriverNotRequired")
+    assert agent.logs().count("is not required") == 1
+    assert agent.http("/livez")[0] == agent.http("/readyz")[0] == 200
+
+    node.annotate("csi-node-agent/gate", "open")
+    node.wait_taints(held[1])
+
+
+def test_a_limit_that_drifts_is_reported_and_holds_nothing(node):
+    plugin = start_with_working_driver(node, "--driver-info-interval=200ms")
+    plugin.set(limit=24)
+    assert "24, but the scheduler uses CSINode's: 25" in node.wait_finding("VolumeLimitDrift")
+    node.set_taints(taint())
+    node.wait_taints()
+
+
+def test_continuous_mode_follows_an_outage_of_the_driver_but_not_a_blip(node):
+    plugin = start_with_working_driver(node, "--gate=continuous", "--gate-debounce=1h", OFTEN)
+    plugin.set(ready=False)
+    wait_until(lambda: node.status()["gate"]["reason"] == "DriverUnhealthy", "a failed probe")
+    node.wait_resyncs()
+    assert (node.taints(), node.condition()["status"]) == ([], "True")
+
+    node.set_entries()
+    node.wait_taints(taint())
+    assert DISK in node.wait_event("StorageNotReady")
+    plugin.set(ready=True)
+    node.set_entries(entry(DISK, 25))
+    wait_until(lambda: node.status()["gate"]["reason"] == "DriverRecovering", "the recovery")
+    node.wait_resyncs()
+    assert node.taints() == [taint()]
+
+    node.agent.process.stop()
+    node.start_agent(f"--driver={DISK}", "--gate=continuous", "--gate-debounce=500ms")
+    node.wait_taints()
+    plugin.stop()
+    node.wait_taints(taint())
+    plugin.start()
+    node.wait_taints()
+    assert len(node.proxy.taint_patches()) == 4
+
+
+def test_neither_an_api_outage_nor_a_restart_taints_the_node(node):
+    start_with_working_driver(node, "--gate=continuous", "--gate-debounce=10s", OFTEN)
+    since = node.condition()["lastTransitionTime"]
+    node.proxy.before = lambda request: Refusal(0)
+    node.wait_resyncs(1)
+    node.agent.process.restart()
+    node.agent.wait_ready("/livez")
+    wait_until(lambda: "watch failed" in node.agent.logs(), "the agent to miss the API server")
+    node.proxy.before = lambda request: None
+    node.agent.wait_ready()
+    node.wait_resyncs()
+    assert not node.proxy.taint_patches()
+    assert node.condition()["lastTransitionTime"] == since
+
+
+def test_observe_mode_changes_no_taint(node):
+    taints = [taint(), taint(f"{DISK}/agent-not-ready")]
+    node.set_taints(*taints)
+    start_with_working_driver(node, "--gate=observe", OFTEN)
+    node.wait_resyncs()
+    assert node.taints() == taints
+    assert "observe" in node.status()["gate"]["message"]
+
+
+def test_the_gate_outlasts_refusals_and_names_a_missing_permission_once(node):
+    denied = Refusal(403, 'User "agent" cannot patch resource "nodes" in API group ""')
+    refusals = [Refusal(0), Refusal(429, retry_after=1), denied, denied]
+    node.proxy.before = lambda r: refusals.pop(0) if r.patches_taints and refusals else None
+    node.set_taints(taint())
+    start_with_working_driver(node)
+    node.wait_taints()
+    patches = node.proxy.taint_patches()
+    assert [patch.status for patch in patches] == [0, 429, 403, 403, 200]
+    assert patches[2].time - patches[1].time >= 1
+    assert node.agent.logs().count("cannot patch resource") == 1
+    assert node.agent.logs().count("WARNING finding reason=TaintUpdateFailed") == 1
+
+
+POOL_KEY = "startup-taint.cluster-autoscaler.kubernetes.io/storage"
+
+
+@pytest.fixture(scope="module")
+def releases(lab):
+    """Two releases of the chart. With no kubelet here, their pods never start."""
+    pools = {
+        "pool-a": {"gate": {"taintKey": POOL_KEY, "drivers": [f"{DISK}=/run/disk.sock"]}},
+        "pool-b": {},
+    }
+    for name, values in pools.items():
+        values |= {"s3": {"enabled": False}, "nodeSelector": {"pool": name}}
+        values |= {"admissionPolicy": {"taintNewNodes": True}}
+        lab.helm("install", name, CHART, "-n", "kube-system", "-f", "-", input=json.dumps(values))
+    wait_until(lambda: KEY in taints_at_creation(lab, pool="pool-b"), "the policies to load")
+
+
+def taints_at_creation(lab, *taints, **labels):
+    node = objects.resource("Node", "new", spec={"taints": list(taints)})
+    node["metadata"]["labels"] = {"kubernetes.io/os": "linux", **labels}
+    made = lab.api.request("POST", "/api/v1/nodes", params={"dryRun": "All"}, json=node).json()
+    keys = [taint["key"] for taint in made["spec"].get("taints", [])]
+    return [key for key in keys if key != "node.kubernetes.io/not-ready"]
+
+
+def agents_kubeconfig(lab, node):
+    """The token of pool-a's agent, which names its node as a pod's token does."""
+    bound = ("--bound-object-kind=Node", f"--bound-object-name={node.name}")
+    token = lab.kubectl("create", "token", "pool-a-csi-node-agent", "-n", "kube-system", *bound)
+    return lab.control_plane.write_kubeconfig(node.name, token.strip())
+
+
+def test_new_nodes_get_the_taint_of_the_release_that_will_run_there(lab, releases):
+    fargate = {"eks.amazonaws.com/compute-type": "fargate"}
+    assert taints_at_creation(lab, pool="pool-a") == [POOL_KEY]
+    assert taints_at_creation(lab, CILIUM, pool="pool-b") == [CILIUM["key"], KEY]
+    assert taints_at_creation(lab, taint(), pool="pool-b") == [KEY]
+    assert taints_at_creation(lab, pool="neither") == []
+    assert taints_at_creation(lab, pool="pool-a", **fargate) == []
+    assert taints_at_creation(lab, pool="pool-a", **{"kubernetes.io/os": "windows"}) == []
+
+
+def test_the_policy_refuses_everything_but_the_agents_own_taints_and_condition(lab, releases, node):
+    ready = {"type": "Ready", "status": "True"}
+    node.set_taints(CILIUM, taint(POOL_KEY))
+    node.annotate("example.com/owner", "someone")
+    lab.patch("Node", node.name, {"status": {"conditions": [ready]}}, subresource="status")
+    lab.apply(objects.resource("Node", "neighbour"))
+    api = Api(agents_kubeconfig(lab, node))
+
+    def refusal(change, subresource="", name=node.name):
+        try:
+            api.request(
+                "PATCH",
+                f"/api/v1/nodes/{name}/{subresource}".rstrip("/"),
+                params={"dryRun": "All"},
+                headers={"Content-Type": "application/merge-patch+json"},
+                json=change,
+            )
+        except ApiError as error:
+            return str(error)
+        return ""
+
+    def taints(*taints):
+        return {"spec": {"taints": list(taints)}}
+
+    wait_until(lambda: refusal(taints()), "the policy to load")
+    storage = {"type": "StorageReady", "status": "True"}
+    assert refusal(taints(CILIUM)) == ""
+    assert refusal({"status": {"conditions": [storage, ready]}}, "status") == ""
+    assert "only the Node that its pod runs on" in refusal(taints(), name="neighbour")
+    assert "only these taints" in refusal(taints(taint(POOL_KEY)))
+    assert "only these taints" in refusal(taints(CILIUM, taint(KEY)))
+    assert "only as NoSchedule" in refusal(taints(CILIUM, taint(POOL_KEY, "NoExecute")))
+    assert "add only its own" in refusal(taints(CILIUM, taint(f"{DISK}/agent-not-ready")))
+    assert "StorageReady" in refusal({"status": {"conditions": [storage]}}, "status")
+    assert "Node's spec" in refusal({"spec": {"unschedulable": True}})
+    assert "Node's status" in refusal({"status": {"capacity": {"pods": "500"}}}, "status")
+    for subresource in ("", "status"):
+        for change in (
+            {"labels": {"pool": "pool-b"}},
+            {"annotations": {"example.com/owner": "me"}},
+            {"annotations": None},
+            {"finalizers": ["example.com/stay"]},
+        ):
+            assert "Node's metadata" in refusal({"metadata": change}, subresource), change
+
+
+def test_the_agent_works_within_the_policy_under_the_autoscalers_key(lab, releases, node):
+    node.set_taints(taint(POOL_KEY), CILIUM, taint(f"{DISK}/agent-not-ready"))
+    kubeconfig = f"--kubeconfig={agents_kubeconfig(lab, node)}"
+    start_with_working_driver(node, f"--taint-key={POOL_KEY}", "--gate=continuous", kubeconfig)
+    node.wait_taints(CILIUM)
+    node.set_entries()
+    node.wait_taints(CILIUM, taint(POOL_KEY))
+    assert "ERROR" not in node.agent.logs()
