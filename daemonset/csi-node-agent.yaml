@@ -257,3 +257,97 @@ spec:
       expirationSeconds: 3600
     - audience: pods.eks.amazonaws.com
       expirationSeconds: 3600
+
+---
+# Source: csi-node-agent/templates/admission-policy.yaml
+# RBAC can only let the agent patch every field of every Node. This narrows that to its own Node,
+# its taints and its condition. It binds this release's service account and nobody else.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: "csi-node-agent.kube-system"
+  labels:
+    app.kubernetes.io/name: "csi-node-agent"
+    app.kubernetes.io/instance: "csi-node-agent"
+    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/component: agent
+    app.kubernetes.io/part-of: csi-node-agent
+    app.kubernetes.io/managed-by: Helm
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        operations: [UPDATE]
+        resources: [nodes, nodes/status]
+  matchConditions:
+    - name: is-the-agent
+      expression: request.userInfo.username == "system:serviceaccount:kube-system:csi-node-agent"
+  variables:
+    - name: keys
+      expression: "[\"csi-node-agent/not-ready\",\"s3.csi-node-agent/agent-not-ready\"]"
+    - name: taints
+      expression: object.spec.?taints.orValue([])
+    - name: oldTaints
+      expression: oldObject.spec.?taints.orValue([])
+    # Objects as maps, so that a field which a later Kubernetes adds is covered too.
+    - name: new
+      expression: dyn(object)
+    - name: old
+      expression: dyn(oldObject)
+  validations:
+    - expression: >-
+        object.metadata.name in
+        request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([])
+      message: csi-node-agent may change only the Node that its pod runs on
+      reason: Forbidden
+    - expression: >-
+        variables.taints.filter(t, !(t.key in variables.keys)) ==
+        variables.oldTaints.filter(t, !(t.key in variables.keys))
+      message: "csi-node-agent may change only these taints: csi-node-agent/not-ready, s3.csi-node-agent/agent-not-ready"
+      reason: Forbidden
+    - expression: >-
+        variables.taints.all(t, t in variables.oldTaints ||
+        (t.key == "csi-node-agent/not-ready" && t.effect == 'NoSchedule'))
+      message: csi-node-agent may add only its own taint, and only as NoSchedule
+      reason: Forbidden
+    - expression: >-
+        object.status.?conditions.orValue([]).filter(c, c.type != 'StorageReady') ==
+        oldObject.status.?conditions.orValue([]).filter(c, c.type != 'StorageReady')
+      message: csi-node-agent may change only the StorageReady condition
+      reason: Forbidden
+    - expression: >-
+        variables.new.metadata.all(field, field == 'managedFields' || field in variables.old.metadata) &&
+        variables.old.metadata.all(field, field == 'managedFields' ||
+        (field in variables.new.metadata && variables.new.metadata[field] == variables.old.metadata[field]))
+      message: csi-node-agent may not make this change to a Node's metadata
+      reason: Forbidden
+    - expression: >-
+        variables.new.spec.all(field, field == 'taints' || field in variables.old.spec) &&
+        variables.old.spec.all(field, field == 'taints' ||
+        (field in variables.new.spec && variables.new.spec[field] == variables.old.spec[field]))
+      message: csi-node-agent may not make this change to a Node's spec
+      reason: Forbidden
+    - expression: >-
+        variables.new.status.all(field, field == 'conditions' || field in variables.old.status) &&
+        variables.old.status.all(field, field == 'conditions' ||
+        (field in variables.new.status && variables.new.status[field] == variables.old.status[field]))
+      message: csi-node-agent may not make this change to a Node's status
+      reason: Forbidden
+---
+# Source: csi-node-agent/templates/admission-policy.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: "csi-node-agent.kube-system"
+  labels:
+    app.kubernetes.io/name: "csi-node-agent"
+    app.kubernetes.io/instance: "csi-node-agent"
+    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/component: agent
+    app.kubernetes.io/part-of: csi-node-agent
+    app.kubernetes.io/managed-by: Helm
+spec:
+  policyName: "csi-node-agent.kube-system"
+  validationActions: [Deny]
