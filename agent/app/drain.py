@@ -1,31 +1,95 @@
-"""Wires the inventory."""
+"""Wires the inventory, the diagnosis of drains and stuck volumes, and repair."""
 
-from typing import Any
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from prometheus_client.core import Metric
 
 from agent.app.context import Context, OwnDriver
-from agent.base.loop import Loop
-from agent.inventory import export
-from agent.inventory.slots import count_slots, slot_findings
+from agent.base.sockets import is_listening
+from agent.drain import export as drain_export
+from agent.drain.attachments import Attachments
+from agent.drain.explain import Explainer
+from agent.drain.inspector import Inspector
+from agent.drain.linger import Linger
+from agent.drain.monitor import Monitor
+from agent.drain.observer import Observer
+from agent.drain.repair import Repairer
+from agent.host.disks import Disks
+from agent.inventory import export as inventory_export
+from agent.inventory.model import Snapshot
 from agent.inventory.tracker import Tracker
+from agent.kube.client import Json
 from agent.report import metrics
+
+_START_UP_SPREAD = 30.0
 
 
 def start(context: Context, own: OwnDriver | None) -> None:
-    tracker = Tracker(context.cluster, context.settings.node.kubelet_dir, 5)
-    latest: list[Any] = []
+    cluster, settings = context.cluster, context.settings.drain
+    kubelet_dir, patience = context.settings.node.kubelet_dir, settings.stuck_after
+    disks = Disks()
+    inspector = Inspector(disks, enabled=settings.host_access)
+    attachments = Attachments(cluster.api, cluster.node_name, first_reread=min(15, patience / 2))
+    driver_problem = partial(_driver_problem, context)
+    repairer = Repairer(
+        cluster,
+        context.events,
+        inspector,
+        disks,
+        kubelet_dir,
+        mode=settings.repair,
+        grace=settings.repair_grace,
+    )
+    monitor = Monitor(
+        cluster,
+        context.findings,
+        Tracker(cluster, kubelet_dir, spread=min(_START_UP_SPREAD, patience / 4)),
+        Observer(attachments, inspector, driver_problem, patience=patience, repair=settings.repair),
+        attachments,
+        inspector,
+        repairer,
+        patience=patience,
+        own_driver=own.name if own else None,
+    )
+    _publish(context, monitor, repairer)
+    explainer = Explainer(cluster, monitor, context.findings, partial(_gate, context))
+    context.commands["explain"] = explainer.answer
+    if own:
+        context.linger.append(Linger(cluster, own.pods_served).reason)
+    for watch in cluster.watches:
+        watch.subscribe(monitor.loop.wake)
+    context.run_loop(monitor.loop)
 
-    def step() -> float:
-        if context.cluster.problem():
-            return 1
-        snapshot = tracker.snapshot()
-        slots = count_slots(snapshot, snapshot.node.attached)
-        latest[:] = snapshot, slots
-        context.findings.set("slots", slot_findings(slots, own.name if own else None))
-        return 5
 
-    loop = Loop("inventory", step)
-    for watch in context.cluster.watches:
-        watch.subscribe(loop.wake)
-    context.status["inventory"] = lambda: export.section(*latest) if latest else None
-    metrics.register(context.registry, lambda: export.metrics(*latest) if latest else iter(()))
-    context.run_loop(loop)
+def _publish(context: Context, monitor: Monitor, repairer: Repairer) -> None:
+    def inventory() -> Json | None:
+        report = monitor.report
+        return inventory_export.section(report.facts.snapshot, report.slots) if report else None
+
+    def collect() -> Iterator[Metric]:
+        if report := monitor.report:
+            yield from inventory_export.metrics(report.facts.snapshot, report.slots)
+            yield from drain_export.metrics(report, repairer.counts)
+
+    context.status["inventory"] = inventory
+    context.status["drain"] = lambda: monitor.report and drain_export.section(monitor.report)
+    metrics.register(context.registry, collect)
+
+
+def _gate(context: Context) -> Json | None:
+    section = context.status.get("gate")
+    return section() if section else None
+
+
+def _driver_problem(context: Context, driver: str, snapshot: Snapshot) -> str | None:
+    """The gate knows a required driver's socket. Another's is looked for by convention."""
+    required = (_gate(context) or {}).get("drivers", ())
+    known = next((entry["socket"] for entry in required if entry["name"] == driver), None)
+    socket = Path(known or context.settings.node.kubelet_dir / "plugins" / driver / "csi.sock")
+    if (known or socket.is_socket()) and not is_listening(socket):
+        return f"the driver's socket {socket} is dead"
+    if snapshot.node.exists and driver not in snapshot.limits and driver != "unknown":
+        return "the driver is not registered with kubelet"
+    return None

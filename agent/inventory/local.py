@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from agent.host.holders import Subtree
 from agent.host.mountinfo import Mount, read_mountinfo
 from agent.inventory.model import LocalVolume, VolumeId
 
@@ -67,9 +68,8 @@ class _Scanner:
             if "/volume-subpaths/" in path and path.startswith(f"{self._pods}/"):
                 uid, _, name, *_ = path.removeprefix(f"{self._pods}/").split("/")
                 if target := targets.get((uid, name)):
-                    yield replace(
-                        target, kind="subpath", path=path, mounted=True, device=mount.device
-                    )
+                    source = Subtree(mount.device, mount.root)
+                    yield replace(target, kind="subpath", path=path, source=source)
 
     def _volume(
         self,
@@ -87,8 +87,7 @@ class _Scanner:
                 id=VolumeId(record.get("driverName", driver), record.get("volumeHandle", "")),
                 kind=kind,
                 path=path,
-                mounted=mount is not None,
-                device=mount.device if mount else None,
+                source=Subtree(mount.device, mount.root) if mount else None,
                 pod_uid=pod_uid,
                 name=record.get("specVolID", name),
                 inline=record.get("volumeLifecycleMode") == "Ephemeral",

@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import NamedTuple, Self
 
 from agent.base.units import parse_quantity
+from agent.host.holders import Subtree
 from agent.kube.client import Json
 from agent.report.events import PodRef
 
@@ -63,6 +64,11 @@ class Pod:
     @property
     def finished(self) -> bool:
         return self.phase in ("Succeeded", "Failed")
+
+    @property
+    def holds_volumes(self) -> bool:
+        """As kubelet and the attach-detach controller see it."""
+        return not self.finished and (self.deadline is None or bool(self.running))
 
     @property
     def volume_ids(self) -> list[VolumeId]:
@@ -135,13 +141,16 @@ class LocalVolume:
     kind: str
     """`staging`, `target`, `subpath` or `block`."""
     path: str
-    mounted: bool
-    device: int | None = None
-    """The mounted file system's `st_dev`."""
+    source: Subtree | None
+    """What is mounted at `path`, if anything."""
     pod_uid: str | None = None
     name: str | None = None
     """The PV's name, or the inline volume's."""
     inline: bool = False
+
+    @property
+    def mounted(self) -> bool:
+        return self.source is not None
 
 
 @dataclass(frozen=True)

@@ -16,11 +16,14 @@ class Backoff:
         self._longest = max(first, longest)
         self._due = 0.0
 
+    @property
+    def due(self) -> bool:
+        return time.monotonic() >= self._due
+
     def take_turn(self) -> bool:
-        now = time.monotonic()
-        if now < self._due:
+        if not self.due:
             return False
-        self._due = now + self._gap * random.uniform(0.75, 1.25)
+        self._due = time.monotonic() + self._gap * random.uniform(0.75, 1.25)
         self._gap = min(self._longest, self._gap * 2)
         return True
 

@@ -18,14 +18,14 @@ class DrainSettings:
     host_access: bool = option(
         "--host-access",
         "Inspect the host's processes and block devices to find what holds a volume. "
-        "Needs the host's PID namespace and a privileged container.",
+        "It takes effect only in the host's PID namespace, in a privileged container.",
         bool,
-        False,
+        True,
     )
     repair: str = option(
         "--repair",
         "Delete this node's leaked VolumeAttachments once they are proven unused. "
-        "Needs --host-access.",
+        "Needs host access.",
         values.one_of("off", "dry-run", "on"),
         "off",
         metavar="off|dry-run|on",

@@ -1,0 +1,89 @@
+"""`csi-node-agent explain`."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from agent.cli.options import with_settings
+from agent.cli.status import drain_summary, drain_table
+from agent.cli.terminal import finding, paragraph, printable, sections, table
+from agent.report.control import ControlError, ask
+from agent.settings.core import ControlSettings
+
+Json = dict[str, Any]
+
+
+@click.command()
+@click.argument("pod", metavar="[NAMESPACE/POD]", required=False)
+@click.option(
+    "-o",
+    "--output",
+    type=click.Choice(["text", "json"], case_sensitive=False),
+    default="text",
+    help="Default: text.",
+)
+@with_settings(control=ControlSettings)
+def command(pod: str | None, output: str, control: ControlSettings) -> None:
+    """Say what is stuck on this node or for one pod, why, and what to do next.
+
+    It reads everything afresh, which includes listing the cluster's VolumeAttachments.
+    """
+    try:
+        answer = ask(control.socket, "explain", pod=pod)
+    except ControlError as error:
+        raise click.ClickException(printable(error)) from error
+    click.echo(json.dumps(answer, indent=2) if output == "json" else as_text(answer, pod))
+
+
+def as_text(answer: Json, pod: str | None) -> str:
+    parts = [_pod(entry, answer["node"]) for entry in answer["pods"]]
+    if pod is None or any(entry["node"] is None for entry in answer["pods"]):
+        parts.insert(0, "\n".join(_gate(answer["gate"])))
+    if pod is None and answer["drain"]["by"]:
+        summary = paragraph(f"The node is draining: {drain_summary(answer['drain'])}.")
+        parts.append(f"{summary}\n{drain_table(answer['drain'])}".rstrip())
+    # The table above says all that NodeDraining would.
+    findings = [entry for entry in answer["findings"] if entry["reason"] != "NodeDraining"]
+    parts += map(finding, sorted(findings, key=lambda entry: not entry["warning"]))
+    parts += (paragraph(f"Could not check {gap}") for gap in answer["couldNotCheck"])
+    if (
+        not findings
+        and not answer["couldNotCheck"]
+        and not any(p["node"] != answer["node"] for p in answer["pods"])
+    ):
+        parts.append(f"No findings for this {'node' if pod is None else 'pod'}.")
+    return sections(parts)
+
+
+def _gate(gate: Json | None) -> Iterator[str]:
+    if not gate:
+        return
+    waiting = [driver for driver in gate["drivers"] if not driver["ready"]]
+    if gate["tainted"]:
+        yield paragraph(f"Taint {gate['taintKey']} is on the node (--gate {gate['mode']}).")
+    elif waiting:
+        yield paragraph(f"Taint {gate['taintKey']} is off the node, but storage is not ready.")
+    else:
+        return
+    if not waiting or gate["mode"] == "observe":
+        yield paragraph(gate["message"] or gate["reason"], "  ")
+    for driver in waiting:
+        yield paragraph(f"{driver['name']} ({driver['step']}): {driver['message']}", "  - ")
+
+
+def _pod(pod: Json, node: str) -> str:
+    name = f"Pod {pod['pod']}"
+    if pod["node"] == node:
+        rows = ((volume["volume"], volume["driver"], volume["state"]) for volume in pod["volumes"])
+        volumes = table(("VOLUME", "DRIVER", "STATE"), rows) or "It has no CSI volume."
+        return paragraph(f"{name} is {pod['phase']} on this node.") + f"\n{volumes}"
+    if pod["node"]:
+        return paragraph(f"{name} is on node {pod['node']}. Ask the agent there.")
+    state = "is pinned to this node and" if pod["pinned"] else "is not pinned here and"
+    obstacles = pod["obstacles"] or ["This node's taints, pod slots and volume slots allow it."]
+    if pod["scheduler"]:
+        obstacles = [*obstacles, f"The scheduler says: {pod['scheduler']}"]
+    lines = (paragraph(obstacle, "  - ") for obstacle in obstacles)
+    return "\n".join((paragraph(f"{name} {state} is not scheduled."), *lines))

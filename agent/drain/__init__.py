@@ -1,0 +1,1 @@
+"""Drains and stuck volumes: notice them, say what holds each volume, and repair what is safe."""

@@ -1,0 +1,49 @@
+"""Whether the node is being drained, and what that means for the agent's own exit."""
+
+from collections.abc import Collection, Iterable
+
+from agent.inventory.model import Node, Pod
+
+CORDON = "cordon"
+"""`kubectl drain` and `kubectl cordon` look alike."""
+
+_TAINTS = {
+    "karpenter.sh/disrupted": "karpenter",
+    "karpenter.sh/disruption": "karpenter",
+    "ToBeDeletedByClusterAutoscaler": "cluster-autoscaler",
+}
+_GIVE_UP_AFTER = 60.0
+
+
+def drained_by(node: Node) -> str | None:
+    for key, actor in _TAINTS.items():
+        if key in node.taint_keys:
+            return actor
+    if node.deleting or not node.exists:
+        return "node-deletion"
+    if node.unschedulable or "node.kubernetes.io/unschedulable" in node.taint_keys:
+        return CORDON
+    return None
+
+
+def has_stalled(by: str | None, pods: Iterable[Pod]) -> bool:
+    """For a drain that has lasted. A cordoned node whose pods nobody evicts is only cordoned."""
+    if by == CORDON:
+        return all(pod.stays or pod.finished or pod.deadline is not None for pod in pods)
+    return by is not None
+
+
+def worth_waiting_for(
+    node: Node, pods: Iterable[Pod], served: Collection[str], now: float
+) -> list[Pod]:
+    """The pods that will soon need the S3 driver to unpublish, with no later agent to do it.
+
+    A pod that is long past its grace period is stuck on something else.
+    """
+    if drained_by(node) is None:
+        return []
+    return [
+        pod
+        for pod in pods
+        if pod.ref.uid in served and pod.deadline and now < pod.deadline + _GIVE_UP_AFTER
+    ]

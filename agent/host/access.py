@@ -1,0 +1,38 @@
+"""Whether this process really sees the host. A scan that sees only its own pod finds nothing."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+_INITIAL_PID_NAMESPACE = "pid:[4026531836]"  # Fixed in the kernel: PROC_PID_INIT_INO.
+_KUBELET_NAMES = ("kubelet", "kubelite", "k3s")
+_CAP_SYS_PTRACE = 19
+
+
+def host_access_problem(proc: str = "/proc") -> str | None:
+    try:
+        if os.readlink(f"{proc}/self/ns/pid") != _INITIAL_PID_NAMESPACE and not _sees_kubelet(proc):
+            return "the agent is not in the host's PID namespace"
+        # Without this capability, a /proc mounted with hidepid leaves processes out in silence.
+        status = Path(f"{proc}/self/status").read_text(errors="replace")
+        capabilities = int(status.partition("\nCapEff:")[2].split()[0], 16)
+        if not capabilities >> _CAP_SYS_PTRACE & 1:
+            return "the agent is not privileged"
+        os.readlink(f"{proc}/1/ns/mnt")
+        os.stat(f"{proc}/1/root/dev")
+    except OSError as error:
+        return f"the agent cannot read {error.filename}: {error.strerror}"
+    return None
+
+
+def boot_id(proc: str = "/proc") -> str:
+    return Path(f"{proc}/sys/kernel/random/boot_id").read_text().strip()
+
+
+def _sees_kubelet(proc: str) -> bool:
+    """A node that is itself a container, as in kind, has a PID namespace of its own."""
+    for pid in filter(str.isdecimal, os.listdir(proc)):
+        with suppress(OSError):
+            if Path(f"{proc}/{pid}/comm").read_text(errors="replace").startswith(_KUBELET_NAMES):
+                return True
+    return False
