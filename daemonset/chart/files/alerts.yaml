@@ -1,0 +1,120 @@
+# A Prometheus rule file. The chart's PrometheusRule is made from it.
+# It expects the labels job="csi-node-agent" and node, which the chart's PodMonitor adds.
+groups:
+  - name: csi-node-agent
+    rules:
+      - alert: CsiNodeAgentDown
+        expr: up{job="csi-node-agent"} == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The agent on {{ $labels.node }} does not answer, so nothing heals its mounts.
+          runbook_url: docs/troubleshooting.md#agentdown
+
+      - alert: CsiNodeAgentNotReady
+        expr: min by (node, check) (csi_node_agent_ready) == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The agent on {{ $labels.node }} fails its {{ $labels.check }} check.
+          runbook_url: docs/troubleshooting.md#agentnotready
+
+      # 404, 409, 410 and 422 are part of normal work: lookups, lost races and expired watches.
+      - alert: CsiNodeAgentApiRequestsFailing
+        expr: sum by (node) (rate(csi_node_agent_api_requests_total{code=~"0|401|403|429|5.."}[5m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: API requests from the agent on {{ $labels.node }} keep failing.
+          runbook_url: docs/troubleshooting.md#apirequestsfailing
+
+      - alert: CsiNodeAgentNodeStaysTainted
+        expr: max by (node) (csi_node_agent_gate_tainted) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.node }} has the storage taint, and takes no new pods."
+          runbook_url: docs/troubleshooting.md#nodestaystainted
+
+      - alert: CsiNodeAgentDriverNotReady
+        expr: min by (node, driver) (csi_node_agent_driver_ready) == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: CSI driver {{ $labels.driver }} does not work on {{ $labels.node }}.
+          runbook_url: docs/troubleshooting.md#drivernotready
+
+      - alert: CsiNodeAgentVolumeLimitDrift
+        expr: max by (node, driver) (csi_node_agent_driver_limit_drift) == 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: The scheduler has an outdated limit for {{ $labels.driver }} on {{ $labels.node }}.
+          runbook_url: docs/troubleshooting.md#volumelimitdrift
+
+      - alert: CsiNodeAgentMountDown
+        expr: max by (node, volume) (csi_node_agent_s3_daemon_state{state="down"}) == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Volume {{ $labels.volume }} has no daemon on {{ $labels.node }}, so its pods get errors.
+          runbook_url: docs/troubleshooting.md#mountdown
+
+      - alert: CsiNodeAgentMountUnresponsive
+        expr: max by (node, volume) (csi_node_agent_s3_daemon_state{state="unresponsive"}) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Volume {{ $labels.volume }} does not answer on {{ $labels.node }}.
+          runbook_url: docs/troubleshooting.md#mountunresponsive
+
+      - alert: CsiNodeAgentDaemonCrashLooping
+        expr: sum by (node, volume) (increase(csi_node_agent_s3_daemon_restarts_total[15m])) >= 3
+        labels: {severity: warning}
+        annotations:
+          summary: The daemon of volume {{ $labels.volume }} keeps dying on {{ $labels.node }}.
+          runbook_url: docs/troubleshooting.md#mountdaemondied
+
+      - alert: CsiNodeAgentDaemonOutOfMemory
+        expr: sum by (node) (increase(csi_node_agent_s3_daemon_deaths_total{cause="oom"}[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A daemon on {{ $labels.node }} ran out of memory, and lost any upload in flight.
+          runbook_url: docs/troubleshooting.md#mountdaemonoomkilled
+
+      - alert: CsiNodeAgentMountBudgetNearlyUsed
+        expr: >-
+          sum by (node) (csi_node_agent_s3_daemon_memory_bytes)
+          / max by (node) (csi_node_agent_s3_budget_bytes) > 0.9
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Daemons on {{ $labels.node }} use {{ $value | humanizePercentage }} of their memory budget.
+          runbook_url: docs/troubleshooting.md#mountbudgetnearlyused
+
+      # kubelet retries about every two minutes at its slowest.
+      - alert: CsiNodeAgentMountsFailing
+        expr: >-
+          sum by (node) (rate(csi_node_agent_csi_calls_total{method="NodePublishVolume", code!="OK"}[5m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: An S3 volume keeps failing to mount on {{ $labels.node }}.
+          runbook_url: docs/troubleshooting.md#failedmount
+
+      - alert: CsiNodeAgentPodNeedsRestart
+        expr: max by (node) (csi_node_agent_findings{reason="PodNeedsRestart"}) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: A pod on {{ $labels.node }} has a dead mount that could not be healed.
+          runbook_url: docs/troubleshooting.md#podneedsrestart
+
+      - alert: CsiNodeAgentVolumeStuck
+        expr: >-
+          max by (node, reason) (csi_node_agent_findings{reason=~"PodStuckTerminating|VolumeStillMounted|VolumeStillInUse|VolumeDriverDown|VolumeMarkedForDeletion|VolumeAttachedElsewhere|VolumeLimitExceeded|DuplicateVolumeHandle|AttachmentLeaked|AttachFailed|AttachStalled|DetachFailed|DetachStalled"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.node }} reports {{ $labels.reason }}. Run `csi-node-agent explain` there."
+          runbook_url: docs/troubleshooting.md#{{ $labels.reason | toLower }}
