@@ -1,5 +1,6 @@
 """What the chart grants, where its pods go, and that releases stay out of each other's way."""
 
+import re
 import ssl
 
 import pytest
@@ -170,3 +171,22 @@ def test_two_releases_share_no_object(render, first, second):
     ]
     assert len(set(identities)) == len(identities)
     assert [len(release.all("CSIDriver")) for release in releases] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("values", "cases"),
+    [
+        (NO_S3, {"always"}),
+        ({}, {"always", "S3"}),
+        ({"repair": {"mode": "on"}}, {"always", "S3", "`repair.mode=on`"}),
+    ],
+)
+def test_the_security_page_explains_exactly_what_is_granted(render, values, cases):
+    page = (REPO / "docs/security.md").read_text().partition("## API permissions")[2]
+    rows = re.findall(r"(?m)^\| `([a-z/]+)` \| ([a-z, ]+) \| (\S+) \|", page)
+    assert render(values).permissions == {
+        (resource, verb)
+        for resource, verbs, when in rows
+        for verb in verbs.split(", ")
+        if when in cases
+    }
