@@ -1,7 +1,121 @@
 """Wires the S3 driver."""
 
+import os
+from typing import Any
+
+import psutil
+
 from agent.app.context import Context, OwnDriver
+from agent.base.sockets import is_listening
+from agent.host.cgroups import Cgroups
+from agent.host.probes import Prober
+from agent.s3.budget import plan_budget
+from agent.s3.credentials import Identities, ServiceAccountRoles
+from agent.s3.daemons import copies
+from agent.s3.daemons.collector import Collector
+from agent.s3.daemons.healing import Healer
+from agent.s3.daemons.pool import Pool
+from agent.s3.daemons.runner import Runner
+from agent.s3.daemons.supervisor import Supervisor
+from agent.s3.driver import Driver, Readiness
+from agent.s3.layout import Layout
+from agent.s3.observation import Metrics, describe_daemon
+from agent.s3.planning import Planner
+from agent.s3.prerequisites import host_problem
+from agent.s3.publishing import Publisher
+from agent.s3.service import Service
+from agent.s3.sharing import Sharing, refresh_driver_credentials
 
 
 def start(context: Context) -> OwnDriver | None:
-    return None
+    node, s3, volumes = context.settings.node, context.settings.s3, context.settings.volumes
+    if not s3.enabled:
+        return None
+    events, findings, name = context.events, context.findings, volumes.driver_name
+    layout = Layout(node.kubelet_dir, name)
+    budget = plan_budget(psutil.virtual_memory().total, s3.budget, s3.max_volumes, s3.max_daemons)
+    identities = Identities(os.environ, ServiceAccountRoles(context.cluster.api))
+
+    cgroups = Cgroups(budget.memory)
+    readiness = Readiness(findings)
+    pool = Pool(layout, cgroups, findings, budget.max_daemons)
+    metrics = Metrics(context.registry, pool, budget)
+    runner = Runner(layout, cgroups, s3.mount_timeout, s3.ca_bundle)
+    prober = Prober(pool.helper_cgroups)
+    healer = Healer(
+        pool,
+        runner,
+        cgroups,
+        events,
+        findings,
+        timeout=s3.mount_timeout,
+        max_backoff=s3.max_backoff,
+        on_death=metrics.died,
+        on_heal=metrics.healed,
+    )
+    supervisor = Supervisor(
+        pool,
+        healer,
+        prober,
+        findings,
+        probe_interval=s3.probe_interval,
+        replace_after=s3.replace_after,
+    )
+    collector = Collector(layout, pool, runner, cgroups, findings)
+    planner = Planner(volumes.policy, identities, volumes.memory_limit, budget.memory)
+    sharing = Sharing(pool, runner, planner, readiness.backend)
+    publisher = Publisher(
+        pool, planner, sharing, healer, prober, events, lambda: driver.loop.wake()
+    )
+    service = Service(name, node.node_name, budget.max_volumes, readiness.problem, publisher, pool)
+
+    def rival() -> str | None:
+        socket = node.kubelet_dir / "plugins_registry" / f"{name}-reg.sock"
+        return str(socket) if not socket.is_symlink() and is_listening(socket) else None
+
+    def recover() -> None:
+        pool.end_helpers()  # The last agent's healer must not act beside ours.
+        cgroups.apply_budget()
+        collector.collect()
+        refresh_driver_credentials(pool, identities)
+
+    def tidy() -> None:
+        refresh_driver_credentials(pool, identities)
+        publisher.forget_vanished()
+        collector.collect()
+        if readiness.copy:
+            collector.remove_old_copies(readiness.copy.digest)
+
+    driver = Driver(
+        layout.socket,
+        readiness,
+        service.methods(),
+        metrics.called,
+        rival=rival,
+        check_host=lambda: host_problem(layout, cgroups),
+        install=lambda: copies.install(layout, volumes.backend, s3.backend_extras),
+        recover=recover,
+        tidy=tidy,
+    )
+
+    def status() -> dict[str, Any]:
+        return {
+            "driver": name,
+            "backend": volumes.backend,
+            "version": readiness.copy and readiness.copy.version,
+            "problem": readiness.problem(),
+            "maxVolumes": budget.max_volumes,
+            "maxDaemons": budget.max_daemons,
+            "budgetBytes": budget.memory,
+            "daemons": [describe_daemon(daemon) for daemon in pool.all()],
+        }
+
+    def pods_served() -> set[str]:
+        return {t.pod_uid for daemon in pool.all() for t in daemon.record.targets.values()}
+
+    context.status["s3"] = status
+    context.ready.add("s3-driver", readiness.problem)
+    context.on_exit.append(driver.stop)
+    context.run_loop(supervisor.loop)
+    context.run_loop(driver.loop)
+    return OwnDriver(name, layout.socket, readiness.problem, readiness.subscribe, pods_served)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client import CollectorRegistry, ProcessCollector, disable_created_metrics
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -46,5 +46,6 @@ def register_agent_metrics(registry: CollectorRegistry, api: Api, ready: Checks)
             requests.add_metric([verb, str(code)], count)
         yield requests
 
+    disable_created_metrics()  # type: ignore[no-untyped-call]
     register(registry, collect)
     ProcessCollector(namespace="csi_node_agent", registry=registry)

@@ -24,6 +24,15 @@ def _existing_path(text: str) -> Path:
     return path
 
 
+def _pem_file(text: str) -> Path:
+    path = _existing_path(text)
+    if not path.is_file() or path.stat().st_size > MIB:
+        raise ValueError(f"{text!r} is not a file of at most 1Mi")
+    if b"-----BEGIN CERTIFICATE-----" not in path.read_bytes():
+        raise ValueError(f"{text!r} holds no PEM certificate")
+    return path
+
+
 def _option_name(text: str) -> str:
     name = text.removeprefix("--")
     if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
@@ -130,10 +139,17 @@ class S3Settings:
         "0",
         metavar="DURATION",
     )
+    max_backoff: float = option(
+        "--mount-max-backoff",
+        "The longest wait before a daemon that keeps dying is started again.",
+        values.positive_duration,
+        "30s",
+        metavar="DURATION",
+    )
     ca_bundle: Path | None = option(
         "--s3-ca-bundle",
         "PEM certificates that every daemon trusts besides the image's.",
-        _existing_path,
+        _pem_file,
         metavar="FILE",
     )
     backend_extras: tuple[Path, ...] = option(

@@ -76,7 +76,8 @@ def _survey_containers(
     target_of = {uid: target for target, uid in targets.items()}
     seen = {os.readlink(f"/proc/{pid}/ns/mnt") for pid in ("self", 1)}
     host_root = os.stat("/proc/1/root")
-    places, later = [], set()
+    places: list[_Place] = []
+    later: set[int] = set()
     for pid in filter(str.isdigit, os.listdir("/proc")):
         try:
             name = os.readlink(f"/proc/{pid}/ns/mnt")

@@ -1,0 +1,1 @@
+"""The daemons' whole life: start, adoption, supervision, healing and removal."""

@@ -1,0 +1,124 @@
+"""Makes the pool and the node agree: adopts what is in use and removes what is not.
+
+It runs before the driver serves and then every minute, so it also finishes or undoes whatever a
+killed agent or a failed removal left.
+"""
+
+import time
+
+from agent.base.logs import Log
+from agent.host import mounts
+from agent.host.cgroups import Cgroups
+from agent.host.files import names_in
+from agent.host.mountinfo import Mount, read_mountinfo
+from agent.host.processes import Process
+from agent.report.findings import Finding, Findings
+from agent.s3.daemons import copies
+from agent.s3.daemons.daemon import Daemon, Run, State
+from agent.s3.daemons.pool import Pool
+from agent.s3.daemons.record import Record, UnreadableRecord, decode
+from agent.s3.daemons.runner import Runner, destroy, remove_source
+from agent.s3.daemons.users import has_sources, unexplained_targets, users_of
+from agent.s3.layout import DaemonFolder, Layout
+
+log = Log(__name__)
+
+
+def ids_on_node(layout: Layout, cgroups: Cgroups) -> set[str]:
+    """Every daemon of which anything is left."""
+    in_cgroups = {name for name in cgroups.names() if name.startswith(layout.id_prefix)}
+    found = {*names_in(layout.daemons), *names_in(layout.caches), *in_cgroups}
+    return found - {layout.helper_cgroup}
+
+
+class Collector:
+    def __init__(
+        self, layout: Layout, pool: Pool, runner: Runner, cgroups: Cgroups, findings: Findings
+    ) -> None:
+        self._layout = layout
+        self._pool = pool
+        self._runner = runner
+        self._cgroups = cgroups
+        self._findings = findings
+
+    def collect(self) -> None:
+        # In this order: a daemon is in the pool for as long as anything of it is being made.
+        found = ids_on_node(self._layout, self._cgroups)
+        unknown = found - {daemon.id for daemon in self._pool.all()}
+        table = read_mountinfo() if unknown else []
+        strays = {}
+        for daemon_id in sorted(unknown):
+            try:
+                if reason := self._settle(self._layout.daemon(daemon_id), table):
+                    strays[daemon_id] = reason
+            except OSError as error:
+                strays[daemon_id] = f"it could not be adopted or removed ({error})"
+        self._pool.strays = strays
+        self._findings.set("s3/strays", (_stray(*item) for item in strays.items()))
+        for daemon in self._pool.all():
+            self._retire_if_unused(daemon)
+        if not self._pool.all():
+            self._pool.end_helpers()
+        self._pool.changed()
+
+    def remove_old_copies(self, current: str) -> None:
+        if not self._pool.strays:  # A stray may run from any of them.
+            in_use = {daemon.record.recipe.copy for daemon in self._pool.all()}
+            copies.remove_unused(self._layout, in_use | {current})
+
+    def _settle(self, folder: DaemonFolder, table: list[Mount]) -> str | None:
+        """Adopt it or remove it, or say why it must be left as it is."""
+        in_use = bool(users_of(folder.id, table))
+        try:
+            record = decode(folder.record.read_bytes())
+        except (OSError, UnreadableRecord) as error:
+            reason = error.strerror if isinstance(error, OSError) else str(error)
+            if not has_sources(folder.id, table) and self._cgroups.pids(folder.id):
+                in_use = bool(unexplained_targets(table))
+            if in_use:
+                return f"its record cannot be read ({reason})"
+        else:
+            if in_use or any(map(mounts.exists, record.targets)):
+                self._adopt(folder, record)
+                return None
+        destroy(folder, self._cgroups)
+        log.info("removed what was left of a daemon", daemon=folder.id)
+        return None
+
+    def _adopt(self, folder: DaemonFolder, record: Record) -> None:
+        daemon = Daemon(folder, record)
+        source = folder.source(record.generation)
+        process = record.process and Process.adopt(record.process)
+        device = mounts.mounted_device(source)
+        if process and device is not None:
+            daemon.run = Run(process, source, device)
+        for path in map(folder.source, folder.generations()):
+            if mounts.mounted_device(path) is None:
+                remove_source(path)
+        if not daemon.run or daemon.dead_sources():
+            daemon.due = time.monotonic()
+        self._runner.refresh_etc(daemon)
+        daemon.set_state(State.RUNNING)
+        self._pool.add(daemon)
+        pid = daemon.run.process.id.pid if daemon.run else "none"
+        log.info("daemon adopted", volume=record.volume, daemon=daemon.id, pid=pid)
+
+    def _retire_if_unused(self, daemon: Daemon) -> None:
+        if daemon.record.targets or not daemon.lock.acquire(blocking=False):
+            return
+        try:
+            idle = not daemon.record.targets and daemon.state is not State.STOPPING
+            if idle and not users_of(daemon.id, read_mountinfo()):
+                self._pool.retire(daemon)
+        finally:
+            daemon.lock.release()
+
+
+def _stray(daemon_id: str, reason: str) -> Finding:
+    return Finding(
+        "MountUnmanaged",
+        daemon_id,
+        f"S3 daemon {daemon_id} is left as it is, because {reason}.",
+        "Its mounts keep working, but its credentials are not refreshed. Run the release that "
+        "started it, or restart its pods.",
+    )

@@ -1,0 +1,114 @@
+"""Copies of the backend on the node. One is a daemon's whole root, so no old image is needed."""
+
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from agent.host.files import names_in, remove_tree, write_atomic
+from agent.host.processes import boot_id
+from agent.host.programs import files_needed
+from agent.s3.backends import BACKENDS
+from agent.s3.daemons.etc import ETC_DIR, LINKED_FILES
+from agent.s3.layout import Layout
+from agent.s3.model import CACHE_DIR, CREDENTIALS_DIR, DAEMON_UID
+
+_MOUNT_POINTS = ("/dev", "/proc", "/sys", "/tmp", CACHE_DIR, CREDENTIALS_DIR, ETC_DIR)
+_FIXED_FILES = {
+    "/etc/nsswitch.conf": "passwd: files\nhosts: files dns\n",
+    "/etc/passwd": f"daemon:x:{DAEMON_UID}:{DAEMON_UID}::/tmp:/nonexistent\n",
+}
+
+
+class BackendUnusable(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Copy:
+    backend: str
+    digest: str
+    program: str
+    version: str
+    help_text: str
+
+
+def install(layout: Layout, backend: str, extras: Sequence[Path]) -> Copy:
+    """Copy the backend that is on PATH, unless the same files are there already."""
+    name = BACKENDS[backend].program
+    found = shutil.which(name)
+    if not found:
+        raise BackendUnusable(
+            f"{name} is not on PATH. Use an image that has it, or change --s3-backend."
+        )
+    program = os.path.realpath(found)
+    try:
+        files = sorted(files_needed([Path(program), *extras]))
+        folder = layout.backends / _digest(files)
+        if not (folder / "about.json").exists():
+            about = _describe(backend, program)
+            remove_tree(folder)
+            _build_root(folder / "root", files)
+            write_atomic(folder / "about.json", json.dumps(about).encode())
+        about = json.loads((folder / "about.json").read_bytes())
+    except (OSError, subprocess.SubprocessError) as error:
+        raise BackendUnusable(f"cannot copy {name} to {layout.backends}: {error}") from error
+    return Copy(backend, folder.name, program, about["version"], about["help"])
+
+
+def remove_unused(layout: Layout, in_use: Collection[str]) -> None:
+    for name in names_in(layout.backends):
+        if name not in in_use:
+            # First, so that a half-removed copy is never taken for a whole one.
+            remove_tree(layout.backends / name / "about.json")
+            remove_tree(layout.backends / name)
+
+
+def _digest(files: Sequence[Path]) -> str:
+    """It covers the boot, so a copy needs no fsync: one from before a power cut is never used."""
+    digest = hashlib.sha256(repr((boot_id(), _MOUNT_POINTS, _FIXED_FILES, LINKED_FILES)).encode())
+    for path in files:
+        with path.open("rb") as file:
+            digest.update(bytes(path) + b"\0" + hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:16]
+
+
+def _describe(backend: str, program: str) -> dict[str, str]:
+    def output(*arguments: str) -> str:
+        run = subprocess.run(
+            [program, *arguments], capture_output=True, text=True, errors="replace", timeout=120
+        )
+        if run.returncode:
+            raise BackendUnusable(f"`{program} {arguments[0]}` failed: {run.stderr.strip()[-300:]}")
+        return run.stdout
+
+    help_arguments = BACKENDS[backend].help_arguments
+    return {
+        "version": BACKENDS[backend].version(output("--version")),
+        "help": output(*help_arguments) if help_arguments else "",
+    }
+
+
+def _build_root(root: Path, files: Sequence[Path]) -> None:
+    def place(path: Path | str) -> Path:
+        inside = root / Path(path).relative_to("/")
+        inside.parent.mkdir(parents=True, exist_ok=True)
+        return inside
+
+    root.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    for file in files:
+        shutil.copyfile(file, place(file))
+        place(file).chmod(0o555 if file.stat().st_mode & 0o100 else 0o444)
+    for path, text in _FIXED_FILES.items():
+        write_atomic(place(path), text.encode(), mode=0o444)
+    for path in LINKED_FILES:
+        place(path).unlink(missing_ok=True)
+        place(path).symlink_to(f"{ETC_DIR}/{os.path.basename(path)}")
+    for path in _MOUNT_POINTS:
+        place(path).mkdir(exist_ok=True)
+    for folder, _, _ in os.walk(root):  # Whatever our umask is.
+        os.chmod(folder, 0o755)

@@ -1,0 +1,32 @@
+"""The resolver files and CA bundle that daemons see. They follow the current agent's."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from agent.host.files import write_atomic
+from agent.s3.model import CA_BUNDLE
+
+ETC_DIR = "/run/etc"
+_RESOLVER_FILES = ("/etc/resolv.conf", "/etc/hosts")
+LINKED_FILES = (*_RESOLVER_FILES, CA_BUNDLE)
+"""In a daemon's root each is a symlink to the file of the same name in ETC_DIR."""
+
+_SYSTEM_BUNDLES = (CA_BUNDLE, "/etc/pki/tls/certs/ca-bundle.crt")
+
+
+def _read(path: Path | str) -> bytes:
+    with suppress(FileNotFoundError):
+        return Path(path).read_bytes()
+    return b""
+
+
+def write_etc(folder: Path, extra_ca: Path | None) -> None:
+    folder.mkdir(exist_ok=True)
+    folder.chmod(0o755)
+    contents = {path: _read(path) for path in _RESOLVER_FILES}
+    contents[CA_BUNDLE] = next(filter(None, map(_read, _SYSTEM_BUNDLES)), b"")
+    if extra_ca:
+        contents[CA_BUNDLE] += b"\n" + _read(extra_ca)
+    for path, data in contents.items():
+        write_atomic(folder / os.path.basename(path), data, mode=0o444)

@@ -1,0 +1,67 @@
+"""A daemon's output: a file, so that it needs no agent, on a tmpfs, so that it is bounded."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from agent.base.logs import Log
+
+log = Log(__name__)
+
+LOG_BYTES = 1 << 20
+
+_TRUNCATE_PAST = LOG_BYTES // 4
+_BYTES_PER_PASS = 32 << 10
+_LINE_LIMIT = 2000
+
+
+class Output:
+    def __init__(self, folder: Path, redact: Callable[[str], str], **tags: str) -> None:
+        self._path = folder / "output"
+        self._bookmark = folder / "forwarded"
+        self._redact = redact
+        self._tags = tags
+        self._lock = threading.Lock()
+        self._recent: deque[str] = deque(maxlen=40)
+        self._offset = 0
+        with suppress(OSError, ValueError):
+            self._offset = int(self._bookmark.read_text())
+
+    def open_for_daemon(self) -> int:
+        self.forward(to_the_end=True)
+        self._recent.clear()
+        return os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+
+    def last_words(self) -> str:
+        self.forward(to_the_end=True)
+        with self._lock:
+            return "\n".join(self._recent)
+
+    def forward(self, *, to_the_end: bool = False) -> None:
+        """Log the new lines. Of a flood only the newest are kept."""
+        with self._lock, suppress(FileNotFoundError):
+            size = os.stat(self._path).st_size
+            if size == self._offset:
+                return
+            full = size > _TRUNCATE_PAST
+            start = max(self._offset if self._offset < size else 0, size - _BYTES_PER_PASS)
+            with self._path.open("r+b") as file:
+                file.seek(start)
+                *lines, unfinished = file.read(size - start).split(b"\n")
+                if full:
+                    file.truncate(0)
+            if to_the_end:
+                lines, unfinished = [*lines, unfinished], b""
+            if start > self._offset:
+                log.warning("daemon output dropped", **self._tags, bytes=start - self._offset)
+                del lines[:1]  # Half of a secret would get past redaction.
+            self._offset = 0 if full else size - len(unfinished)
+            with suppress(OSError):
+                self._bookmark.write_text(str(self._offset))
+            for raw in filter(bytes.strip, lines):
+                line = self._redact(raw.decode(errors="replace"))[:_LINE_LIMIT]
+                self._recent.append(line)
+                log.info("daemon output", **self._tags, line=line)

@@ -1,0 +1,95 @@
+"""What the mount table cannot tell the next agent about a daemon.
+
+These classes are the stored format. Fields may be added with a default; any other change needs
+a new FORMAT and a migration.
+"""
+
+import dataclasses
+import json
+import types
+import typing
+from dataclasses import dataclass
+from typing import Any
+
+from agent.host.cgroups import Limits
+from agent.host.processes import ProcessId
+from agent.report.events import PodRef
+
+FORMAT = 1
+
+
+class UnreadableRecord(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that it takes to start the same daemon again, whatever the agent's settings by then."""
+
+    backend: str
+    version: str
+    copy: str
+    """The folder under `backends/`."""
+    argv: list[str]
+    environment: dict[str, str]
+    gid: int
+    read_only: bool
+    limits: Limits
+    cache: str
+    cache_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Target:
+    pod_uid: str
+    pod: PodRef | None
+    read_only: bool
+
+
+@dataclass(frozen=True)
+class Record:
+    key: str
+    volume: str
+    volume_id: str
+    bucket: str
+    recipe: Recipe
+    targets: dict[str, Target]
+    process: ProcessId | None = None
+    generation: int = 0
+    """Which source folder `process` serves."""
+    restarts: int = 0
+    oom_kills: int = 0
+    """The cgroup's count when `process` started."""
+
+
+def encode(record: Record) -> bytes:
+    return json.dumps({"format": FORMAT, **vars(record)}, default=vars).encode()
+
+
+def decode(data: bytes) -> Record:
+    try:
+        document = json.loads(data)
+        if document["format"] != FORMAT:
+            found = repr(document["format"])[:20]
+            raise UnreadableRecord(f"it has format {found}, and this release reads {FORMAT}")
+        record: Record = _build(Record, document)
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise UnreadableRecord("it is damaged") from error
+    return record
+
+
+def _build(kind: Any, value: Any) -> Any:
+    origin, arguments = typing.get_origin(kind) or kind, typing.get_args(kind)
+    if origin is types.UnionType:
+        return None if value is None else _build(arguments[0], value)
+    is_class = dataclasses.is_dataclass(kind)
+    if type(value) is not (dict if is_class else origin):
+        raise TypeError(kind)
+    if is_class:
+        fields = {field.name: field.type for field in dataclasses.fields(kind)}
+        return kind(**{name: _build(fields[name], value[name]) for name in fields.keys() & value})
+    if origin is dict:
+        return {key: _build(arguments[1], item) for key, item in value.items()}
+    if origin is list:
+        return [_build(arguments[0], item) for item in value]
+    return value

@@ -1,0 +1,193 @@
+"""Publish and unpublish, with the codes that keep kubelet's books right.
+
+After a final code kubelet may delete what unpublish needs, and after an uncertain one it retries
+and unpublishes later. So a final code is given only for a target that this call made and removed.
+"""
+
+import errno
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from agent.base.logs import Log
+from agent.csi.plugin import Code, CsiError
+from agent.host import mounts
+from agent.host.mountinfo import read_mountinfo
+from agent.host.probes import Prober
+from agent.report.events import Events
+from agent.s3.daemons.daemon import Daemon
+from agent.s3.daemons.healing import Healer
+from agent.s3.daemons.pool import Pool
+from agent.s3.daemons.record import Target
+from agent.s3.model import AccessMode, IdentityUnavailable, VolumeError, VolumeRequest
+from agent.s3.planning import Plan, Planner
+from agent.s3.sharing import Sharing, put_credentials
+
+log = Log(__name__)
+
+_UNCERTAIN = (Code.UNAVAILABLE, Code.RESOURCE_EXHAUSTED, Code.ABORTED)
+_ONE_TARGET = (
+    AccessMode.SINGLE_NODE_WRITER,
+    AccessMode.SINGLE_NODE_READER_ONLY,
+    AccessMode.SINGLE_NODE_SINGLE_WRITER,
+)
+_PROBE_SECONDS = 10.0
+
+
+class Publisher:
+    """Paths must be free of symlinks, as in the mount table."""
+
+    def __init__(
+        self,
+        pool: Pool,
+        planner: Planner,
+        sharing: Sharing,
+        healer: Healer,
+        prober: Prober,
+        events: Events,
+        collect_soon: Callable[[], None],
+    ) -> None:
+        self._pool = pool
+        self._planner = planner
+        self._sharing = sharing
+        self._healer = healer
+        self._prober = prober
+        self._events = events
+        self._collect_soon = collect_soon
+        self._lock = threading.Lock()
+        self._in_progress: dict[str, str] = {}
+
+    def publish(self, request: VolumeRequest, path: str, target: Target) -> None:
+        with self._claim(path, request.volume_id):
+            owner = self._pool.owner_of(path)
+            device = mounts.mounted_device(path)
+            if owner and device is not None:
+                self._republish(owner, request, path, target, device)
+                return
+            is_new = not owner and not mounts.exists(path)
+            try:
+                if device is None:
+                    self._mount(self._planner.plan(request), path, target, owner)
+                else:
+                    self._inherit(request, path, target)
+            except (CsiError, VolumeError, IdentityUnavailable, OSError) as error:
+                if is_new:
+                    with suppress(OSError):
+                        os.rmdir(path)
+                code = _code_of(error)
+                log.warning("publish failed", volume=request.name, pod=target.pod, error=error)
+                code = code if is_new or code in _UNCERTAIN else Code.UNAVAILABLE
+                raise CsiError(code, str(error)) from error
+
+    def unpublish(self, path: str, volume_id: str) -> None:
+        with self._claim(path, volume_id):
+            try:
+                if owner := self._pool.owner_of(path):
+                    self._sharing.leave(owner, path, lambda: mounts.detach(path))
+                    log.info("unpublished", volume=owner.record.volume, daemon=owner.id)
+                elif mounts.mounted_device(path) is not None:
+                    _require_fuse(path)
+                    mounts.detach(path)
+                    self._collect_soon()
+                with suppress(FileNotFoundError):
+                    os.rmdir(path)
+            except OSError as error:
+                hint = ""
+                if error.errno == errno.ENOTEMPTY:
+                    hint = "; it holds local files, which the agent will not delete"
+                raise CsiError(Code.INTERNAL, f"cannot remove the target: {error}{hint}") from error
+
+    def forget_vanished(self) -> None:
+        """Drop targets that are gone although no unpublish came, or none that finished."""
+        for daemon in self._pool.all():
+            for path in daemon.record.targets:
+                if not daemon.lock.locked() and not mounts.exists(path):
+                    with suppress(CsiError), self._claim(path, ""):
+                        if not mounts.exists(path):
+                            self._sharing.leave(daemon, path)
+
+    @contextmanager
+    def _claim(self, path: str, volume_id: str) -> Iterator[None]:
+        with self._lock:
+            if path in self._in_progress:
+                raise CsiError(Code.ABORTED, "another call for this target is still running")
+            self._in_progress[path] = volume_id
+        try:
+            yield
+        finally:
+            del self._in_progress[path]
+
+    def _mount(self, plan: Plan, path: str, target: Target, owner: Daemon | None) -> None:
+        request = plan.request
+        if request.access_mode in _ONE_TARGET and self._other_targets(request.volume_id, path):
+            mode = request.access_mode.name
+            raise CsiError(
+                Code.FAILED_PRECONDITION, f"the volume is {mode}, and another pod has it"
+            )
+        if owner and owner.record.key != plan.key:  # Somebody unmounted it, and it has changed.
+            self._sharing.leave(owner, path)
+        with suppress(FileExistsError):
+            os.mkdir(path, 0o750)
+        with self._sharing.join(plan, path, target) as (daemon, run):
+            mounts.bind(run.source, path, read_only=plan.volume.read_only)
+        log.info("published", volume=request.name, pod=target.pod, daemon=daemon.id)
+        for warning in plan.volume.warnings:
+            self._events.warning("VolumeAdjusted", f"Volume {request.name}: {warning}", target.pod)
+
+    def _other_targets(self, volume_id: str, path: str) -> set[str]:
+        daemons = (daemon for daemon in self._pool.all() if daemon.record.volume_id == volume_id)
+        paths = {other for daemon in daemons for other in daemon.record.targets}
+        paths |= {other for other, busy in self._in_progress.copy().items() if busy == volume_id}
+        return paths - {path}
+
+    def _republish(
+        self, daemon: Daemon, request: VolumeRequest, path: str, target: Target, device: int
+    ) -> None:
+        """A mount that works is OK, whatever else goes wrong."""
+        known = daemon.record.targets[path]
+        if (daemon.record.volume_id, known.read_only) != (request.volume_id, target.read_only):
+            raise CsiError(Code.ALREADY_EXISTS, "the target has another volume or read-only flag")
+        try:
+            put_credentials(daemon, path, self._planner.renew(request))
+        except (VolumeError, IdentityUnavailable, OSError) as error:
+            message = f"Volume {request.name} stays mounted as it was: {error}"
+            self._events.warning("VolumeNotRefreshed", message, target.pod)
+        run = daemon.live_run()
+        if not run or run.device != device:
+            why = daemon.detail or "its daemon has just died"
+            raise CsiError(Code.UNAVAILABLE, f"the volume is being healed: {why}")
+
+    def _inherit(self, request: VolumeRequest, path: str, target: Target) -> None:
+        """A mount of the previous driver, or of a stray. Leave it while it lives; then heal it."""
+        _require_fuse(path)
+        probe = self._prober.probe([path])[path]
+        if not probe.done.wait(_PROBE_SECONDS) or probe.errno is None:
+            raise CsiError(Code.UNAVAILABLE, "the mount that is already there does not answer")
+        if probe.errno not in mounts.DISCONNECTED:
+            return
+        with self._sharing.join(self._planner.plan(request), path, target) as (daemon, run):
+            # As one of the daemon's dead sources, it is healed like any other.
+            pinned = daemon.folder.source(daemon.next_generation())
+            os.mkdir(pinned, 0o700)
+            mounts.bind(path, pinned, read_only=False)
+            self._healer.remount(daemon, run)
+        self._collect_soon()
+        if mounts.mounted_device(path) != run.device:
+            raise CsiError(Code.UNAVAILABLE, "the dead mount that was there is being healed")
+        log.info("took over a dead mount", volume=request.name, pod=target.pod, daemon=daemon.id)
+        message = f"Volume {request.name} was dead, and now has a daemon of this agent."
+        self._events.normal("MountHealed", message, target.pod)
+
+
+def _require_fuse(path: str) -> None:
+    for mount in read_mountinfo():
+        if mount.path == path and not mount.fstype.startswith("fuse"):
+            message = f"the target has a mount of type {mount.fstype}, which is not this driver's"
+            raise CsiError(Code.FAILED_PRECONDITION, message)
+
+
+def _code_of(error: Exception) -> Code:
+    if isinstance(error, CsiError):
+        return error.code
+    return Code.INVALID_ARGUMENT if isinstance(error, VolumeError) else Code.UNAVAILABLE

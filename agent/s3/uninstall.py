@@ -1,0 +1,58 @@
+"""Removes all that the driver put on a node. The caller holds the node's lock."""
+
+from pathlib import Path
+
+from agent.base.sockets import is_listening
+from agent.host import mounts
+from agent.host.cgroups import Cgroups
+from agent.host.files import remove_tree
+from agent.host.mountinfo import is_within, read_mountinfo
+from agent.s3.daemons.collector import ids_on_node
+from agent.s3.daemons.record import UnreadableRecord, decode
+from agent.s3.daemons.runner import destroy
+from agent.s3.layout import Layout
+
+
+class InUse(Exception):
+    pass
+
+
+def check_unused(kubelet_dir: Path, driver_name: str) -> None:
+    layout = Layout(kubelet_dir, driver_name)
+    if is_listening(layout.socket):
+        raise InUse(f"a live plugin still serves {layout.socket}. Stop it first.")
+    table = read_mountinfo()
+    inside = [m for m in table if is_within(m.path, str(layout.root)) and m.fstype == "fuse"]
+    devices = {mount.device for mount in inside}
+    uids = {
+        mount.path.rpartition("/pods/")[2].partition("/")[0]
+        for mount in table
+        if mount.device in devices and "/pods/" in mount.path and mount not in inside
+    }
+    if uids:
+        names = _pod_names(layout)
+        pods = ", ".join(sorted(names.get(uid, f"pod with UID {uid}") for uid in uids))
+        raise InUse(f"S3 volumes are still mounted by {pods}. Delete those pods first.")
+
+
+def remove_everything(kubelet_dir: Path, driver_name: str) -> None:
+    check_unused(kubelet_dir, driver_name)
+    layout, cgroups = Layout(kubelet_dir, driver_name), Cgroups(None)
+    for daemon_id in ids_on_node(layout, cgroups):
+        destroy(layout.daemon(daemon_id), cgroups)
+    cgroups.remove(layout.helper_cgroup)
+    for mount in reversed(read_mountinfo()):  # Unused sources of the driver that had this name.
+        if mount.path.startswith(f"{layout.root}/") and mount.fstype == "fuse":
+            mounts.detach(mount.path)
+    remove_tree(layout.root)
+
+
+def _pod_names(layout: Layout) -> dict[str, str]:
+    names: dict[str, str] = {}
+    for file in layout.daemons.glob("*/record.json"):
+        try:
+            targets = decode(file.read_bytes()).targets.values()
+        except (OSError, UnreadableRecord):
+            continue
+        names |= {target.pod_uid: str(target.pod) for target in targets if target.pod}
+    return names

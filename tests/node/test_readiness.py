@@ -1,0 +1,118 @@
+"""What the node lacks makes the S3 driver not ready, with the reason, and stops nothing else."""
+
+import os
+import shutil
+import socket
+import subprocess
+
+import pytest
+
+from agent.base.sockets import is_listening, short_address
+from agent.csi.gen import csi_pb2 as pb
+from agent.host import mounts
+from tests.support.bare_node import refusal, until
+
+
+def assert_not_ready(node, words):
+    code, body = node.http("/readyz?verbose")
+    assert code == 503
+    assert any(line.startswith("[-]s3-driver") and words in line for line in body.splitlines()), (
+        body
+    )
+    assert node.http("/healthz") == node.http("/livez") == (200, "ok\n")
+    assert node.metric("ready", check="s3-driver") == 0
+    assert node.findings("S3DriverNotReady")
+
+
+def test_without_a_backend_old_mounts_are_still_healed_and_it_recovers_unaided(node):
+    node.start()
+    old = node.pod().publish()
+    (node.folder / "bin").mkdir()
+    node.restart(env={"PATH": f"{node.folder}/bin"}, ready=False)
+    assert_not_ready(node, "rclone is not on PATH")
+    assert refusal(lambda: node.call("Probe", pb.ProbeRequest()))[0] == "FAILED_PRECONDITION"
+    new = node.pod(volume="new")
+    assert "rclone is not on PATH" in refusal(new.publish)[1]
+    old.kill_daemon()
+    assert os.listdir(old.target) == []
+
+    for program in ("ldd", "rclone"):
+        (node.folder / "bin" / program).symlink_to(shutil.which(program))
+    until(lambda: "[+]s3-driver ok" in node.http("/readyz?verbose")[1])
+    new.publish()
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "words"),
+    [
+        pytest.param(
+            [
+                "unshare",
+                "-m",
+                "sh",
+                "-c",
+                'mount -t tmpfs none /dev; touch /dev/null; exec "$@"',
+                "-",
+            ],
+            "/dev/fuse cannot be opened",
+            id="no-fuse",
+        ),
+        pytest.param(["unshare", "-m"], "mountPropagation: Bidirectional", id="private-mounts"),
+        pytest.param(
+            ["unshare", "-pf", "--mount-proc", "--kill-child", "--propagation=unchanged"],
+            "hostPID",
+            id="own-pid-namespace",
+        ),
+    ],
+)
+def test_a_missing_prerequisite_is_named(node, wrapper, words):
+    node.start(wrapper=wrapper, ready=False)
+    assert_not_ready(node, words)
+    node.stop()
+    until(lambda: not is_listening(node.layout.socket))
+
+
+@pytest.mark.parametrize("place", ["plugins/{}/csi.sock", "plugins_registry/{}-reg.sock"])
+def test_a_name_that_a_live_plugin_holds_is_not_taken(node, place):
+    path = node.kubelet / place.format("s3.csi-node-agent")
+    path.parent.mkdir(parents=True)
+    with socket.socket(socket.AF_UNIX) as rival:
+        with short_address(path) as address:
+            rival.bind(address)
+        rival.listen()
+        inode = path.stat().st_ino
+        node.start(ready=False)
+        assert_not_ready(node, "another live plugin holds the name")
+        assert path.stat().st_ino == inode
+    until(lambda: node.status()["s3"]["problem"] is None)
+
+
+def test_targets_of_the_previous_driver_are_kept_healed_and_unpublished(node, minio):
+    node.start()
+    kept, dying = node.pod(), node.pod(volume="dying")
+    daemons = []
+    for pod in (kept, dying):
+        minio.put(pod.bucket, "file", "old")
+        pod.target.mkdir()
+        with mounts.closing(os.open("/dev/fuse", os.O_RDWR)) as fuse:
+            mounts.mount_fuse(fuse, str(pod.target), "mountpoint-s3", read_only=False)
+            command = ["rclone", "mount2", f":s3:{pod.bucket}", f"/dev/fd/{fuse}", "--config="]
+            command += ["--allow-non-empty", "--s3-env-auth", f"--s3-endpoint={minio.endpoint}"]
+            daemons.append(subprocess.Popen(command, pass_fds=[fuse], env=node.environment()))
+    try:
+        data = dying.container().root / "data"
+        kept.publish()
+        dying.publish()
+        assert node.daemons() == []
+
+        daemons[1].kill()
+        daemons[1].wait()
+        dying.publish()
+        assert (data / "file").read_text() == (kept.target / "file").read_text() == "old"
+        kept.unpublish()
+        dying.unpublish()
+        until(lambda: not node.leftovers())
+    finally:
+        for daemon in daemons:
+            daemon.kill()
+            daemon.wait()

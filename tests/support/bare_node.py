@@ -1,0 +1,311 @@
+"""A node with no kubelet: the real agent, real daemons, and tests that make kubelet's calls."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import urllib.error
+import urllib.request
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+import agent.csi  # noqa: F401  Sets up gRPC's environment, so it comes first.
+
+# isort: split
+import grpc
+from prometheus_client.parser import text_string_to_metric_families
+
+from agent.base.sockets import short_address
+from agent.csi.gen import csi_pb2 as pb
+from agent.csi.gen import csi_pb2_grpc as rpc
+from agent.host import mounts
+from agent.host import syscalls as linux
+from agent.host.cgroups import TOP, Cgroups, find_hierarchies
+from agent.host.files import names_in
+from agent.host.mountinfo import is_within, read_mountinfo
+from agent.report.control import ControlError, ask
+from agent.s3.layout import Layout
+from agent.s3.uninstall import remove_everything
+from hack.lab.waiting import SLOWDOWN, wait_until
+from hack.paths import REPO
+
+DRIVER = "s3.csi-node-agent"
+PORT = 9807
+# Nothing listens there. The driver has to work while the API server is down.
+KUBECONFIG = {
+    "current-context": "none",
+    "clusters": [{"name": "none", "cluster": {"server": "http://127.0.0.1:1"}}],
+    "users": [{"name": "none", "user": {"token": "none"}}],
+    "contexts": [{"name": "none", "context": {"cluster": "none", "user": "none"}}],
+}
+HIERARCHIES = find_hierarchies(read_mountinfo(), root="")
+MEMORY = next(h for h in HIERARCHIES if "memory" in h.controllers)
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def until(check, what="", **options):
+    return wait_until(check, what, **{"timeout": 60, "interval": 0.02, "ignore": OSError} | options)
+
+
+def is_running(pid):
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    return False
+
+
+class Container:
+    def __init__(self, pod, specs, pause_before_pivot=False):
+        root = pod.node.folder / "container-root"
+        root.mkdir(exist_ok=True)
+        pod.cgroup.mkdir(exist_ok=True)
+        spec = {"cgroup": str(pod.cgroup), "root": str(root), "mounts": specs}
+        spec["pause_before_pivot"] = pause_before_pivot
+        self.process = subprocess.Popen(
+            [sys.executable, "-S", "-m", "tests.support.container", json.dumps(spec)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            cwd=REPO,
+        )
+        if not self.process.stdout.readline():
+            self.stop()
+            raise OSError("the container did not start")
+        self.root = Path(f"/proc/{self.process.pid}/root")
+
+    def resume(self):
+        self.process.stdin.write(b"\n")
+        self.process.stdin.flush()
+        assert self.process.stdout.readline() == b"up\n"
+
+    def mounts(self):
+        return [m for m in read_mountinfo(self.process.pid) if m.path != "/"]
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+        self.process.stdin.close()
+        self.process.stdout.close()
+
+
+class Pod:
+    """One pod with one volume."""
+
+    def __init__(self, node, bucket, *options, volume="data", read_only=False, **attributes):
+        self.node, self.bucket, self.uid = node, bucket, str(uuid.uuid4())
+        self.name = f"pod-{self.uid[:8]}"
+        self.folder = node.kubelet / "pods" / self.uid
+        self.target = self.folder / "volumes/kubernetes.io~csi" / volume / "mount"
+        self.target.parent.mkdir(parents=True)
+        self.cgroup = MEMORY.path / f"pod{self.uid}"
+        self.containers, self.subpaths = [], []
+        flags = {"endpoint-url": node.minio.endpoint, "region": "us-east-1"}
+        flags = [f"{k}={v}" for k, v in flags.items() if not any(o.startswith(k) for o in options)]
+        flags += ["force-path-style", "allow-delete", "allow-overwrite", *options]
+        self.request = pb.NodePublishVolumeRequest(
+            volume_id=f"handle-{volume}",
+            target_path=str(self.target),
+            readonly=read_only,
+            volume_capability={"mount": {"mount_flags": flags}, "access_mode": {"mode": 5}},
+            volume_context={
+                "bucketName": bucket,
+                "csi.storage.k8s.io/pod.name": self.name,
+                "csi.storage.k8s.io/pod.namespace": "default",
+                **attributes,
+            },
+        )
+        node.pods.append(self)
+
+    def publish(self):
+        self.node.call("NodePublishVolume", self.request)
+        return self
+
+    def unpublish(self):
+        """As kubelet does it: containers, then subPath binds, then the call."""
+        self.stop_containers()
+        self.remove_subpaths()
+        self.unpublish_target()
+
+    def unpublish_target(self):
+        request = pb.NodeUnpublishVolumeRequest(
+            volume_id=self.request.volume_id, target_path=str(self.target)
+        )
+        self.node.call("NodeUnpublishVolume", request)
+
+    def condition(self):
+        request = pb.NodeGetVolumeStatsRequest(
+            volume_id=self.request.volume_id, volume_path=str(self.target)
+        )
+        return self.node.call("NodeGetVolumeStats", request).volume_condition
+
+    def subpath(self, name):
+        bind = self.folder / "volume-subpaths/data/app" / str(len(self.subpaths))
+        bind.parent.mkdir(parents=True, exist_ok=True)
+        bind.mkdir() if (self.target / name).is_dir() else bind.touch()
+        linux.mount(str(self.target / name), str(bind), None, linux.MS_BIND)
+        self.subpaths.append(bind)
+        return str(bind)
+
+    def container(self, *specs, **options):
+        specs = [{"source": str(self.target), "path": "/data"} | spec for spec in specs or [{}]]
+        self.containers.append(Container(self, specs, **options))
+        return self.containers[-1]
+
+    def stop_containers(self):
+        while self.containers:
+            self.containers.pop().stop()
+
+    def remove_subpaths(self):
+        while self.subpaths:
+            mounts.detach(str(self.subpaths.pop()))
+
+    @property
+    def daemon(self):
+        def serves(daemon):
+            return any(target["pod"] == f"default/{self.name}" for target in daemon["targets"])
+
+        return next(filter(serves, self.node.daemons()))
+
+    def kill_daemon(self, number=signal.SIGKILL):
+        """Returns once a new daemon runs and the first pass of the heal is over."""
+        before = self.daemon
+        os.kill(before["pid"], number)
+        until(
+            lambda: self.daemon["restarts"] > before["restarts"],
+            "the daemon to be healed",
+        )
+
+
+class BareNode:
+    def __init__(self, folder, minio):
+        self.folder, self.minio = folder, minio
+        self.kubelet = folder / "kubelet"
+        self.control = folder / "control.sock"
+        self.log = folder / "agent.log"
+        self.pods = []
+        self.process = None
+        self.flags, self.env = (), {}
+        (folder / "kubeconfig").write_text(json.dumps(KUBECONFIG))
+
+    @property
+    def layout(self):
+        return Layout(self.kubelet, DRIVER)
+
+    def command(self, *flags):
+        program = "tests.support.faulty_agent" if any("FAULT" in n for n in self.env) else "agent"
+        return [
+            *(sys.executable, "-m", program, "run", "--node-name=node1", "--s3-backend=rclone"),
+            f"--kubeconfig={self.folder / 'kubeconfig'}",
+            f"--kubelet-dir={self.kubelet}",
+            f"--control-socket={self.control}",
+            f"--listen=127.0.0.1:{PORT}",
+            f"--mount-timeout={60 * SLOWDOWN:g}s",
+            "--mount-max-backoff=10ms",
+            *flags,
+        ]
+
+    def environment(self):
+        keys = self.minio.keys
+        credentials = {"AWS_ACCESS_KEY_ID": keys.key_id, "AWS_SECRET_ACCESS_KEY": keys.access_key}
+        return {**os.environ, **credentials, **self.env}
+
+    def start(self, *flags, env=None, ready=True, wrapper=()):
+        """Flags and environment stay as they were unless new ones are given."""
+        self.flags, self.env = flags or self.flags, self.env if env is None else env
+        for name in ("plugins", "plugins_registry", "pods"):
+            (self.kubelet / name).mkdir(parents=True, exist_ok=True)
+        with self.log.open("ab") as log:
+            command = [*wrapper, *self.command(*self.flags)]
+            self.process = subprocess.Popen(command, env=self.environment(), stderr=log, cwd=REPO)
+
+        def is_up():
+            assert self.process.poll() is None, self.logs()
+            problem = self.status().get("s3", {"problem": "starting"})["problem"]
+            return problem is None if ready else problem != "starting"
+
+        until(is_up, "the S3 driver", ignore=ControlError)
+        return self
+
+    def stop(self, number=signal.SIGKILL):
+        self.process.send_signal(number)
+        return self.process.wait(60 * SLOWDOWN)
+
+    def restart(self, *flags, **options):
+        self.stop()
+        return self.start(*flags, **options)
+
+    def call(self, method, request):
+        with (
+            short_address(self.layout.socket) as address,
+            grpc.insecure_channel(
+                f"unix:{address}", [("grpc.use_local_subchannel_pool", 1)]
+            ) as channel,
+        ):
+            stub = (rpc.NodeStub if method.startswith("Node") else rpc.IdentityStub)(channel)
+            return getattr(stub, method)(request, timeout=120 * SLOWDOWN)
+
+    def pod(self, bucket=None, *options, **keywords):
+        return Pod(self, bucket or self.minio.bucket(), *options, **keywords)
+
+    def status(self):
+        return ask(self.control, "status")
+
+    def daemons(self):
+        return self.status()["s3"]["daemons"]
+
+    def findings(self, reason):
+        return [finding for finding in self.status()["findings"] if finding["reason"] == reason]
+
+    def http(self, path):
+        try:
+            with _DIRECT.open(f"http://127.0.0.1:{PORT}{path}", timeout=60) as response:
+                return response.status, response.read().decode()
+        except urllib.error.HTTPError as error:
+            return error.code, error.read().decode()
+
+    def metric(self, name, **labels):
+        return sum(
+            sample.value
+            for family in text_string_to_metric_families(self.http("/metrics")[1])
+            for sample in family.samples
+            if sample.name == f"csi_node_agent_{name}" and labels.items() <= sample.labels.items()
+        )
+
+    def logs(self):
+        return self.log.read_text(errors="replace")
+
+    def mounts(self):
+        real = os.path.realpath(self.kubelet)
+        return [m for m in read_mountinfo() if is_within(m.path, real) and m.path != real]
+
+    def leftovers(self):
+        """All that must be gone once no pod is published."""
+        layout = self.layout
+        return [
+            *(mount.path for mount in self.mounts()),
+            *names_in(layout.daemons),
+            *names_in(layout.caches),
+            *(f"{TOP}/{name}" for name in Cgroups(None).names()),
+        ]
+
+    def close(self):
+        if self.process:
+            self.stop()
+        for pod in self.pods:
+            pod.stop_containers()
+            with suppress(FileNotFoundError):
+                pod.cgroup.rmdir()
+        for mount in reversed(self.mounts()):
+            if "/pods/" in mount.path:
+                mounts.detach(mount.path)
+        remove_everything(self.kubelet, DRIVER)
+        mounts.detach(str(self.kubelet))
+
+
+def refusal(call):
+    """The code's name and the message of a call that must fail."""
+    try:
+        call()
+    except grpc.RpcError as error:
+        return error.code().name, error.details()
+    raise AssertionError("the call succeeded")

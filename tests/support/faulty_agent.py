@@ -1,0 +1,77 @@
+"""The agent, with faults that a test can ask for. Run it in place of `csi-node-agent`.
+
+FAULT_OLD_KERNEL=1   mount_setattr and MOVE_MOUNT_BENEATH fail as on Linux 5.10, in helpers too.
+FAULT_COUNTDOWN=FILE once FILE holds a number N, the agent is killed before its Nth next change
+                     to the node.
+"""
+
+import ctypes
+import errno
+import os
+import signal
+import struct
+import sys
+from pathlib import Path
+
+from agent.cli import main
+from agent.host import spawn, syscalls
+
+CHANGES = {"os.mkdir", "os.rmdir", "os.remove", "os.rename", "subprocess.Popen"}
+
+
+def pretend_old_kernel():
+    load, equals, has_bits, answer = 0x20, 0x15, 0x45, 0x06
+    fail, allow = 0x50000, 0x7FFF0000
+    program = [
+        (load, 0, 0, 0),  # the call's number
+        (equals, 0, 1, 442),  # mount_setattr
+        (answer, 0, 0, fail | errno.ENOSYS),
+        (equals, 0, 3, 429),  # move_mount
+        (load, 0, 0, 48),  # its flags
+        (has_bits, 0, 1, 0x200),
+        (answer, 0, 0, fail | errno.EINVAL),
+        (answer, 0, 0, allow),
+    ]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *line) for line in program))
+    header = struct.pack("HP", len(program), ctypes.addressof(code))
+    assert ctypes.CDLL(None).prctl(22, 2, header, 0, 0) == 0  # PR_SET_SECCOMP, as a filter
+
+
+def die_on_countdown(file):
+    taken = 0
+
+    def step():
+        nonlocal taken
+        wanted = file.read_text() if file.exists() else ""
+        taken = taken + 1 if wanted else 0
+        if wanted and taken >= int(wanted):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def audit(event, arguments):
+        # On cgroup v1 each change is made in ten hierarchies. One of them is steps enough.
+        path = str(arguments[0]) if event in CHANGES else ""
+        repeated = any(f"/sys/fs/cgroup/{name}" in path for name in REPEATED_HIERARCHIES)
+        if event in CHANGES and not repeated:
+            step()
+
+    def counted(function):
+        def call(*arguments, **options):
+            step()
+            return function(*arguments, **options)
+
+        return call
+
+    sys.addaudithook(audit)
+    for name in ("mount", "umount", "move_mount"):
+        setattr(syscalls, name, counted(getattr(syscalls, name)))
+    spawn.send = counted(spawn.send)
+
+
+REPEATED_HIERARCHIES = ("cpu", "blkio", "devices", "freezer", "pids", "systemd", "unified")
+
+if __name__ == "__main__":
+    if os.environ.get("FAULT_OLD_KERNEL"):
+        pretend_old_kernel()
+    if os.environ.get("FAULT_COUNTDOWN"):
+        die_on_countdown(Path(os.environ["FAULT_COUNTDOWN"]))
+    main()
