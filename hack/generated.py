@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from hack.lab.process import CommandError, run
+from hack.lab.process import run
 from hack.lab.tools import tool
 from hack.paths import REPO
 
@@ -55,8 +55,20 @@ def manifest(_scratch: Path) -> Files:
     return {Path("daemonset/csi-node-agent.yaml"): header + rendered}
 
 
+def settings(_scratch: Path) -> Files:
+    from hack.reference import settings_page
+
+    return {Path("docs/settings.md"): settings_page()}
+
+
+def dashboard(_scratch: Path) -> Files:
+    from hack.dashboard import dashboard
+
+    return {Path("daemonset/monitoring/dashboard.json"): dashboard()}
+
+
 GENERATORS: dict[str, Callable[[Path], Files]] = {
-    generator.__name__: generator for generator in (locks, stubs, manifest)
+    generator.__name__: generator for generator in (locks, stubs, manifest, settings, dashboard)
 }
 
 
@@ -68,7 +80,7 @@ def main(names: list[str], *, rewrite: bool) -> int:
         try:
             with tempfile.TemporaryDirectory() as scratch:
                 files = GENERATORS[name](Path(scratch))
-        except CommandError as error:
+        except Exception as error:  # Report it, and go on to the others.
             print(f"Could not generate the {name}: {error}")
             failed = True
             continue

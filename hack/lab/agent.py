@@ -120,6 +120,9 @@ class AgentRelease(Agent):
         if self.backend == "mountpoint" and not images.real_mount_s3():
             extras = [f"--s3-backend-extra={path}" for path in images.STAND_IN_EXTRAS]
             values["extraArgs"] = [*extras, *values.get("extraArgs", [])]
+        no_metadata = {"name": "AWS_EC2_METADATA_DISABLED", "value": "true"}
+        if no_metadata not in values.get("extraEnv", []):
+            values["extraEnv"] = [no_metadata, *values.get("extraEnv", [])]
         if lab.options.minio and not lab.get("Secret", "aws-secret", self.namespace):
             lab.apply(objects.keys_secret("aws-secret", lab.minio.keys, self.namespace))
         lab.helm(

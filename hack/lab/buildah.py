@@ -1,6 +1,7 @@
 """Building images with no container engine, in a store inside the cache."""
 
 import os
+import resource
 import ssl
 import tempfile
 from collections.abc import Iterable, Mapping
@@ -8,9 +9,11 @@ from pathlib import Path
 
 from hack import apt
 from hack.lab.process import run
+from hack.lab.tools import tool
 from hack.paths import CACHE
 
 _CA_IN_BUILD = "/run/host-ca.crt"
+_ENOUGH = 16384  # Open files, and processes.
 
 
 def buildah(*arguments: str | Path) -> str:
@@ -18,7 +21,9 @@ def buildah(*arguments: str | Path) -> str:
     store = [f"--root={CACHE}/buildah/store", f"--runroot={CACHE}/buildah/run"]
     # In a mount namespace of its own, so that an interrupted build leaves no mount on the host.
     command = ["unshare", "--mount", "buildah", *store, "--storage-driver=overlay", *arguments]
-    return run(command, env=os.environ | {"BUILDAH_ISOLATION": "chroot"}).stdout
+    # A chroot build shares the host's network, yet newer releases insist on finding netavark.
+    helpers = {"CONTAINERS_HELPER_BINARY_DIR": str(tool("netavark").parent)}
+    return run(command, env=os.environ | helpers | {"BUILDAH_ISOLATION": "chroot"}).stdout
 
 
 def build(
@@ -35,6 +40,11 @@ def build(
     options += [f"--build-arg={name}={value}" for name, value in (arguments or {}).items()]
     options += [f"--build-context={s}=container-image://{i}" for s, i in (stages or {}).items()]
     options += [f"--volume={volume}:ro" for volume in volumes]
+    # buildah's default limits may be above ours, which takes a capability that root can lack.
+    for name, kind in {"nofile": resource.RLIMIT_NOFILE, "nproc": resource.RLIMIT_NPROC}.items():
+        soft, _ = resource.getrlimit(kind)
+        limit = _ENOUGH if soft == resource.RLIM_INFINITY else min(soft, _ENOUGH)
+        options.append(f"--ulimit={name}={limit}:{limit}")
     buildah("bud", "--layers", "--format=docker", *options, context)
 
 

@@ -27,6 +27,7 @@ _CONDA = {
 _DEBIAN = {
     "containerd": "containerd containerd-shim-runc-v2 ctr",
     "runc": "runc",
+    "netavark": "netavark",
     "containernetworking-plugins": "bridge host-local loopback",
     "busybox-static": "busybox",
     "prometheus": "prometheus promtool",
@@ -49,7 +50,7 @@ def tool(program: str) -> Path:
             with host_network():
                 _fetch(package, folder)
             (folder / ".complete").touch()
-    places = ("bin", "usr/bin", "usr/sbin", "usr/lib/cni")
+    places = ("bin", "usr/bin", "usr/sbin", "usr/lib/cni", "usr/lib/podman")
     return next(path for place in places if (path := folder / place / program).exists())
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from hack.lab import images, release
-from hack.lab.buildah import buildah
+from hack.lab.buildah import build_text
 from hack.lab.process import CommandError
 
 IMAGE = "localhost/release-test"
@@ -13,19 +13,14 @@ IMAGE = "localhost/release-test"
 def site(tmp_path):
     """A download site, and the build arguments that trust it."""
     program = tmp_path / "program"
-    program.write_text("#!/bin/sh\necho released\n")
+    program.write_text("#!/bin/sh\nexit 42\n")
     return tmp_path / "site", release.publish(program, tmp_path / "site")
 
 
-def test_a_signed_release_is_unpacked(site):
+def test_a_signed_release_is_unpacked_and_runs(site):
     images.verify_release(IMAGE, *site)
-    container = buildah("from", IMAGE).strip()
-    try:
-        output = buildah("run", container, "/release/bin/mount-s3")
-    finally:
-        buildah("rm", container)
-        buildah("rmi", IMAGE)
-    assert output == "released\n"
+    with pytest.raises(CommandError, match="exit status 42"):
+        build_text(f"{IMAGE}-run", f"FROM {IMAGE}\nRUN /release/bin/mount-s3", {})
 
 
 def test_an_altered_archive_fails_the_build(site):
