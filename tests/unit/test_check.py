@@ -10,9 +10,11 @@ import yaml
 from click.testing import CliRunner
 
 from agent.cli.check import command
+from agent.s3.volume import attributes, catalog
 from tests.support import mount_s3_standin as mount_s3
 
-EXAMPLES = sorted((Path(__file__).parents[2] / "daemonset/examples").glob("volume-*.yaml"))
+REPO = Path(__file__).parents[2]
+EXAMPLES = sorted((REPO / "daemonset/examples").glob("volume-*.yaml"))
 PV = {
     "apiVersion": "v1",
     "kind": "PersistentVolume",
@@ -148,3 +150,10 @@ def test_the_examples_pass_without_a_warning(backend):
     result = CliRunner().invoke(command, [*map(str, EXAMPLES), *flags, f"--s3-backend={backend}"])
     assert f"{len(EXAMPLES)} checked, 0 refused" in result.stdout
     assert "warning" not in result.stdout
+
+
+def test_the_manual_shows_real_output_and_every_option_and_attribute():
+    page = (REPO / "docs/volumes.md").read_text()
+    assert CliRunner().invoke(command, [str(EXAMPLES[0])]).stdout in page
+    names = {*catalog.RULES, *catalog.IGNORED, *catalog.REFUSED, *attributes.KNOWN}
+    assert [name for name in sorted(names) if f"`{name}`" not in page] == []
