@@ -1,0 +1,172 @@
+"""What `hack/demo` shows. Each line is printed only after it was seen on the cluster."""
+
+import secrets
+import sys
+import time
+
+import click
+
+from hack.lab import images, objects
+from hack.lab.agent import AgentRelease
+from hack.lab.archives import archives
+from hack.lab.cluster import Lab, start_lab
+from hack.lab.diagnostics import diagnostics
+from hack.lab.leftovers import leftovers
+from hack.lab.network import NODE_NAME
+from hack.lab.options import STARTUP_TAINT, Options
+from hack.lab.waiting import wait_until
+
+_WAITING = ("web-1", "web-2")
+_READER = """
+until [ -e /tmp/go ]; do sleep 0.1; done
+until [ -e /tmp/stop ]; do
+  cat /data/hello.txt >/dev/null && echo ok
+  sleep 0.2
+done
+exec sleep 2147483647
+"""
+
+
+class Tour:
+    def __init__(self, lab: Lab, backend: str) -> None:
+        self.lab, self.backend, self.agent = lab, backend, AgentRelease(lab)
+        self.text = f"hello {secrets.token_hex(4)}"
+
+    def node_joins(self) -> None:
+        heading("A new node joins")
+        node = self.lab.get("Node", NODE_NAME)["status"]
+        version, slots = node["nodeInfo"]["kubeletVersion"], node["allocatable"]["pods"]
+        self.slots = int(slots)
+        seen(f"{NODE_NAME} is Ready, with kubelet {version} and room for {slots} pods")
+        seen(f"it has the taint {STARTUP_TAINT}", STARTUP_TAINT in self.lab.taints())
+        self.lab.apply(*map(objects.pod, _WAITING))
+        for pod in _WAITING:
+            event = wait_until(lambda pod=pod: self.lab.events(pod, reason="FailedScheduling"))[0]
+            reason = event["message"].partition(". ")[0]
+            seen(f"pod {pod} waits: {reason}", "taint" in reason)
+
+    def gate_opens(self) -> None:
+        heading("The chart rolls out")
+        seen("CSINode lists no driver yet", not self.lab.csi_drivers())
+        self.agent.install(backend=self.backend, wait=False)
+        seen(f"pod {self.agent.pod()['metadata']['name']} is created")
+
+        def limit() -> int | None:
+            tainted = STARTUP_TAINT in self.lab.taints()  # First, so that the order is certain.
+            entry = self.lab.csi_drivers().get(objects.S3_DRIVER, {})
+            count = entry.get("allocatable", {}).get("count")
+            if not tainted and not count:
+                raise Failed("the taint went before the volume limit was known")
+            return count
+
+        count = wait_until(limit, "the volume limit in CSINode", interval=0.05, timeout=180)
+        seen(f"CSINode has {objects.S3_DRIVER}, with a limit of {count} volumes")
+        wait_until(lambda: STARTUP_TAINT not in self.lab.taints(), "the taint to go")
+        seen("the taint is gone")
+        self.lab.wait_running(*_WAITING)
+        seen(f"{' and '.join(_WAITING)} are running")
+        self.agent.wait_ready()
+
+    def last_slot(self) -> None:
+        heading("A pod on the last free slot mounts a bucket")
+        lab, before = self.lab, self._pods()
+        seen(f"{len(before)} of {self.slots} pod slots are taken", len(before) == self.slots - 1)
+        bucket = lab.minio.bucket("demo")
+        lab.apply(*objects.s3_volume("data", bucket, lab.minio.endpoint))
+        lab.apply(objects.pod("app", _READER, claims={"/data": "data"}))
+        lab.wait_running("app")
+        seen("pod app is running, and no other pod was created", self._pods() == before | {"app"})
+        (daemon,) = self.agent.daemons()
+        seen(f"the volume is served by PID {daemon['pid']} on the node ({daemon['backend']})")
+        lab.exec("app", f"echo {self.text} >/data/hello.txt")
+        seen(f"app wrote '{self.text}' to /data/hello.txt and read it back", self._reads())
+        stored = lab.minio.get(bucket, "hello.txt")
+        seen(f"MinIO has it as s3://{bucket}/hello.txt", stored == f"{self.text}\n".encode())
+
+    def rollout(self) -> None:
+        heading("The DaemonSet is restarted under it")
+        lab, (before,), drivers = self.lab, self.agent.daemons(), self.lab.get("CSINode", NODE_NAME)
+        old = self.agent.pod()["metadata"]["name"]
+        lab.exec("app", "touch /tmp/go")
+        wait_until(lambda: lab.logs("app"), "app to start reading")
+        self.agent.restart()
+        lab.exec("app", "touch /tmp/stop")
+        new = self.agent.pod()["metadata"]["name"]
+        seen(f"pod {new} has replaced {old}", new != old)
+        (after,) = wait_until(self.agent.daemons, "the daemon to be adopted")
+        seen(f"it adopted the daemon, still PID {before['pid']}", after["pid"] == before["pid"])
+        reads = lab.logs("app").splitlines()
+        seen(f"app read {len(reads)} times meanwhile, with no error", set(reads) == {"ok"})
+        seen("CSINode did not change", lab.get("CSINode", NODE_NAME) == drivers)
+
+    def heal(self) -> None:
+        heading("The daemon is killed")
+        lab, (before,) = self.lab, self.agent.daemons()
+        lab.run("kill", "-KILL", str(before["pid"]))
+        killed = time.monotonic()
+        seen(f"sent SIGKILL to PID {before['pid']}")
+        wait_until(self._reads, "app to read again", interval=0.05)
+        seen(f"app reads '{self.text}' again, within {time.monotonic() - killed:.1f} s")
+        (after,) = wait_until(lambda: [d for d in self.agent.daemons() if d["restarts"]], "a heal")
+        seen(f"the volume is now served by PID {after['pid']}", after["pid"] != before["pid"])
+        (container,) = lab.get("Pod", "app")["status"]["containerStatuses"]
+        seen("app was never restarted", container["restartCount"] == 0)
+
+    def nothing_left(self) -> None:
+        heading("The pod is deleted")
+        self.lab.delete("Pod", "app")
+        wait_until(lambda: not leftovers(self.lab), "the node to be clean")
+        seen("no mount, daemon, cgroup or credential file is left on the node")
+
+    def _pods(self) -> set[str]:
+        return {pod["metadata"]["name"] for pod in self.lab.items("Pod", None)}
+
+    def _reads(self) -> bool:
+        return self.lab.exec("app", "cat /data/hello.txt", check=False).stdout.strip() == self.text
+
+
+class Failed(Exception):
+    pass
+
+
+def heading(text: str) -> None:
+    click.secho(f"\n{text}", bold=True)
+
+
+def seen(claim: str, holds: bool = True) -> None:
+    if not holds:
+        raise Failed(f"not true: {claim}")
+    click.echo(f"  {click.style('ok', fg='green')}  {claim}")
+
+
+@click.command(context_settings={"help_option_names": ["-h", "--help"]})
+@click.option("--keep", is_flag=True, help="Leave the cluster running, and say how to use it.")
+def demo(keep: bool) -> None:
+    """Gate a new node and serve an S3 volume, on a real one-node cluster with no route out.
+
+    Needs root. The first run installs its tools and builds the image, and says what goes where.
+    """
+    backend = images.default_backend()
+    click.echo(f"Volumes are served by {images.describe(backend)}; MinIO is the store.")
+    archives(images.agent(backend))
+    with start_lab(Options(max_pods=len(_WAITING) + 2, taints=(STARTUP_TAINT,))) as lab:
+        tour = Tour(lab, backend)
+        steps = [tour.node_joins, tour.gate_opens, tour.last_slot, tour.rollout, tour.heal]
+        try:
+            for step in steps if keep else [*steps, tour.nothing_left]:
+                step()
+        except Exception as error:
+            for title, text in diagnostics(lab):
+                click.echo(f"\n--- {title}\n{text}", err=True)
+            click.echo(f"\nFAILED: {type(error).__name__}: {error}", err=True)
+            if keep:
+                click.echo(f"\n{lab.keep()}")
+            sys.exit(1)
+        if keep:
+            click.echo(f"\n{lab.keep()}")
+    if not keep:
+        click.echo("\nThe cluster is removed. Use --keep to look around in it.")
+
+
+def main(arguments: list[str]) -> int:
+    return demo(arguments, prog_name="hack/demo")
