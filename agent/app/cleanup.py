@@ -1,0 +1,144 @@
+"""Removes the agent from a node: once, or as the DaemonSet's last rollout."""
+
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NoReturn
+
+from prometheus_client import CollectorRegistry
+
+from agent.app.main import connect
+from agent.base import logs
+from agent.base.sockets import is_listening
+from agent.gate import uninstall as gate
+from agent.gate.registry import Registry
+from agent.host.lock import NodeLock
+from agent.kube.client import ApiError
+from agent.report.health import Checks
+from agent.report.web import WebServer
+from agent.s3 import uninstall as s3
+from agent.settings import Settings
+from agent.settings.option import SettingError
+
+log = logs.Log(__name__)
+
+_POLL_SECONDS = 2.0
+_RETRY_SECONDS = 10.0
+
+
+class Unfinished(Exception):
+    """Why the node is not clean yet."""
+
+
+class Cleanup:
+    def __init__(self, settings: Settings) -> None:
+        logs.configure(settings.process.log_level, as_json=settings.process.log_format == "json")
+        self._settings = settings
+        self._kubelet_dir = settings.node.kubelet_dir
+        self._driver = settings.volumes.driver_name
+        self._cluster = connect(settings.node)
+        self._registry = Registry(self._kubelet_dir)
+        self._lock = NodeLock(self._kubelet_dir)
+        self._problem: str | None = "starting"
+
+    def once(self) -> None:
+        """Changes nothing if it refuses. Success keeps the lock, so no agent can undo the work."""
+        if not self._lock.acquire():
+            raise Unfinished(
+                "an agent is running on this node and would undo the cleanup; stop it first, or "
+                "set the chart's value cleanup=true"
+            )
+        try:
+            if reason := self._still_needed():
+                raise Unfinished(reason)
+            self._remove()
+        except (Unfinished, s3.InUse, ApiError, OSError) as error:
+            self._lock.release()
+            raise Unfinished(str(error)) from error
+
+    def until_stopped(self, agent_flags: Sequence[str]) -> NoReturn:
+        """Ready means clean, so a finished rollout says that the whole fleet is."""
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        self._serve_health()
+        while self._problem:
+            try:
+                if self._still_needed():
+                    self._serve_while_needed(agent_flags)
+                self.once()
+                self._problem = None
+            except Unfinished as error:
+                self._waiting(str(error))
+                time.sleep(_RETRY_SECONDS)
+        log.info("this node is clean")
+        while True:
+            time.sleep(_POLL_SECONDS)
+
+    def _serve_health(self) -> None:
+        ready = Checks()  # The port is the host's, and the reason can name pods.
+        ready.add("clean", lambda: self._problem and "not yet; the log says why")
+        host, port = self._settings.process.listen
+        try:
+            WebServer(host, port, Checks(), ready, CollectorRegistry()).start()
+        except OSError as error:
+            reason = f"cannot listen on {host}:{port}: {error.strerror}"
+            raise SettingError(f"--listen: {reason}") from error
+
+    def _serve_while_needed(self, flags: Sequence[str]) -> None:
+        """A pod cannot let go of a volume without its driver."""
+        with _agent(flags) as agent:
+            while reason := self._still_needed():
+                self._waiting(reason)
+                time.sleep(_POLL_SECONDS)
+                if agent.poll() is not None:
+                    raise Unfinished(f"{reason}; the agent that should serve them has exited")
+
+    def _still_needed(self) -> str | None:
+        if others := [name for name in self._registry.linked_drivers() if name != self._driver]:
+            return (
+                f"kubelet knows {', '.join(others)} only through this agent; give each its own "
+                "registrar back, and run the agent once without --register for it"
+            )
+        try:
+            if self._has_s3_driver():
+                s3.check_unused(self._kubelet_dir, self._driver)
+        except s3.InUse as error:
+            return str(error)
+        return None
+
+    def _has_s3_driver(self) -> bool:
+        """Under a borrowed name the folder may be another plugin's again, and is then not ours."""
+        folder_exists = self._registry.default_socket(self._driver).parent.exists()
+        return folder_exists and not self._registry.live_registrar(self._driver)
+
+    def _remove(self) -> None:
+        self._cluster.read_node()  # An API server that is out of reach should stop us here.
+        linked = self._driver in self._registry.linked_drivers()
+        taken = is_listening(self._registry.default_socket(self._driver))
+        if self._has_s3_driver() and not taken:
+            s3.remove_everything(self._kubelet_dir, self._driver)
+        self._registry.our_files(self._driver).remove()
+        gate.clear_node(self._cluster, self._settings.gate.taint_key)
+        if linked and not taken and not gate.wait_until_deregistered(self._cluster, self._driver):
+            log.warning(
+                "CSINode still lists the driver: kubelet is down, or restarted while no agent ran",
+                driver=self._driver,
+            )
+
+    def _waiting(self, reason: str) -> None:
+        if reason != self._problem:
+            log.warning("cannot clean this node yet", reason=reason)
+        self._problem = reason
+
+
+@contextmanager
+def _agent(flags: Sequence[str]) -> Iterator[subprocess.Popen[bytes]]:
+    """The last --listen wins, which leaves the usual port to us."""
+    command = [sys.executable, "-P", "-m", "agent", "run", *flags, "--listen=127.0.0.1:0"]
+    with subprocess.Popen(command) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
