@@ -1,0 +1,205 @@
+"""Volume limits and registration, with the real kubelet and the real scheduler."""
+
+import os
+from contextlib import contextmanager
+
+import pytest
+
+from hack.lab import objects
+from hack.lab.agent import AgentProcess
+from hack.lab.network import NODE_NAME
+from hack.lab.options import STARTUP_TAINT, Options
+from hack.lab.waiting import wait_until
+from tests.support.csi_plugin import KUBELET_DIR, PluginProcess
+from tests.support.gated_node import taint
+from tests.support.node_history import history, limit, story
+
+LAB = Options(minio=False, max_pods=30, controller_flags=("--pvclaimbinder-sync-period=1s",))
+QUICK = ("--no-s3", "--driver-probe-interval=200ms", "--gate-debounce=500ms")
+
+
+def set_taints(lab, *taints):
+    lab.patch("Node", NODE_NAME, {"spec": {"taints": list(taints)}})
+
+
+def findings(agent):
+    return {finding["reason"] for finding in agent.status()["findings"]}
+
+
+@contextmanager
+def ten_pods(lab, driver):
+    """Each has a volume of its own. Yields a function that counts those on the node."""
+    names = [f"{driver.split('.')[0]}-{number}" for number in range(10)]
+    spec = {"attachRequired": False}
+    lab.apply(objects.resource("CSIDriver", driver, api="storage.k8s.io/v1", spec=spec))
+    volumes, claims = zip(*(objects.volume(name, driver) for name in names), strict=True)
+    lab.apply(*volumes, *claims)
+    wait_until(lambda: {claim["status"]["phase"] for claim in lab.items("pvc")} == {"Bound"})
+    lab.apply(*(objects.pod(name, claims={"/data": name}) for name in names))
+
+    def landed():
+        pods = lab.items("Pod")
+        return sum("nodeName" in pod["spec"] for pod in pods if pod["metadata"]["name"] in names)
+
+    try:
+        yield landed
+    finally:
+        for name in names:
+            lab.api.delete("Pod", name, grace=0)
+
+
+def wait_refused(lab, count, text):
+    """Until the scheduler's last word on `count` pods has been `text`."""
+
+    def refused():
+        statuses = [pod["status"].get("conditions", []) for pod in lab.items("Pod")]
+        return sum(any(text in each.get("message", "") for each in one) for one in statuses)
+
+    wait_until(lambda: refused() == count, f"{count} pods to be refused for {text}")
+
+
+def test_without_the_agent_pods_overrun_a_limit_of_one(lab):
+    with ten_pods(lab, "ungated.test") as landed:
+        wait_until(lambda: landed() > 1, "pods to land before the driver is there")
+        with PluginProcess(lab, "ungated.test", limit=1):
+            wait_until(lambda: limit(lab, "ungated.test") == 1, "the limit")
+            assert landed() > 1
+
+
+def test_with_the_agent_exactly_one_lands(lab):
+    set_taints(lab, taint())
+    # Not the usual path, so the agent has to learn it from the plugin's registrar.
+    socket = f"{KUBELET_DIR}/plugins/elsewhere/plugin.sock"
+    with (
+        AgentProcess(lab, *QUICK, "--driver=gated.test") as agent,
+        ten_pods(lab, "gated.test") as landed,
+    ):
+        agent.wait_ready()
+        wait_refused(lab, 10, "untolerated taint")
+        with PluginProcess(lab, "gated.test", limit=1, socket=socket):
+            wait_refused(lab, 9, "exceed max volume count")
+            assert (landed(), lab.taints()) == (1, [])
+
+
+def test_in_continuous_mode_a_restart_of_the_plugin_closes_the_node_and_evicts_nothing(lab):
+    with PluginProcess(lab, "busy.test", limit=5) as plugin:
+        wait_until(lambda: limit(lab, "busy.test"), "the limit")
+        with AgentProcess(lab, *QUICK, "--driver=busy.test", "--gate=continuous") as agent:
+            agent.wait_ready()
+            lab.apply(objects.pod("resident"))
+            lab.wait_running("resident")
+            plugin.process.stop()
+            wait_until(lambda: lab.taints() == [STARTUP_TAINT], "the taint")
+            plugin.restart()
+            wait_until(lambda: not lab.taints(), "the taint to go")
+    assert "deletionTimestamp" not in lab.get("Pod", "resident")["metadata"]
+    lab.api.delete("Pod", "resident", grace=0)
+
+
+# From here on, one agent is the registrar of one plugin, through all that can happen to them.
+NAME = "adopted.test"
+LINK = f"{KUBELET_DIR}/plugins_registry/{NAME}-agent.sock"
+
+
+@pytest.fixture(scope="module")
+def plugin(lab):
+    with PluginProcess(lab, NAME, limit=2) as plugin:
+        wait_until(lambda: limit(lab, NAME), "the limit")
+        yield plugin
+
+
+@pytest.fixture(scope="module")
+def registrar(lab, plugin):
+    with AgentProcess(lab, *QUICK, f"--register={NAME}") as agent:
+        agent.wait_ready()
+        yield agent
+
+
+def wait_settled(lab, agent, count):
+    def settled():
+        ready = agent.metric("csi_node_agent_driver_ready", driver=NAME)
+        return ready and limit(lab, NAME) == count and not lab.taints()
+
+    wait_until(settled, f"a limit of {count} and no taint", ignore=OSError, timeout=200)
+
+
+def test_the_agent_refuses_while_the_sidecar_lives_and_takes_over_from_a_dead_one(
+    lab, plugin, registrar
+):
+    wait_until(lambda: "RegistrarConflict" in findings(registrar), "the refusal")
+    assert not os.path.lexists(lab.path(LINK))
+    with history(lab) as writes:
+        plugin.process.kill()
+        plugin.process.command = [a for a in plugin.process.command if a != "--registrar"]
+        plugin.restart()
+        wait_until(lambda: "kubelet registered" in registrar.logs(), "the registration")
+        wait_settled(lab, registrar, 2)
+    assert story(writes, NAME) == ["taint", "gap", 2, "lift"]
+
+
+def test_ten_restarts_of_the_plugin_never_exceed_its_limit(lab, plugin, registrar):
+    with ten_pods(lab, NAME) as landed, history(lab) as writes:
+        wait_refused(lab, 8, "exceed max volume count")
+        for _ in range(10):
+            asked = plugin.calls("NodeGetInfo")
+            plugin.restart()
+            wait_until(lambda n=asked: plugin.calls("NodeGetInfo") > n, interval=0.05)
+        assert landed() == 2
+    assert story(writes, NAME) == []
+
+
+def test_a_new_limit_goes_in_under_the_taint(lab, plugin, registrar):
+    with history(lab) as writes:
+        plugin.set(limit=3)
+        plugin.restart()
+        wait_settled(lab, registrar, 3)
+    assert story(writes, NAME) == ["taint", "gap", 3, "lift"]
+
+
+def test_the_entry_survives_kubelet_restarting_while_agent_and_plugin_are_down(
+    lab, plugin, registrar
+):
+    registrations = registrar.logs().count("kubelet registered")
+    with history(lab) as writes:
+        registrar.process.kill()
+        plugin.process.kill()
+        lab.restart_kubelet()
+        registrar.process.start()
+        registrar.wait_ready()
+        plugin.restart()
+        wait_settled(lab, registrar, 3)
+    assert registrar.logs().count("kubelet registered") == registrations + 1
+    assert story(writes, NAME) == []
+
+
+def test_the_next_agent_finishes_a_registration_that_one_died_in(lab, plugin, registrar):
+    registrar.process.kill()
+    set_taints(lab, taint())
+    lab.run("rm", LINK)
+    plugin.set(limit=4)
+    registrar.process.start()
+    wait_settled(lab, registrar, 4)
+
+
+def test_a_link_that_dangled_when_kubelet_started_is_made_again(lab, plugin, registrar):
+    registrar.process.kill()
+    lab.run("rm", lab.run("readlink", LINK).stdout.strip())
+    lab.restart_kubelet()
+    lab.apply(objects.pod("proof-that-kubelet-has-started"))
+    lab.wait_running("proof-that-kubelet-has-started")
+    registrations = registrar.logs().count("kubelet registered")
+    registrar.process.start()
+    wait_settled(lab, registrar, 4)
+    assert registrar.logs().count("kubelet registered") == registrations + 1
+
+
+def test_the_name_goes_back_to_the_sidecar_when_it_leaves_the_flags(lab, plugin, registrar):
+    registrar.process.stop()
+    plugin.process.command.append("--registrar")
+    registered = plugin.calls("Registered")
+    with AgentProcess(lab, *QUICK, f"--driver={NAME}") as agent:
+        agent.wait_ready()
+        plugin.restart()
+        wait_until(lambda: plugin.calls("Registered") > registered, "the sidecar")
+    folder = lab.path(f"{KUBELET_DIR}/plugins/{NAME}")
+    assert [path.name for path in folder.iterdir()] == ["csi.sock"]
