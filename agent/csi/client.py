@@ -18,6 +18,10 @@ _OPTIONS = (
     # A shared pool would make a new channel sit out the backoff of the one that it replaces.
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.enable_http_proxy", 0),
+    # Without these a probe costs twice the CPU, for as long as the node lives.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.enable_retries", 0),
+    ("grpc.enable_channelz", 0),
     ("grpc.max_receive_message_length", 1 << 20),
 )
 _DETAIL_LIMIT = 300

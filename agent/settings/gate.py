@@ -86,7 +86,7 @@ class GateSettings:
         "--driver-probe-interval",
         "How often a working driver is probed.",
         values.positive_duration,
-        "5s",
+        "10s",
         metavar="DURATION",
     )
     info_interval: float = option(
