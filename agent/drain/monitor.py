@@ -86,7 +86,7 @@ class Monitor:
         self._lock = threading.Lock()
         self._ran_at = 0.0
         self.report: Report | None = None
-        self.loop = Loop("volumes", self._step, stuck_after=1800)
+        self.loop = Loop("volumes", self.step, stuck_after=1800)
 
     def look_now(self) -> Report:
         """A pass that reads everything afresh, for a person who asks. It never repairs."""
@@ -95,7 +95,8 @@ class Monitor:
         self.loop.wake()
         return report
 
-    def _step(self) -> float:
+    def step(self) -> float:
+        """One pass. Returns the seconds until the next."""
         if self._cluster.problem():
             return _IDLE_SECONDS  # Each watch wakes the loop when its first answer comes.
         if (early := self._ran_at + _SHORTEST_GAP - time.monotonic()) > 0:

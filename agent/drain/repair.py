@@ -13,8 +13,8 @@ from agent.base.logs import Log
 from agent.drain.attachments import PATH, Attachment, read_attachment
 from agent.drain.facts import describe_holders, some
 from agent.drain.inspector import Inspector, Subject, Verdict
-from agent.host.access import boot_id
 from agent.host.disks import Disks
+from agent.host.processes import boot_id
 from agent.inventory.claims import Lookup
 from agent.inventory.local import read_local
 from agent.inventory.model import Node, Pod, Snapshot

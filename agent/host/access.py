@@ -25,10 +25,6 @@ def host_access_problem(proc: str = "/proc") -> str | None:
     return None
 
 
-def boot_id(proc: str = "/proc") -> str:
-    return Path(f"{proc}/sys/kernel/random/boot_id").read_text().strip()
-
-
 def _sees_kubelet(proc: str) -> bool:
     """A node that is itself a container, as in kind, has a PID namespace of its own."""
     for pid in filter(str.isdecimal, os.listdir(proc)):

@@ -18,6 +18,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from agent.host import syscalls
 from agent.host.mountinfo import Mount, is_within, read_mountinfo
 
 _LOCAL_TYPES = frozenset(
@@ -25,7 +26,7 @@ _LOCAL_TYPES = frozenset(
 )
 _MOUNT_ID = re.compile(rb"^mnt_id:\s*(\d+)", re.MULTILINE)
 _POD_UID = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})")
-_AT_FDCWD, _AT_NO_AUTOMOUNT, _AT_STATX_DONT_SYNC = -100, 0x800, 0x4000
+_STATX_RDEV_OFFSET = 128
 _SYS_KCMP = {"x86_64": 312, "aarch64": 272}.get(platform.machine())
 _KCMP_FILES = 2
 _ROUNDS = 20
@@ -200,12 +201,8 @@ def _share_descriptors(one: int, other: int) -> bool:
 
 def _devices_of(link: str) -> list[int]:
     """The file's file system and, for a block device, that device, from cached attributes only."""
-    answer = ctypes.create_string_buffer(256)
-    flags = _AT_STATX_DONT_SYNC | _AT_NO_AUTOMOUNT
-    if _libc.statx(_AT_FDCWD, os.fsencode(link), flags, 0, answer) != 0:
-        code = ctypes.get_errno()
-        raise OSError(code, os.strerror(code), link)
-    (mode,) = struct.unpack_from("=H", answer, 28)
-    numbers = struct.unpack_from("=4I", answer, 128)
-    special, home = os.makedev(*numbers[:2]), os.makedev(*numbers[2:])
-    return [home, special] if stat.S_ISBLK(mode) else [home]
+    found = syscalls.statx(syscalls.AT_FDCWD, link, syscalls.AT_STATX_DONT_SYNC, 0)
+    home = os.makedev(found.major, found.minor)
+    if not stat.S_ISBLK(found.mode):
+        return [home]
+    return [home, os.makedev(*struct.unpack_from("=2I", found, _STATX_RDEV_OFFSET))]
