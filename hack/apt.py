@@ -8,7 +8,11 @@ from pathlib import Path
 
 from hack.paths import locked, say
 
-_ENVIRONMENT = {"DEBIAN_FRONTEND": "noninteractive", "NEEDRESTART_SUSPEND": "1"}
+_ENVIRONMENT = {
+    "DEBIAN_FRONTEND": "noninteractive",
+    "NEEDRESTART_SUSPEND": "1",
+    "SYSTEMD_OFFLINE": "1",
+}
 
 
 def install(*packages: str) -> None:

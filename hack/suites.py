@@ -24,7 +24,11 @@ _LABS_AT_ONCE = os.environ.get("CSI_LAB_WORKERS", "3")
 
 
 def lint(_arguments: list[str]) -> int:
-    checks = ["ruff check", "ruff format --check", "mypy", "lint-imports", "hack/verify"]
+    # ruff finds no script without an extension by itself.
+    scripts = [path for path in Path("hack").iterdir() if path.is_file() and not path.suffix]
+    code = " ".join(map(str, [".", *sorted(scripts)]))
+    checks = [f"ruff check {code}", f"ruff format --check {code}"]
+    checks += ["mypy", "lint-imports", "hack/verify"]
     failed = []
     for check in checks:
         say(check)
@@ -53,7 +57,7 @@ def cluster(arguments: list[str]) -> int:
     from hack.lab import images
     from hack.lab.archives import archives
 
-    apt.install("git")
+    apt.install("e2fsprogs", "git", "mount")
     # Here, where progress shows and no test's time limit is running.
     for image in (images.busybox(), images.agent("rclone"), images.agent("mountpoint")):
         archives(image)

@@ -1,76 +1,70 @@
-"""The chart and the plain manifest against a real API server and DaemonSet controller."""
+"""Installed outside the checkout, the agent runs as a plain process and serves a volume."""
+
+import shutil
+import sys
+from pathlib import Path
 
 import pytest
 
 from hack.lab import objects
-from hack.lab.agent import CHART
-from hack.lab.options import Options
-from hack.lab.process import CommandError
+from hack.lab.agent import AgentProcess
+from hack.lab.network import NODE_NAME, host_network
+from hack.lab.options import STARTUP_TAINT
+from hack.lab.process import run
 from hack.lab.waiting import wait_until
-from hack.paths import REPO
+from hack.paths import CACHE, REPO
 
-LAB = Options(node=False, minio=False)
-POOL = "karpenter.sh/nodepool"
-COMPUTE = "eks.amazonaws.com/compute-type"
-NODES = {
-    "general": {POOL: "general"},
-    "analytics": {POOL: "analytics"},
-    "fargate": {POOL: "general", COMPUTE: "fargate"},
-    "auto-mode": {POOL: "general", COMPUTE: "auto"},
-    "windows": {POOL: "general", "kubernetes.io/os": "windows"},
-}
+UV = [sys.executable, "-m", "uv", "--system-certs", f"--cache-dir={CACHE / 'uv'}"]
 
 
-@pytest.fixture(scope="module", autouse=True)
-def nodes(lab):
-    for name, labels in NODES.items():
-        node = objects.resource("Node", name)
-        node["metadata"]["labels"] = {"kubernetes.io/os": "linux"} | labels
-        node["spec"] = {"taints": [{"key": "csi-node-agent/not-ready", "effect": "NoExecute"}]}
-        lab.apply(node)
+@pytest.fixture(scope="module")
+def clone(tmp_path_factory):
+    """A repository with the working tree's files, so that uncommitted changes are tested too."""
+    folder = tmp_path_factory.mktemp("clone")
+    shutil.copytree(REPO / "agent", folder / "agent")
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(REPO / name, folder)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--no-verify", "-m", "Test"]):
+        run([*git, *step], cwd=folder)
+    return folder
 
 
-def wait_for_pods_on(lab, namespace, wanted):
-    def placed():
-        (daemonset,) = lab.items("DaemonSet", namespace)
-        terms = [
-            pod["spec"]["affinity"]["nodeAffinity"][
-                "requiredDuringSchedulingIgnoredDuringExecution"
-            ]
-            for pod in lab.items("Pod", namespace)
-        ]
-        found = {term["nodeSelectorTerms"][0]["matchFields"][0]["values"][0] for term in terms}
-        return found == wanted and daemonset["status"]["desiredNumberScheduled"] == len(wanted)
-
-    wait_until(placed, f"pods for {wanted} and no other node")
+def wheel(clone, scratch):
+    run([*UV, "build", f"--python={sys.executable}", f"--out-dir={scratch}", clone])
+    (built,) = scratch.glob("*.whl")
+    return built
 
 
-def test_the_plain_manifest_runs_on_the_linux_nodes_that_aws_does_not_run(lab):
-    manifest = REPO / "daemonset/csi-node-agent.yaml"
-    assert lab.run("kubectl", "apply", "--validate=strict", "-f", manifest).stderr == ""
-    wait_for_pods_on(lab, "kube-system", {"general", "analytics"})
-    lab.kubectl("delete", "-f", manifest)
+def git_url(clone, _scratch):
+    return f"git+file://{clone}"
 
 
-def test_each_pool_can_have_a_release_and_lose_it_alone(lab):
-    install = ["install", "agent", CHART, "--create-namespace"]
-    lab.helm(*install, "-n", "a", "-f", "-", input=f"nodeSelector: {{{POOL}: general}}")
-    lab.helm(*install, "-n", "b", "-f", REPO / "daemonset/examples/values-pool.yaml")
-    wait_for_pods_on(lab, "a", {"general"})
-    wait_for_pods_on(lab, "b", {"analytics"})
+@pytest.mark.parametrize("source", [wheel, git_url])
+def test_an_installed_agent_lifts_the_taint_and_serves(lab, clone, source, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    venv = tmp_path / "venv"
+    with host_network():
+        run([*UV, "venv", f"--python={sys.executable}", venv])
+        locked = f"--constraint={REPO / 'hack/locks/runtime.txt'}"
+        run([*UV, "pip", "install", f"--python={venv}", locked, source(clone, tmp_path)])
+    origin = run([venv / "bin/python", "-c", "import agent; print(agent.__file__)"]).stdout
+    assert Path(origin.strip()).is_relative_to(venv)
+    lab.kubectl("taint", "node", NODE_NAME, STARTUP_TAINT)
+    name, bucket = source.__name__.replace("_", "-"), lab.minio.bucket()
+    driver = {"attachRequired": False, "podInfoOnMount": True}
+    lab.apply(
+        objects.resource("CSIDriver", objects.S3_DRIVER, api="storage.k8s.io/v1", spec=driver)
+    )
+    lab.apply(*objects.s3_volume(name, bucket, lab.minio.endpoint))
+    lab.apply(objects.pod(name, claims={"/data": name}))
 
-    lab.helm("uninstall", "agent", "-n", "b")
-    assert lab.get("CSIDriver", objects.S3_DRIVER)
-    account = "--as=system:serviceaccount:a:agent-csi-node-agent"
-    assert lab.kubectl("auth", "can-i", "patch", "nodes", account) == "yes\n"
-    lab.helm("uninstall", "agent", "-n", "a")
-
-
-def test_turning_inline_volumes_on_says_how_to_replace_the_csidriver(lab):
-    install = ["upgrade", "--install", "inline", CHART, "--set=s3.driverName=inline.example"]
-    lab.helm(*install)
-    with pytest.raises(CommandError, match=r"kubectl delete csidriver inline\.example"):
-        lab.helm(*install, "--set=s3.inlineVolumes.enabled=true")
-    lab.delete("CSIDriver", "inline.example")
-    lab.helm(*install, "--set=s3.inlineVolumes.enabled=true")
-    assert "Ephemeral" in lab.get("CSIDriver", "inline.example")["spec"]["volumeLifecycleModes"]
+    with AgentProcess(lab, "--s3-backend=rclone", program=venv / "bin/csi-node-agent") as agent:
+        agent.wait_ready()
+        wait_until(lambda: STARTUP_TAINT not in lab.taints(), "the taint to go")
+        lab.wait_running(name)
+        lab.exec(name, "echo hello >/data/greeting")
+        assert lab.minio.get(bucket, "greeting") == b"hello\n"
+        assert [daemon["bucket"] for daemon in agent.daemons()] == [bucket]
+        lab.delete("Pod", name)
