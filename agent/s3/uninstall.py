@@ -19,8 +19,6 @@ class InUse(Exception):
 
 def check_unused(kubelet_dir: Path, driver_name: str) -> None:
     layout = Layout(kubelet_dir, driver_name)
-    if is_listening(layout.socket):
-        raise InUse(f"a live plugin still serves {layout.socket}. Stop it first.")
     table = read_mountinfo()
     inside = [m for m in table if is_within(m.path, str(layout.root)) and m.fstype == "fuse"]
     devices = {mount.device for mount in inside}
@@ -38,6 +36,8 @@ def check_unused(kubelet_dir: Path, driver_name: str) -> None:
 def remove_everything(kubelet_dir: Path, driver_name: str) -> None:
     check_unused(kubelet_dir, driver_name)
     layout, cgroups = Layout(kubelet_dir, driver_name), Cgroups(None)
+    if is_listening(layout.socket):
+        raise InUse(f"a live plugin still serves {layout.socket}. Stop it first.")
     for daemon_id in ids_on_node(layout, cgroups):
         destroy(layout.daemon(daemon_id), cgroups)
     cgroups.remove(layout.helper_cgroup)
