@@ -60,6 +60,15 @@ def test_the_longest_lived_token_is_shown_and_a_remaining_pods_takes_over(reopen
     assert (shown(folder), shown(folder, "pod-identity-token")) == ("sts-a2", "eks-a2")
 
 
+def test_a_bundle_that_many_pods_bring_is_stored_once(reopen, tmp_path):
+    bundle = "-----BEGIN CERTIFICATE-----\nQUJD\n-----END CERTIFICATE-----\n" * 4000
+    folder = reopen()
+    for target in range(20):
+        folder.put(str(target), credentials(request(secrets=KEYS | {"ca.crt": bundle})))
+    assert (folder.visible / "ca.crt").read_text() == bundle
+    assert (tmp_path / "state.json").stat().st_size < 2 * len(bundle)
+
+
 def test_another_identity_never_overwrites_a_daemons(reopen):
     reopen().put("a", pod("a", 2030))
     for other in (pod("b", 2040, account="other"), secret("x"), credentials(request())):

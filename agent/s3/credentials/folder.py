@@ -108,9 +108,16 @@ class CredentialFolder:
 
     def _save(self, owner: str, offers: dict[str, Credentials], new: tuple[str, ...]) -> None:
         secrets = [*(known for known in self._secrets if known not in new), *new]
+        # Each content is stored once: a hundred pods may bring one large CA bundle.
+        contents = dict.fromkeys(text for offer in offers.values() for text in offer.files.values())
+        index = {text: number for number, text in enumerate(contents)}
         state = {
             "owner": owner,
-            "offers": {name: vars(offer) for name, offer in offers.items()},
+            "contents": list(contents),
+            "offers": {
+                name: vars(offer) | {"files": {f: index[text] for f, text in offer.files.items()}}
+                for name, offer in offers.items()
+            },
             "secrets": secrets[-_REMEMBERED_SECRETS:],
         }
         write_atomic(self._state_file, json.dumps(state).encode())
@@ -120,12 +127,17 @@ class CredentialFolder:
         try:
             state = json.loads(self._state_file.read_bytes())
             offers = {
-                name: Credentials(o["owner"], o["files"], tuple(o["secrets"]), o["expires"])
-                for name, o in state["offers"].items()
+                name: Credentials(
+                    offer["owner"],
+                    {file: state["contents"][number] for file, number in offer["files"].items()},
+                    tuple(offer["secrets"]),
+                    offer["expires"],
+                )
+                for name, offer in state["offers"].items()
             }
             self._owner, self._offers, self._secrets = state["owner"], offers, state["secrets"]
         except FileNotFoundError:
             pass
-        except (ValueError, KeyError, TypeError, AttributeError):
+        except (ValueError, LookupError, TypeError, AttributeError):
             # The daemon keeps its files, and the next republish of each pod rebuilds the rest.
             log.warning("a credentials record is unreadable", path=self._state_file)

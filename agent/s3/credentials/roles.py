@@ -4,6 +4,7 @@ import re
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from agent.s3.model import IdentityUnavailable, VolumeError
@@ -18,6 +19,14 @@ _MOST_ACCOUNTS = 512
 _ARN = re.compile(r"arn:[!-~]{1,2044}")
 
 
+@dataclass
+class _Answer:
+    role: str | None = None
+    """Empty for an account with no role, and None before the first answer."""
+    time: float = 0.0
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
 class ServiceAccountRoles:
     """Asked only for new targets, so an idle node sends nothing.
 
@@ -28,17 +37,19 @@ class ServiceAccountRoles:
         self._api = api
         self._clock = clock
         self._lock = threading.Lock()
-        self._known: dict[tuple[str, str], tuple[float, str]] = {}
+        self._answers: dict[tuple[str, str], _Answer] = {}
 
     def __call__(self, namespace: str, account: str) -> str | None:
         with self._lock:
-            asked_at, role = self._known.get((namespace, account), (None, None))
-            if asked_at is None or self._clock() - asked_at > _FRESH_FOR:
-                role = self._read(namespace, account, last=role)
-                self._known.pop((namespace, account), None)
-                self._known[namespace, account] = (self._clock(), role)
-                if len(self._known) > _MOST_ACCOUNTS:
-                    del self._known[next(iter(self._known))]
+            answer = self._answers.pop((namespace, account), None) or _Answer()
+            self._answers[namespace, account] = answer
+            if len(self._answers) > _MOST_ACCOUNTS:
+                del self._answers[next(iter(self._answers))]
+        with answer.lock:  # A slow request delays only the pods of its own account.
+            if answer.role is None or self._clock() - answer.time > _FRESH_FOR:
+                answer.role = self._read(namespace, account, last=answer.role)
+                answer.time = self._clock()
+            role = answer.role
         if role and not _ARN.fullmatch(role):
             raise VolumeError(
                 f"annotation {ROLE_ANNOTATION} of service account {namespace}/{account} is not "

@@ -1,5 +1,6 @@
 """Reads keys, certificates and tokens out of what kubelet sends. Errors never show a value."""
 
+import functools
 import json
 import re
 from collections.abc import Mapping
@@ -89,9 +90,12 @@ def secret_keys(secret: Mapping[str, str]) -> Keys:
 
 def certificates(secret: Mapping[str, str]) -> str:
     """Only the certificates, so that a private key pasted with them stays behind."""
-    if CA_KEY not in secret:
-        return ""
-    found = _CERTIFICATE.findall(secret[CA_KEY]) if len(secret[CA_KEY]) <= _LONGEST_CA else []
+    return _certificates_in(secret[CA_KEY]) if CA_KEY in secret else ""
+
+
+@functools.lru_cache(maxsize=8)  # A bundle is large, and all of a volume's pods bring the same.
+def _certificates_in(text: str) -> str:
+    found = _CERTIFICATE.findall(text) if len(text) <= _LONGEST_CA else []
     if not found:
         raise VolumeError(
             f"{CA_KEY} in the volume's Secret must be PEM certificates, at most 512Ki of them"
