@@ -19,7 +19,7 @@ _RETRY_EVERY = 3.0
 
 
 class Readiness:
-    """Whether new daemons can start. Those that run are served and healed either way."""
+    """Whether new daemons can start."""
 
     def __init__(self, findings: Findings) -> None:
         self._findings = findings
@@ -77,6 +77,7 @@ class Driver:
         self._tidy = tidy
         self._server: SocketServer | None = None
         self._inode: int | None = None
+        self._recovered = False
         self.loop = Loop("s3-driver", self._step)
 
     def stop(self) -> None:
@@ -85,38 +86,36 @@ class Driver:
             self._server.stop(1)
 
     def _step(self) -> float:
-        readiness = self._readiness
         try:
-            problem = self._serve()
-            if not problem and readiness.problem():
-                problem = self._check_host()
-            if not problem and not readiness.copy:
-                readiness.copy = self._install()
+            problem = self._bring_up()
         except (OSError, BackendUnusable) as error:
             problem = str(error)
-        readiness.report(problem)
-        if self._server:
+        self._readiness.report(problem)
+        if self._recovered:
             self._tidy()
         return _RETRY_EVERY if problem else _TIDY_EVERY
 
-    def _serve(self) -> str | None:
-        """Take the socket, unless another live plugin has the driver's name."""
-        if self._server and _inode(self._socket) == self._inode:
-            return None
-        rival = str(self._socket) if is_listening(self._socket) else self._rival()
-        if rival:
-            return (
-                f"another live plugin holds the name {self._socket.parent.name} (at {rival}). "
-                "Remove it from this node, or choose another --s3-driver-name."
-            )
-        if self._server:
-            self._server.stop()
-        else:
-            self._socket.parent.mkdir(mode=0o750, parents=True, exist_ok=True)
+    def _bring_up(self) -> str | None:
+        has_socket = self._server is not None and _inode(self._socket) == self._inode
+        if not has_socket:
+            rival = str(self._socket) if is_listening(self._socket) else self._rival()
+            if rival:
+                return (
+                    f"another live plugin holds the name {self._socket.parent.name} (at {rival}). "
+                    "Remove it from this node, or choose another --s3-driver-name."
+                )
+        # An agent that cannot see the node would take live daemons for dead, so it adopts none.
+        problem = None if self._recovered else self._check_host()
+        if not problem and not self._recovered:
             self._recover()
-        self._server = serve_plugin(self._socket, self._methods, self._observe)
-        self._inode = _inode(self._socket)
-        return None
+            self._recovered = True
+        if not has_socket:
+            self.stop()
+            self._server = serve_plugin(self._socket, self._methods, self._observe)
+            self._inode = _inode(self._socket)
+        if not problem and not self._readiness.copy:
+            self._readiness.copy = self._install()
+        return problem
 
 
 def _inode(path: Path) -> int | None:

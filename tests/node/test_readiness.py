@@ -10,7 +10,9 @@ import pytest
 from agent.base.sockets import is_listening, short_address
 from agent.csi.gen import csi_pb2 as pb
 from agent.host import mounts
-from tests.support.bare_node import refusal, until
+from tests.support.bare_node import is_running, refusal, until
+
+HIDE_FUSE = 'mount -t tmpfs none /dev; mknod /dev/null c 1 3; mknod /dev/urandom c 1 9; exec "$@"'
 
 
 def assert_not_ready(node, words):
@@ -51,7 +53,7 @@ def test_without_a_backend_old_mounts_are_still_healed_and_it_recovers_unaided(n
                 "-m",
                 "sh",
                 "-c",
-                'mount -t tmpfs none /dev; touch /dev/null; exec "$@"',
+                HIDE_FUSE,
                 "-",
             ],
             "/dev/fuse cannot be opened",
@@ -65,9 +67,14 @@ def test_without_a_backend_old_mounts_are_still_healed_and_it_recovers_unaided(n
         ),
     ],
 )
-def test_a_missing_prerequisite_is_named(node, wrapper, words):
-    node.start(wrapper=wrapper, ready=False)
+def test_a_missing_prerequisite_is_named_and_live_mounts_are_left_alone(node, wrapper, words):
+    node.start()
+    pod = node.pod().publish()
+    pid, device = pod.daemon["pid"], os.stat(pod.target).st_dev
+    node.restart(wrapper=wrapper, ready=False)
     assert_not_ready(node, words)
+    pod.publish()
+    assert (is_running(pid), os.stat(pod.target).st_dev, node.daemons()) == (True, device, [])
     node.stop()
     until(lambda: not is_listening(node.layout.socket))
 

@@ -81,7 +81,7 @@ def _survey_containers(
     for pid in filter(str.isdigit, os.listdir("/proc")):
         try:
             name = os.readlink(f"/proc/{pid}/ns/mnt")
-            if name in seen or (uid := _pod_of(pid)) not in target_of:
+            if name in seen or not (uids := _pods_of(pid) & target_of.keys()):
                 continue
             namespace = Namespace(pid, home)
         except (FileNotFoundError, ProcessLookupError, PermissionError):
@@ -92,14 +92,14 @@ def _survey_containers(
             # Before pivot_root its flags are not final, and copying them could lose a `ro`.
             later.update(mount.device for mount in found)
         else:
-            places.append(_Place(namespace, target_of[uid], found, in_container=True))
+            places.append(_Place(namespace, target_of[uids.pop()], found, in_container=True))
     return places, later
 
 
-def _pod_of(pid: str) -> str | None:
+def _pods_of(pid: str) -> set[str]:
+    """More than one where a cluster runs inside another's pod."""
     with open(f"/proc/{pid}/cgroup", errors="replace") as file:
-        match = _POD_CGROUP.search(file.read())
-    return match[1].replace("_", "-") if match else None
+        return {uid.replace("_", "-") for uid in _POD_CGROUP.findall(file.read())}
 
 
 def _replace(

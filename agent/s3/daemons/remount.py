@@ -64,4 +64,6 @@ class Remount:
         return Outcome(answer["replaced"], answer["failures"], settled=not kept)
 
     def _failed(self, reason: str) -> Outcome:
+        for generation in self._dead:
+            self._daemon.dead_since.setdefault(generation, time.monotonic())
         return Outcome(0, dict.fromkeys(self._daemon.record.targets, reason), settled=False)

@@ -1,0 +1,132 @@
+"""Health routes, the control socket, findings and Events."""
+
+import logging
+import socket
+import stat
+import urllib.error
+import urllib.request
+
+import pytest
+from prometheus_client import CollectorRegistry
+
+from agent.base import logs
+from agent.base.loop import Loop
+from agent.kube.client import ApiError
+from agent.report import events as events_module
+from agent.report.control import ControlError, ControlServer, ask
+from agent.report.events import Events, PodRef
+from agent.report.findings import Finding, Findings
+from agent.report.health import Checks
+from agent.report.web import WebServer
+from hack.lab.waiting import wait_until
+
+
+class FlakyApi:
+    def __init__(self, *failures):
+        self.failures, self.created = list(failures), []
+
+    def create(self, path, body):
+        if self.failures:
+            raise ApiError(self.failures.pop(0), "no")
+        self.created.append(body)
+
+
+def posted(api, events, count):
+    events.loop.start()
+    wait_until(lambda: len(api.created) >= count, interval=0.01)
+    events.loop.stop()
+    return [(event["reason"], event["involvedObject"]["kind"]) for event in api.created]
+
+
+def test_a_finding_is_posted_once_however_its_evidence_changes():
+    api = FlakyApi()
+    events = Events(api, "node1")
+    findings = Findings(events)
+    for minutes in (1, 2):
+        findings.set(
+            "a", [Finding("Stuck", "pv", f"For {minutes}m.", "Act.", PodRef("n", "p", "u"))]
+        )
+    findings.set("b", [Finding("Full", "pods", "x" * 5000, "")])
+    findings.set("a", [])
+    assert posted(api, events, 2) == [("Stuck", "Pod"), ("Full", "Node")]
+    assert len(api.created[1]["message"]) == 1024
+    [family] = findings.collect()
+    assert {s.labels["reason"]: s.value for s in family.samples} == {"Full": 1, "Stuck": 0}
+
+
+def test_an_event_outlasts_an_outage_but_a_refused_or_repeated_one_is_dropped(monkeypatch):
+    monkeypatch.setattr(events_module, "_RETRY_AFTER", 0)
+    api = FlakyApi(403, 0, 503)
+    events = Events(api, "node1")
+    for reason in ("Refused", "Kept", "Kept", "Last"):
+        events.warning(reason, "message")
+    assert posted(api, events, 2) == [("Kept", "Node"), ("Last", "Node")]
+
+
+def test_health_routes_answer_even_when_idle_connections_pile_up():
+    live, ready = Checks(), Checks()
+    live.add("loop", lambda: None)
+    ready.add("good", lambda: None)
+    ready.add("bad", lambda: "the reason")
+    server = WebServer("127.0.0.1", 0, live, ready, CollectorRegistry())
+    server.start()
+    address = server.socket.getsockname()
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def get(path):
+        try:
+            with opener.open(f"http://127.0.0.1:{address[1]}{path}", timeout=30) as response:
+                return response.status, response.read().decode()
+        except urllib.error.HTTPError as error:
+            return error.code, error.read().decode()
+
+    idle = [socket.create_connection(address, 30) for _ in range(70)]
+    assert get("/healthz") == (200, "ok\n")
+    assert get("/livez?verbose") == (200, "[+]loop ok\nok\n")
+    assert get("/readyz") == (503, "[+]good ok\n[-]bad failed: the reason\nfailed\n")
+    assert get("/status")[0] == 404
+    assert idle[0].recv(1) == b""
+    for connection in idle:
+        connection.close()
+
+
+def test_the_control_socket_is_private_and_passes_errors_on(tmp_path):
+    def refuse(_):
+        raise ControlError("no such pod")
+
+    path = tmp_path / ("long" * 30) / "control.sock"
+    with pytest.raises(ControlError, match="no agent answers"):
+        ask(path, "echo")
+    ControlServer(path, {"echo": lambda arguments: arguments, "refuse": refuse}).start()
+    assert stat.S_IMODE(path.stat().st_mode) == 0o600
+    assert ask(path, "echo", pod="a/b") == {"pod": "a/b"}
+    with pytest.raises(ControlError, match="no such pod"):
+        ask(path, "refuse")
+    with pytest.raises(OSError, match="another agent"):
+        ControlServer(path, {})
+
+
+def test_a_loop_survives_a_crash_and_a_stuck_one_fails_liveness():
+    release, passes = socket.socketpair(), []
+
+    def step():
+        passes.append(1)
+        if len(passes) == 1:
+            raise RuntimeError("once")
+        release[0].recv(1)
+        return 60
+
+    loop = Loop("test", step, stuck_after=0.01)
+    loop.start()
+    wait_until(lambda: loop.wake() or (len(passes) == 2 and loop.problem()), interval=0.01)
+    loop.stop()
+    release[1].send(b"x")
+    wait_until(lambda: loop.problem() is None, interval=0.01)
+
+
+def test_users_text_cannot_forge_a_log_line(capsys, monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [])
+    logs.configure("info", as_json=False)
+    logs.Log("agent.test").info("published", volume="a\nINFO forged\x1b[2J", pod="ns/web")
+    [line] = capsys.readouterr().err.splitlines()
+    assert line.endswith('INFO published volume="a\\nINFO forged\\u001b[2J" pod=ns/web')
