@@ -61,6 +61,7 @@ class ControlPlane:
             f"--service-account-private-key-file={folder}/tokens.key",
             "--flex-volume-plugin-dir=/run/flex",
             "--kube-api-qps=200",
+            "--pvclaimbinder-sync-period=1s",  # A claim seen before its volume waits this long.
             # With no kubelet to send heartbeats, this one would taint every Node as unreachable.
             *([] if options.node else ["--controllers=*,-node-lifecycle-controller"]),
             *options.controller_flags,

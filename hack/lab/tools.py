@@ -21,6 +21,7 @@ _CONDA = {
     "minio-server==2025.01.20.14.49.07": "minio",
     "minio-client==2025.08.13.08.35.41": "mc",
     "actionlint==1.7.12": "actionlint",
+    "prometheus==2.34.0": "prometheus",  # Debian's cannot discover pods, but has promtool.
     "rclone==1.73.3": "rclone",
 }
 # These follow the host's release, because they are linked against its libraries.
@@ -30,7 +31,7 @@ _DEBIAN = {
     "netavark": "netavark",
     "containernetworking-plugins": "bridge host-local loopback",
     "busybox-static": "busybox",
-    "prometheus": "prometheus promtool",
+    "prometheus": "promtool",
 }
 _PACKAGE_OF = {
     program: package

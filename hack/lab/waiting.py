@@ -31,4 +31,4 @@ def wait_until(
             last = repr(error)
         if time.monotonic() > deadline:
             raise TimeoutError(f"Waited {timeout:g} s for {what or check}; last saw {last}")
-        time.sleep(interval)
+        time.sleep(interval if SLOWDOWN == 1 else max(interval, 0.4))
