@@ -1,0 +1,213 @@
+"""IRSA and EKS Pod Identity with kubelet's real tokens, under the AWS driver's names."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+
+from agent.csi.gen import csi_pb2 as pb
+from agent.csi.gen.csi_pb2_grpc import NodeStub
+from hack.lab import objects
+from hack.lab.agent import AgentRelease
+from hack.lab.options import Options
+from hack.lab.waiting import wait_until
+from tests.support import token_exchange
+from tests.support.examples import example
+from tests.support.token_exchange import EKS, STS, TokenExchange, claims, pod_of
+from tests.support.volumes import TOKENS, pod_context
+
+# A claim that is seen before its PV waits for the binder's next pass.
+LAB = Options(minio=False, controller_flags=("--pvclaimbinder-sync-period=1s",))
+DRIVER = "s3.csi.aws.com"
+DRIVER_ROLE = "arn:aws:iam::111122223333:role/driver"
+EXAMPLE_ROLE = "arn:aws:iam::111122223333:role/example"
+
+# On EKS a webhook adds the token and the first two variables.
+ENVIRONMENT = {
+    "AWS_ROLE_ARN": DRIVER_ROLE,
+    "AWS_WEB_IDENTITY_TOKEN_FILE": "/run/irsa/token",
+    "AWS_ENDPOINT_URL_STS": token_exchange.URL,
+    "AWS_REGION": "us-east-1",
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
+TOKEN = {"serviceAccountToken": {"audience": STS, "path": "token"}}
+VALUES = {
+    "s3": {"driverName": DRIVER, "podIdentityEndpoint": token_exchange.POD_IDENTITY_URL},
+    "serviceAccount": {"name": "s3-csi-driver-sa"},
+    "log": {"level": "debug"},
+    "extraEnv": [{"name": name, "value": value} for name, value in ENVIRONMENT.items()],
+    "extraVolumes": [{"name": "irsa", "projected": {"sources": [TOKEN]}}],
+    "extraVolumeMounts": [{"name": "irsa", "mountPath": "/run/irsa"}],
+}
+
+
+@pytest.fixture(scope="module")
+def exchange(lab):
+    with TokenExchange(lab) as server:
+        server.trusted[DRIVER_ROLE] = "kube-system:s3-csi-driver-sa"
+        server.trusted[EXAMPLE_ROLE] = "default:s3-pod-identity"
+        yield server
+
+
+@pytest.fixture(scope="module")
+def agent(lab, exchange):
+    return AgentRelease(lab).install(VALUES)
+
+
+def account(name, role=None):
+    item = objects.resource("ServiceAccount", name, "default")
+    item["metadata"]["annotations"] = {"eks.amazonaws.com/role-arn": role} if role else {}
+    return item
+
+
+def daemons_of(agent, volume):
+    return [daemon for daemon in agent.daemons() if daemon["volume"] == volume]
+
+
+def token_used(lab, exchange, pod):
+    """Write through the mount until its daemon has to exchange a token, and return that token."""
+    seen = len(exchange.accepted)
+
+    def exchanged():
+        lab.exec(pod, "date > /data/now")
+        return exchange.accepted[seen:]
+
+    return wait_until(exchanged, "a token exchange")[-1]
+
+
+def test_the_drivers_token_stays_fresh_for_a_daemon_that_outlives_its_agent(lab, agent, exchange):
+    store = exchange.store
+    bucket = store.bucket()
+    lab.apply(*example("basic", bucket, store.endpoint, driver=DRIVER))
+    wait_until(lambda: store.get(bucket, "reports/hello.txt"), "the pod's file")
+    lab.wait_running("s3-basic")
+    first_agent = agent.pod()["metadata"]["name"]
+    assert pod_of(token_used(lab, exchange, "s3-basic")) == first_agent
+    [before] = daemons_of(agent, "s3-basic")
+
+    agent.restart()
+
+    second_agent = agent.pod()["metadata"]["name"]
+    assert second_agent != first_agent
+    wait_until(lambda: pod_of(token_used(lab, exchange, "s3-basic")) == second_agent)
+    assert [daemon["pid"] for daemon in daemons_of(agent, "s3-basic")] == [before["pid"]]
+
+
+def test_a_pods_token_is_exchanged_and_rotates_under_a_live_mount(lab, agent, exchange):
+    store, name = exchange.store, "s3-pod-identity"
+    bucket = store.bucket()
+    lab.apply(*example("pod-identity", bucket, store.endpoint, driver=DRIVER))
+    assert wait_until(lambda: store.get(bucket, "hello.txt")) == f"{name}\n".encode()
+    lab.wait_running(name)
+    first = token_used(lab, exchange, name)
+    assert (pod_of(first), claims(first)["aud"]) == (name, [STS])
+    [before] = daemons_of(agent, name)
+
+    lab.restart_kubelet()  # It renews a token after 48 minutes, or when it has forgotten it.
+    wait_until(lambda: token_used(lab, exchange, name) != first, "the renewed token")
+
+    lab.apply(objects.pod("sharer", claims={"/data": name}, serviceAccountName=name))
+    lab.wait_running("sharer")
+    wait_until(lambda: pod_of(token_used(lab, exchange, name)) == "sharer", "the newest token")
+    lab.delete("Pod", "sharer")
+    wait_until(lambda: pod_of(token_used(lab, exchange, name)) == name, "the remaining pod's token")
+    assert [daemon["pid"] for daemon in daemons_of(agent, name)] == [before["pid"]]
+
+
+def test_a_pod_gets_neither_the_drivers_identity_nor_another_accounts(lab, agent, exchange):
+    store = exchange.store
+    bucket = store.bucket()
+    exchange.associated["default:associated"] = store.user("associated-user", bucket)
+    attributes = {"authenticationSource": "pod"}
+    lab.apply(
+        *objects.s3_volume("shared", bucket, store.endpoint, attributes=attributes, driver=DRIVER),
+        account("associated"),
+        account("untrusted", DRIVER_ROLE),
+        account("unassociated"),
+        objects.pod("associated", claims={"/data": "shared"}, serviceAccountName="associated"),
+    )
+    lab.wait_running("associated")
+    assert claims(token_used(lab, exchange, "associated"))["aud"] == [EKS]
+    assert store.get(bucket, "now")
+
+    reasons = {"untrusted": "AssumeRoleWithWebIdentity", "unassociated": "no association"}
+    for name in reasons:
+        lab.apply(objects.pod(name, claims={"/data": "shared"}, serviceAccountName=name))
+    for name, reason in reasons.items():
+        wait_until(lambda n=name, r=reason: r in str(lab.events(n, reason="FailedMount")), reason)
+        assert lab.get("Pod", name)["status"]["phase"] == "Pending"
+
+    exchange.associated["default:untrusted"] = exchange.associated["default:associated"]
+    lab.patch("ServiceAccount", "untrusted", {"metadata": {"annotations": None}})
+    lab.delete("Pod", "unassociated")
+    lab.wait_running("untrusted")
+    assert len(daemons_of(agent, "shared")) == 2
+
+
+def test_parallel_publishes_keep_token_files_whole_and_apart(lab, agent, exchange):
+    """kubelet's part is played here, to rotate tokens far faster than it would."""
+    store, accounts = exchange.store, ("left", "right")
+    bucket = store.bucket()
+    for name in accounts:
+        lab.apply(account(name, f"{EXAMPLE_ROLE}-{name}"))
+        exchange.trusted[f"{EXAMPLE_ROLE}-{name}"] = f"default:{name}"
+    issued = {name: set() for name in accounts}
+    socket = lab.path(f"/var/lib/kubelet/plugins/{DRIVER}/csi.sock")
+    node = NodeStub(
+        grpc.insecure_channel(f"unix:{socket}", [("grpc.default_authority", "localhost")])
+    )
+    lab.run("mkdir", "/var/lib/kubelet/parallel")
+
+    def publish(number):
+        name = accounts[number % 2]
+        path = f"/api/v1/namespaces/default/serviceaccounts/{name}/token"
+        status = lab.api.request("POST", path, json={"spec": {"audiences": [STS]}}).json()["status"]
+        issued[name].add(status["token"])
+        request = pb.NodePublishVolumeRequest(
+            volume_id="../parallel",
+            target_path=f"/var/lib/kubelet/parallel/{number}",
+            volume_context={"bucketName": bucket} | pod_context(name, "default"),
+        )
+        request.volume_capability.access_mode.mode = 3
+        request.volume_capability.mount.mount_flags.append(f"endpoint-url {store.endpoint}")
+        carrier = request.secrets if number % 4 < 2 else request.volume_context
+        carrier[TOKENS] = json.dumps({STS: status})
+        node.NodePublishVolume(request, timeout=120)
+
+    def unpublish(number):
+        target = f"/var/lib/kubelet/parallel/{number}"
+        request = pb.NodeUnpublishVolumeRequest(volume_id="../parallel", target_path=target)
+        node.NodeUnpublishVolume(request, timeout=120)
+
+    def watch(file, done):
+        seen = {file.read_text()}
+        while not done.wait(0.001):
+            seen.add(file.read_text())
+        return seen | {file.read_text()}
+
+    with ThreadPoolExecutor(52) as pool:
+        list(pool.map(publish, range(50)))
+        daemons = daemons_of(agent, "../parallel")
+        assert [len(daemon["targets"]) for daemon in daemons] == [25, 25]
+        files = [lab.path(f"/proc/{d['pid']}/root/credentials/sts-token") for d in daemons]
+        done = threading.Event()
+        watchers = [pool.submit(watch, file, done) for file in files]
+        try:
+            for _ in range(3):
+                list(pool.map(publish, range(50)))
+            list(pool.map(unpublish, range(2, 50)))
+        finally:
+            done.set()
+    seen = [watcher.result() for watcher in watchers]
+    owners = [name for tokens in seen for name in accounts if tokens <= issued[name]]
+    assert sorted(owners) == sorted(accounts)
+    assert all(len(tokens) > 1 for tokens in seen)
+
+    for number in (0, 1):
+        lab.run("ls", f"/var/lib/kubelet/parallel/{number}")
+        unpublish(number)
+    assert daemons_of(agent, "../parallel") == []
+    said = agent.logs() + str(lab.events()) + str(agent.status())
+    assert not [t for t in {*exchange.accepted, *issued["left"], *issued["right"]} if t in said]
