@@ -15,6 +15,8 @@ log = Log(__name__)
 
 _WATCH_SECONDS = (300, 600)
 _RELIST_SECONDS = 1200
+_RELIST_SPREAD = 5
+_HEALTHY_AFTER = 10
 _BACKOFF = tenacity.wait_random_exponential(multiplier=0.5, min=0.2, max=30)
 
 
@@ -55,7 +57,8 @@ class Watched:
             retry=tenacity.retry_if_exception_type(ApiError), wait=self._after_failure
         )
         retrying(self._follow)
-        return random.uniform(0.1, 1)
+        # An API server that restarts ends every node's watch at once. A list costs it the most.
+        return random.uniform(0.1, 1 if self._version else _RELIST_SPREAD)
 
     def _after_failure(self, state: tenacity.RetryCallState) -> float:
         error = state.outcome.exception() if state.outcome else None
@@ -66,7 +69,7 @@ class Watched:
         return max(error.retry_after, _BACKOFF(state))
 
     def _follow(self) -> None:
-        """One list if due, then one watch. A failure after progress starts the backoff anew."""
+        """One list if due, then one watch. One that breaks after a while is simply resumed."""
         if not self._version or time.monotonic() - self._listed_at > _RELIST_SECONDS:
             self._list()
         started = time.monotonic()
@@ -80,8 +83,10 @@ class Watched:
             for event in events:
                 self._apply(event["type"], event["object"])
         except ApiError as error:
-            self._version = ""
-            if error.status != 410 and time.monotonic() - started < 10:
+            if error.status == 410:
+                self._version = ""
+            elif time.monotonic() - started < _HEALTHY_AFTER:
+                self._version = ""
                 raise
 
     def _list(self) -> None:

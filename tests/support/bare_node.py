@@ -55,6 +55,35 @@ def is_running(pid):
     return False
 
 
+def publish_request(target, volume, bucket, endpoint, *options):
+    flags = ["region=us-east-1", "force-path-style", "allow-delete", "allow-overwrite", *options]
+    if not any(option.startswith("endpoint-url") for option in options):
+        flags.append(f"endpoint-url={endpoint}")
+    return pb.NodePublishVolumeRequest(
+        volume_id=f"handle-{volume}",
+        target_path=str(target),
+        volume_capability={"mount": {"mount_flags": flags}, "access_mode": {"mode": 5}},
+        volume_context={"bucketName": bucket},
+    )
+
+
+def unpublish_request(published):
+    return pb.NodeUnpublishVolumeRequest(
+        volume_id=published.volume_id, target_path=published.target_path
+    )
+
+
+def call_driver(socket, method, request):
+    """On a new connection, as kubelet does."""
+    options = [("grpc.use_local_subchannel_pool", 1)]
+    with (
+        short_address(socket) as address,
+        grpc.insecure_channel(f"unix:{address}", options) as channel,
+    ):
+        stub = (rpc.NodeStub if method.startswith("Node") else rpc.IdentityStub)(channel)
+        return getattr(stub, method)(request, timeout=120 * SLOWDOWN)
+
+
 class Container:
     def __init__(self, pod, specs, pause_before_pivot=False):
         root = pod.node.folder / "container-root"
@@ -99,21 +128,11 @@ class Pod:
         self.target.parent.mkdir(parents=True)
         self.cgroup = MEMORY.path / f"pod{self.uid}"
         self.containers, self.subpaths = [], []
-        flags = {"endpoint-url": node.minio.endpoint, "region": "us-east-1"}
-        flags = [f"{k}={v}" for k, v in flags.items() if not any(o.startswith(k) for o in options)]
-        flags += ["force-path-style", "allow-delete", "allow-overwrite", *options]
-        self.request = pb.NodePublishVolumeRequest(
-            volume_id=f"handle-{volume}",
-            target_path=str(self.target),
-            readonly=read_only,
-            volume_capability={"mount": {"mount_flags": flags}, "access_mode": {"mode": 5}},
-            volume_context={
-                "bucketName": bucket,
-                "csi.storage.k8s.io/pod.name": self.name,
-                "csi.storage.k8s.io/pod.namespace": "default",
-                **attributes,
-            },
-        )
+        self.request = publish_request(self.target, volume, bucket, node.minio.endpoint, *options)
+        self.request.readonly = read_only
+        self.request.volume_context.update(attributes)
+        self.request.volume_context["csi.storage.k8s.io/pod.name"] = self.name
+        self.request.volume_context["csi.storage.k8s.io/pod.namespace"] = "default"
         node.pods.append(self)
 
     def publish(self):
@@ -127,10 +146,7 @@ class Pod:
         self.unpublish_target()
 
     def unpublish_target(self):
-        request = pb.NodeUnpublishVolumeRequest(
-            volume_id=self.request.volume_id, target_path=str(self.target)
-        )
-        self.node.call("NodeUnpublishVolume", request)
+        self.node.call("NodeUnpublishVolume", unpublish_request(self.request))
 
     def condition(self):
         request = pb.NodeGetVolumeStatsRequest(
@@ -235,14 +251,7 @@ class BareNode:
         return self.start(*flags, **options)
 
     def call(self, method, request):
-        with (
-            short_address(self.layout.socket) as address,
-            grpc.insecure_channel(
-                f"unix:{address}", [("grpc.use_local_subchannel_pool", 1)]
-            ) as channel,
-        ):
-            stub = (rpc.NodeStub if method.startswith("Node") else rpc.IdentityStub)(channel)
-            return getattr(stub, method)(request, timeout=120 * SLOWDOWN)
+        return call_driver(self.layout.socket, method, request)
 
     def pod(self, bucket=None, *options, **keywords):
         return Pod(self, bucket or self.minio.bucket(), *options, **keywords)

@@ -1,0 +1,26 @@
+"""The daemon as a person would start it: no sandbox, no cgroup, no record."""
+
+import os
+import subprocess
+import sys
+
+from agent.host import mounts
+
+
+def start(argv: list[str], path: str, keys: dict[str, str]) -> subprocess.Popen:
+    """`argv` is that of one of the agent's daemons. Returns once the mount answers."""
+    os.makedirs(path, exist_ok=True)
+    with mounts.closing(os.open("/dev/fuse", os.O_RDWR)) as fuse:
+        mounts.mount_fuse(fuse, path, "by-hand", read_only=False)
+        environment = keys | {"AWS_EC2_METADATA_DISABLED": "true"}
+        command = [*argv[:-1], f"/dev/fd/{fuse}"]
+        daemon = subprocess.Popen(
+            command, env=environment, pass_fds=[fuse], stderr=subprocess.DEVNULL
+        )
+    if error := mounts.ping(path):
+        raise OSError(error, os.strerror(error), path)
+    return daemon
+
+
+if __name__ == "__main__":
+    start(sys.argv[2:], sys.argv[1], {k: v for k, v in os.environ.items() if "ACCESS_KEY" in k})

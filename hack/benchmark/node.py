@@ -1,0 +1,220 @@
+"""The agent as a process beside a real kubelet, on a node that fills up with real pods."""
+
+import os
+import random
+import signal
+import sys
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from agent.report.control import ask
+from hack.benchmark.rows import MIB, Row, milliseconds
+from hack.lab import objects
+from hack.lab.agent import AgentProcess
+from hack.lab.cluster import Lab, start_lab
+from hack.lab.options import Options
+from hack.lab.waiting import wait_until
+from tests.support.bare_node import call_driver, publish_request, unpublish_request
+
+_FLAGS = ("--s3-backend=rclone", "--max-volumes=40", "--mount-max-backoff=1ms")
+_IMPORTS = (
+    "import click, google.protobuf.message, grpc, kubernetes, prometheus_client, psutil, tenacity"
+)
+_OBJECT_MIB = 256
+_USUAL, _FULL = (11, 3, 100), (110, 32, 1000)
+"""Pods, volumes and extra processes."""
+
+
+def measure(options) -> Iterator[Row]:
+    quicker = {"kubeAPIQPS": 200, "kubeAPIBurst": 400}
+    with start_lab(Options(max_pods=120, kubelet_config=quicker)) as lab:
+        yield _start_up(lab)
+        with AgentProcess(lab, *_FLAGS) as agent:
+            agent.wait_ready()
+            node = _Node(lab, agent)
+            node.grow(*_USUAL)
+            usual = node.costs()
+            yield from node.idle(options.idle, *_USUAL[:2])
+            yield node.sequential_read()
+            yield node.heal_of_twenty()
+            node.grow(*_FULL)
+            yield from node.memory()
+            yield from node.idle(options.idle, *_FULL[:2])
+            for (name, unit), samples in node.costs().items():
+                before = usual[name, unit]
+                yield Row(f"{name} at ten times the size", unit, samples, "usual size", before, 10)
+
+
+def _start_up(lab: Lab) -> Row:
+    def start() -> None:
+        agents.append(agent := AgentProcess(lab, *_FLAGS))
+        wait_until(lambda: agent.http("/readyz")[0] == 200, ignore=OSError, interval=0.01)
+
+    def imports() -> None:
+        lab.spawn(sys.executable, "-c", f"{_IMPORTS}, os; os._exit(0)").wait()
+
+    agents, ours, theirs = [], [], []
+    for _ in range(16):
+        ours.append(milliseconds(start))
+        agents.pop().process.stop()
+        theirs.append(milliseconds(imports))
+    # The first start also copies the backend and waits for kubelet, which looks once a second.
+    return Row("Process start to ready", "ms", ours[1:], "importing the dependencies", theirs, 2)
+
+
+class _Node:
+    def __init__(self, lab: Lab, agent: AgentProcess) -> None:
+        self._lab, self._agent = lab, agent
+        self._process = psutil.Process(agent.process.pid)
+        self._control = lab.path("/run/csi-node-agent/control.sock")
+        self._bucket = lab.minio.bucket()
+        lab.minio.put(self._bucket, "small", "x")
+        self._pods = self._volumes = self._processes = 0
+
+    def grow(self, pods: int, volumes: int, processes: int) -> None:
+        """Each volume has one pod, and the other pods have none."""
+        lab = self._lab
+        for number in range(self._volumes, volumes):
+            lab.apply(*objects.s3_volume(f"volume-{number}", self._bucket, lab.minio.endpoint))
+            self._add_pod(f"volume-{number}")
+        for _ in range(pods - self._pods):
+            self._add_pod()
+        many = (
+            f"for n in $(seq {processes - self._processes}); do sleep 9999 & done >/dev/null 2>&1"
+        )
+        lab.run("sh", "-c", many)
+        self._volumes, self._processes = volumes, processes
+        wait_until(
+            lambda: not lab.items("Pod", fields="status.phase!=Running"), timeout=900, interval=2
+        )
+        time.sleep(15)  # Until kubelet has settled.
+
+    def costs(self) -> dict[tuple[str, str], list[float]]:
+        def times(action) -> list[float]:
+            return [milliseconds(action) for _ in range(15)]
+
+        return {
+            ("Memory", "MiB"): [self._process.memory_info().rss / MIB],
+            ("A scrape", "ms"): times(lambda: self._agent.http("/metrics")),
+            ("`explain`", "ms"): times(lambda: ask(self._control, "explain")),
+            ("A heal", "ms"): [self._heal("volume-0", ["pod-0"]) for _ in range(15)],
+        }
+
+    def idle(self, seconds: float, pods: int, volumes: int) -> Iterator[Row]:
+        """With its probes, and with kubelet's republish and stats calls."""
+
+        def requests() -> float:
+            name = "csi_node_agent_api_requests_total"
+            return self._agent.metric(name) - self._agent.metric(name, verb="WATCH")
+
+        def cpu() -> float:
+            return sum(self._process.cpu_times()[:4])
+
+        size = f"with {pods} pods and {volumes} volumes"
+        time.sleep(30)  # Until the last Events have been posted.
+        sent, used = requests(), cpu()
+        time.sleep(seconds)
+        yield Row(f"Idle CPU {size}", "% of a core", [(cpu() - used) / seconds * 100], at_most=0.3)
+        rate = (requests() - sent) / seconds * 60
+        yield Row(f"Idle API requests {size}", "a minute", [rate], at_most=2)
+
+    def memory(self) -> Iterator[Row]:
+        script = f"{_IMPORTS}; print(psutil.Process().memory_info().rss)"
+        bare = [int(self._lab.run(sys.executable, "-c", script).stdout) / MIB]
+        used, name = [self._process.memory_info().rss / MIB], "Memory with 110 pods and 32 volumes"
+        yield Row(name, "MiB", used, "the dependencies imported", bare, 1.3)
+        yield Row("The same", "MiB", used, at_most=80)
+
+    def sequential_read(self) -> Row:
+        def speed(file: Path) -> float:
+            with file.open("rb", buffering=0) as stream:
+                os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                buffer, started = bytearray(MIB), time.perf_counter()
+                while stream.readinto(buffer):
+                    pass
+                return _OBJECT_MIB / (time.perf_counter() - started)
+
+        lab, keys = self._lab, self._lab.minio.keys
+        lab.minio.put(self._bucket, "large", random.randbytes(MIB) * _OBJECT_MIB)
+        environment = {"AWS_ACCESS_KEY_ID": keys.key_id, "AWS_SECRET_ACCESS_KEY": keys.access_key}
+        argv = self._daemon("volume-1").cmdline()
+        command = [sys.executable, "-m", "hack.benchmark.by_hand", "/run/by-hand", *argv]
+        lab.spawn(*command, env=environment).wait()
+        files = [self._root_of("pod-1") / "data/large", lab.path("/run/by-hand/large")]
+        wait_until(files[0].exists)
+        speeds = {file: [] for file in files}
+        for _ in range(40):
+            files.reverse()
+            for file in files:
+                speeds[file].append(speed(file))
+        lab.run("umount", "/run/by-hand")
+        ours, theirs = speeds.values()
+        return Row("Sequential read in a pod", "MiB/s", ours, "mounted by hand", theirs, None, 0.97)
+
+    def heal_of_twenty(self) -> Row:
+        pods = ["pod-0", *(self._add_pod("volume-0") for _ in range(19))]
+        self._lab.wait_running(*pods)
+        time.sleep(15)
+        first, heals = [], []
+        for _ in range(20):
+            heals.append(self._heal("volume-0", pods))
+            first.append(self._first_publish())
+        self._lab.delete("Pod", *pods[1:])
+        self._pods -= len(pods[1:])
+        name = "Daemon killed to the last of 20 pods reading"
+        return Row(name, "ms", heals, "a first publish", first, 2)
+
+    def _first_publish(self) -> float:
+        lab, folder = self._lab, f"/var/lib/kubelet/bench-{uuid.uuid4()}"
+        lab.path(folder).mkdir()
+        socket = lab.path(f"/var/lib/kubelet/plugins/{objects.S3_DRIVER}/csi.sock")
+        request = publish_request(f"{folder}/mount", "bench", self._bucket, lab.minio.endpoint)
+        took = milliseconds(lambda: call_driver(socket, "NodePublishVolume", request))
+        call_driver(socket, "NodeUnpublishVolume", unpublish_request(request))
+        return took
+
+    def _heal(self, volume: str, pods: list[str]) -> float:
+        """Containers are healed in the order of their PIDs, so the highest is the last to read."""
+        roots = sorted(map(self._root_of, pods), key=lambda root: int(root.parts[2]))
+        daemon, device = self._daemon(volume), (roots[-1] / "data").stat().st_dev
+
+        def reads_again() -> bool:
+            with (roots[-1] / "data/small").open() as file:
+                return os.fstat(file.fileno()).st_dev != device and file.read() == "x"
+
+        daemon.send_signal(signal.SIGKILL)
+        took = milliseconds(lambda: wait_until(reads_again, ignore=OSError, interval=0.003))
+        time.sleep(4.5)  # Until the heal's last look for dead mounts is over.
+        assert all((root / "data/small").read_text() == "x" for root in roots)
+        return took
+
+    def _add_pod(self, volume: str = "") -> str:
+        name = f"pod-{self._pods}"
+        self._pods += 1
+        script = f"exec sh -c 'sleep 99999; :' {name}"
+        self._lab.apply(objects.pod(name, script, claims={"/data": volume} if volume else {}))
+        return name
+
+    def _root_of(self, pod: str) -> Path | None:
+        """A running container's own view of the files."""
+        for process in psutil.Process(self._lab.machine.pid).children(recursive=True):
+            try:
+                if process.name() == "sh" and process.cmdline()[-1] == pod:
+                    return Path(f"/proc/{process.pid}/root")
+            except (psutil.Error, IndexError):
+                continue
+        return None
+
+    def _daemon(self, volume: str) -> psutil.Process:
+        """As seen from outside the lab's PID namespace."""
+        daemons = ask(self._control, "status")["s3"]["daemons"]
+        pid = next(daemon["pid"] for daemon in daemons if daemon["volume"] == volume)
+        return next(
+            child
+            for child in self._process.children()
+            if f"\t{pid}\nNSpgid" in Path(f"/proc/{child.pid}/status").read_text()
+        )
