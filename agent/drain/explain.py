@@ -7,6 +7,7 @@ from dataclasses import asdict
 
 from agent.drain import export, placement
 from agent.drain.monitor import Monitor, Report
+from agent.drain.suspects import is_complete
 from agent.inventory.claims import Lookup
 from agent.inventory.model import Pod
 from agent.kube.client import ApiError, Json, segment
@@ -46,7 +47,11 @@ class Explainer:
         report = self._monitor.look_now()
         findings, pods = self._findings.all(), []
         gaps = [f"attachments: {report.facts.api_error}"] if report.facts.api_error else []
-        gaps += {f"a watch is broken: {w.error}" for w in self._cluster.watches if w.error}
+        if not is_complete(report.facts.snapshot):
+            gaps.append("the claims of every pod here, so no volume is reported as left behind")
+        gaps += {
+            f"that the caches are current: {w.error}" for w in self._cluster.watches if w.error
+        }
         try:
             pods = [self._one_pod(report, *wanted)] if wanted else self._pinned(report, gaps)
         except ApiError as error:

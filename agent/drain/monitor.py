@@ -22,7 +22,7 @@ from agent.report.findings import Finding, Findings
 
 _IDLE_SECONDS = 30.0
 _WATCHFUL_SECONDS = 10.0
-_SHORTEST_GAP = 0.5
+_SHORTEST_GAP = 1.0
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,8 @@ class Monitor:
             drain_seconds=self._observer.drain_seconds,
             host_problem=None if confirmed else self._inspector.problem(),
         )
-        if not self._tracker.warming_up:  # Every full node would post an Event at the same time.
+        # After a restart of the fleet, every full node would otherwise post an Event at once.
+        if asked or not self._tracker.warming_up:
             found = diagnose(report, self._own_driver)
             self._findings.set("volumes", (self._with_repair(facts, f) for f in found))
         return report

@@ -83,7 +83,7 @@ class Observer:
         strays = find_strays(snapshot, settled, {s.id for s in ages if s not in stuck})
         unreleased = [s.id for s in stuck if s.stage in (Stage.UNMOUNTING, Stage.RELEASING)]
         problems = {d: self._driver_problem(d, snapshot) for d in {v.driver for v in unreleased}}
-        self.watchful = bool(ages or here or (by and not self._surveyed_drain))
+        self.watchful = bool(ages or here or (by and self.drain_seconds < self._stalled_after))
         return Facts(
             snapshot=snapshot,
             now=now,
