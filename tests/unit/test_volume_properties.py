@@ -42,6 +42,7 @@ def attempt(*options, backend="mountpoint", **fields):
 
 @settings(max_examples=400)
 @given(st.lists(entries | names, max_size=3), st.sampled_from(["", "0", "2000"]))
+@example(["cache /etc", "log-directory /etc"], "")
 def test_whatever_is_accepted_mount_s3_accepts_and_names_no_host_path(options, fs_group):
     if run := attempt(*options, fs_group=fs_group):
         flags, positional = mount_s3.parse(run.arguments, "1.24.0")
@@ -52,7 +53,7 @@ def test_whatever_is_accepted_mount_s3_accepts_and_names_no_host_path(options, f
 
 @settings(max_examples=200)
 @given(awkward)
-@example("a,allow-delete,b")
+@example("a/,allow-delete,cache=b")
 @example(" --allow-delete ")
 def test_a_prefix_stays_one_value(text):
     if run := attempt(f"prefix=x{text}/"):
