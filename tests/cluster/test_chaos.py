@@ -1,0 +1,10 @@
+"""A short run of hack/chaos, long enough for every kind of fault."""
+
+from hack.lab.options import Options
+from hack.turmoil import QUICK_RESTARTS, Chaos
+
+LAB = Options(**QUICK_RESTARTS)
+
+
+def test_mixed_faults_lose_no_write_restart_no_pod_and_leak_nothing(lab):
+    assert Chaos(lab, seed=1).run(faults=16) == []
