@@ -16,6 +16,7 @@ from agent.base.sockets import is_listening
 from agent.gate import uninstall as gate
 from agent.gate.registry import Registry
 from agent.host.lock import NodeLock
+from agent.inventory.local import read_local
 from agent.kube.client import ApiError
 from agent.report.health import Checks
 from agent.report.web import WebServer
@@ -104,9 +105,21 @@ class Cleanup:
         try:
             if self._has_s3_driver():
                 s3.check_unused(self._kubelet_dir, self._driver)
-        except s3.InUse as error:
+                if pods := ", ".join(self._pods_awaiting_unpublish()):
+                    return f"kubelet has yet to release the S3 volumes of {pods}"
+        except (s3.InUse, ApiError) as error:
             return str(error)
         return None
+
+    def _pods_awaiting_unpublish(self) -> list[str]:
+        """With nothing mounted, a pod still cannot terminate until kubelet has had our answer."""
+        volumes, _ = read_local(self._kubelet_dir)
+        if not (uids := {each.pod_uid for each in volumes if each.id.driver == self._driver}):
+            return []
+        selector = f"spec.nodeName={self._cluster.node_name}"
+        pages = self._cluster.api.pages("/api/v1/pods", fieldSelector=selector)
+        pods = [pod["metadata"] for page in pages for pod in page["items"] or ()]
+        return [f"{pod['namespace']}/{pod['name']}" for pod in pods if pod["uid"] in uids]
 
     def _has_s3_driver(self) -> bool:
         """Under a borrowed name the folder may be another plugin's again, and is then not ours."""

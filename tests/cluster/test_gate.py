@@ -1,6 +1,7 @@
 """The gate against a real API server, through a proxy that races, lies and refuses."""
 
 import json
+import sys
 
 import pytest
 
@@ -213,6 +214,26 @@ def test_the_gate_outlasts_refusals_and_names_a_missing_permission_once(node):
     assert patches[2].time - patches[1].time >= 1
     assert node.agent.logs().count("cannot patch resource") == 1
     assert node.agent.logs().count("WARNING finding reason=TaintUpdateFailed") == 1
+
+
+def test_cleanup_waits_for_a_pod_that_kubelet_has_not_unpublished(lab, node):
+    node.set_taints(taint(), CILIUM)
+    lab.apply(objects.pod("unmounted", nodeName=node.name))
+    uid = lab.get("Pod", "unmounted")["metadata"]["uid"]
+    record = node.kubelet_dir / f"pods/{uid}/volumes/kubernetes.io~csi/data/vol_data.json"
+    record.parent.mkdir(parents=True)
+    record.write_text(json.dumps({"driverName": objects.S3_DRIVER, "volumeHandle": "data"}))
+    folder = node.kubelet_dir / "plugins" / objects.S3_DRIVER
+    folder.mkdir(parents=True)
+    command = [sys.executable, "-m", "agent", "cleanup", f"--kubeconfig={lab.kubeconfig}"]
+    command += [f"--node-name={node.name}", f"--kubelet-dir={node.kubelet_dir}"]
+
+    refusal = lab.run(*command, check=False)
+    assert (refusal.returncode, "default/unmounted" in refusal.stderr) == (1, True)
+    assert (node.taints(), folder.exists()) == ([taint(), CILIUM], True)
+    lab.api.delete("Pod", "unmounted", grace=0)  # Its record stays, as an orphan's does.
+    lab.run(*command)
+    assert (node.taints(), folder.exists()) == ([CILIUM], False)
 
 
 POOL_KEY = "startup-taint.cluster-autoscaler.kubernetes.io/storage"
