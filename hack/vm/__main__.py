@@ -13,8 +13,9 @@ from hack.paths import CACHE, say
 from hack.vm import disks, qemu
 
 _PYTEST = ["python", "-m", "pytest", "-v", "--color=no", "--timeout=3600", "-p", "no:cacheprovider"]
-_BEFORE_REBOOT = "tests/vm/reboot/test_before.py"
-_AFTER_REBOOT = "tests/vm/reboot/test_after.py"
+_PYTEST += ["-p", "hack.vm.progress", "-o", "console_output_style=times"]
+_BEFORE_REBOOT = Path("tests/vm/reboot/test_before.py")
+_AFTER_REBOOT = Path("tests/vm/reboot/test_after.py")
 _NODE_PROGRAMS = "rclone minio mc"
 _CLUSTER_PROGRAMS = (
     "kube-apiserver kubelet kubectl helm etcd coredns containerd runc bridge busybox"
@@ -45,15 +46,14 @@ def cli(kernel: str, cluster: bool, timeout: int, pytest_arguments: tuple[str, .
 
 
 def _boots(arguments: list[str], *, cluster: bool) -> list[list[str]]:
-    """The reboot test leaves its mounts up, so it is the last thing before the reboot."""
-    everything = ["tests/node", "tests/vm"]
-    arguments = arguments or (["tests/cluster/test_lab.py"] if cluster else everything)
-    halves = [f"--ignore={_BEFORE_REBOOT}", f"--ignore={_AFTER_REBOOT}"]
-    reboot = [[*_PYTEST, _BEFORE_REBOOT], [*_PYTEST, _AFTER_REBOOT]]
-    named = [argument.rstrip("/") for argument in arguments]
-    if named == ["tests/vm/reboot"]:
-        return reboot
-    return [[*_PYTEST, *halves, *arguments], *(reboot if "tests/vm" in named else [])]
+    """The reboot test leaves its mounts up, so its first half has a boot to itself."""
+    arguments = arguments or (
+        ["tests/cluster/test_lab.py"] if cluster else ["tests/vm", "tests/node"]
+    )
+    tests = [*_PYTEST, f"--ignore={_BEFORE_REBOOT}", *arguments]
+    if any(_AFTER_REBOOT.is_relative_to(each.partition("::")[0]) for each in arguments):
+        return [[*_PYTEST, str(_BEFORE_REBOOT)], tests]
+    return [tests]
 
 
 def _programs(names: str) -> list[Path]:

@@ -1,5 +1,6 @@
 """The machine's disks. All but the working tree's are cached, and no run ever writes to them."""
 
+import compileall
 import os
 import shutil
 import ssl
@@ -74,6 +75,7 @@ def source(folder: Path, extra: dict[str, str]) -> Path:
         if (REPO / name).is_file():
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy2(REPO / name, root / name)
+    compileall.compile_dir(root, ddir=SOURCE, quiet=2)  # Far quicker here than under emulation.
     for name, text in extra.items():
         (root / name).write_text(text)
     _file_system(root, folder / "source.disk")

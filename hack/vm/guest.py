@@ -18,6 +18,7 @@ def main() -> None:
     Path(job["cache"]).mkdir(parents=True, exist_ok=True)
     subprocess.run(["mount", "/dev/vdc", job["cache"]], check=True)
     subprocess.run(["modprobe", "fuse"], check=True)
+    subprocess.run(["systemctl", "start", "dbus"], check=True)
     with open(_OUTPUT, "w", buffering=1) as output:
         print(f"==> Boot {len(results) + 1}: Linux {platform.release()}", file=output)
         result = subprocess.run(

@@ -52,7 +52,9 @@ def run_boots(
 def _boot_options() -> str:
     return " ".join(
         [
-            "root=/dev/vda rw console=ttyS0 mitigations=off panic=5",
+            "root=/dev/vda rw console=ttyS0 panic=5",
+            # QEMU translates code again for each address that it is loaded at.
+            "norandmaps mitigations=off",
             f'systemd.run="/bin/mount /dev/vdb {disks.SOURCE}"',
             f'systemd.run="{disks.VENV}/bin/python -m {guest.__name__}"',
             "systemd.run_success_action=reboot systemd.run_failure_action=poweroff",

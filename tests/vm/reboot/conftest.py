@@ -1,0 +1,21 @@
+from pathlib import Path
+
+import pytest
+
+from hack.lab.minio import Minio
+
+
+@pytest.fixture(scope="session")
+def lasting():
+    """A folder that is still there after the reboot."""
+    folder = Path("/var/lib/reboot-test")
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def store(lasting):
+    if (certificates := lasting / "minio/certs").exists():
+        certificates.rename(lasting / "old-certs")
+    with Minio(lasting / "minio") as server:
+        yield server

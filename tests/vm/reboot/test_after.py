@@ -1,0 +1,60 @@
+"""The second boot: test_before.py's folders and targets are there, and its mounts are not."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import psutil
+
+from agent.host.processes import Process
+from hack.lab.process import run
+from tests.support.bare_node import BareNode, pb, until
+
+
+def restore_record_with_a_stranger(node, saved):
+    """The stranger has the record's PID and start time, so only the boot tells them apart."""
+    folder = node.layout.daemon(saved.stem)
+    run(["tar", "-C", folder.path, "-xf", saved])
+    record = json.loads(folder.record.read_text())
+    stranger = subprocess.Popen(["sleep", "infinity"])
+    identity = vars(Process(stranger.pid).id)
+    assert identity["boot_id"] != record["process"]["boot_id"]
+    record["process"] = identity | {"boot_id": record["process"]["boot_id"]}
+    folder.record.write_text(json.dumps(record))
+    return stranger
+
+
+def unpublish(node, request):
+    call = pb.NodeUnpublishVolumeRequest(
+        volume_id=request.volume_id, target_path=request.target_path
+    )
+    node.call("NodeUnpublishVolume", call)
+    assert not Path(request.target_path).exists()
+
+
+def test_publish_remounts_unpublish_succeeds_and_no_stranger_is_signalled(lasting, store):
+    node = BareNode(lasting, store)
+    requests = {
+        file.stem: pb.NodePublishVolumeRequest.FromString(file.read_bytes())
+        for file in lasting.glob("*.request")
+    }
+    assert node.mounts() == []
+    assert len(list(node.layout.daemons.iterdir())) == len(requests) == 4
+    assert list(node.layout.daemons.glob("*/*")) == [], "credentials outlived the reboot"
+    strangers = [restore_record_with_a_stranger(node, file) for file in lasting.glob("*.tar")]
+    assert len(strangers) == 2
+
+    try:
+        node.start()
+        for name in ("leaves", "recorded-leaves"):
+            unpublish(node, requests[name])
+        for name in ("stays", "recorded-stays"):
+            node.call("NodePublishVolume", requests[name])
+            assert Path(requests[name].target_path, "file").read_text() == name
+            unpublish(node, requests[name])
+        until(lambda: not node.leftovers(), "everything to be collected")
+    finally:
+        print(node.logs())
+        node.close()
+    assert [psutil.Process(each.pid).status() for each in strangers] == ["sleeping"] * 2
+    assert "Traceback" not in node.logs()
