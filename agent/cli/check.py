@@ -88,7 +88,7 @@ def _report(
         request = found.request(fs_group)
         first = handles.setdefault((found.driver, request.volume_id), found.label)
         volume = parse_volume(request, settings.policy)
-        memory_limit = volume.resources.memory_limit or settings.memory_limit
+        memory_limit = volume.memory_limit(settings.memory_limit)
         run = backend.command(
             volume, identity_environment={}, memory_limit=memory_limit, help_text=""
         )

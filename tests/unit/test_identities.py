@@ -257,6 +257,7 @@ def test_roles_are_shared_briefly_and_outlast_an_outage():
         ("<Id>ASIAAAAAAAAAAAAAAAAA</Id>", "<Id>[redacted]</Id>"),
         ("X-Amz-Security-Token: abc", "X-Amz-Security-Token: [redacted]"),
         ("http://me:pw@proxy:3128", "http://[redacted]@proxy:3128"),
+        ("via me:pw@proxy:3128", "via [redacted]@proxy:3128"),
         ("SignatureDoesNotMatch: check it", "SignatureDoesNotMatch: check it"),
     ],
 )

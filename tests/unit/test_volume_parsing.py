@@ -7,6 +7,11 @@ from agent.s3.model import AccessMode, Policy, Resources, VolumeError
 from tests.support.volumes import INLINE, KEYS, TOKENS, tokens, volume
 
 LIMITS, REQUESTS = "mountpointContainerResourcesLimits", "mountpointContainerResourcesRequests"
+MEMORY_CACHE = {
+    "cache": "emptyDir",
+    "cacheEmptyDirMedium": "Memory",
+    "cacheEmptyDirSizeLimit": "8Gi",
+}
 INLINE_ON = Policy(frozenset({"bind"}), True, frozenset({"https://s3.example.com"}))
 
 
@@ -35,7 +40,8 @@ def given(parsed):
         (["file-mode=0640", "dir-mode 0o750"], {"file-mode": "640", "dir-mode": "750"}),
         (["part-size 8Mi", "metadata-ttl 5m"], {"part-size": "8388608", "metadata-ttl": "300"}),
         (["sse aes256", "-d"], {"sse": "AES256", "debug": None}),
-        (["", "-f", "--foreground", "help", "-v", "rw,noatime", "user-agent-prefix a,b"], {}),
+        (["", "-f", "--foreground", "help", "-v", "rw,noatime", "user-agent-prefix a b"], {}),
+        (["user-agent-prefix=x,prefix=a/"], {"prefix": "a/"}),
     ],
 )
 def test_options_mean_what_was_meant(entries, want):
@@ -87,13 +93,13 @@ def test_a_password_typed_as_an_option_is_not_repeated(entry):
 
 def test_the_operator_can_allow_more_options_but_no_host_paths():
     policy = Policy(frozenset({"bind", "new-flag", "new-value", "profile", "log-directory"}))
-    entries = ["bind eth0", "bind eth1", "new-flag", "new-value a,b", "log-directory /etc"]
+    entries = ["bind eth0", "bind eth1", "new-flag", "new-value a b", "log-directory /etc"]
     parsed = volume(*entries, policy=policy)
     assert [o for o in parsed.options if o[0] not in ("allow-root", "gid")] == [
         ("bind", "eth0"),
         ("bind", "eth1"),
         ("new-flag", None),
-        ("new-value", "a,b"),
+        ("new-value", "a b"),
     ]
     with pytest.raises(VolumeError, match="names a file on the node"):
         volume("profile x", policy=policy)
@@ -149,6 +155,12 @@ def test_ownership(fs_group, entries, want):
             Resources(cache="memory", cache_bytes=GIB),
             "",
         ),
+        (
+            MEMORY_CACHE | {LIMITS + "Memory": "3Gi"},
+            [],
+            Resources(memory_limit=3 * GIB, cache="memory", cache_bytes=2 * GIB),
+            "shrunk to 2Gi",
+        ),
         ({}, ["cache /etc"], Resources(cache="disk", cache_bytes=2 * GIB), "capped at 2Gi"),
         ({}, ["cache /a", "max-cache-size 95"], Resources(cache="disk", cache_bytes=100 * MIB), ""),
         (
@@ -198,6 +210,21 @@ def test_resources_and_warnings(attributes, entries, want, warning):
 def test_a_bad_attribute_is_named_with_its_fix(attributes, entries, message):
     with pytest.raises(VolumeError, match=message):
         volume(*entries, attributes=attributes)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "entries", "want"),
+    [
+        ({}, [], 2 * GIB),
+        ({REQUESTS + "Memory": "1Gi"}, [], 2 * GIB),
+        ({REQUESTS + "Memory": "4Gi"}, [], 4 * GIB),
+        ({}, ["memory-target 9Gi"], 10 * GIB),
+        (MEMORY_CACHE, [], 10 * GIB),
+        (MEMORY_CACHE | {LIMITS + "Memory": "1Gi"}, [], GIB),
+    ],
+)
+def test_the_default_memory_limit_grows_to_fit_what_is_asked(attributes, entries, want):
+    assert volume(*entries, attributes=attributes).memory_limit(2 * GIB) == want
 
 
 def test_a_bucket_may_be_an_address_or_an_arn():

@@ -4,10 +4,10 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 
-from agent.base.units import GIB, MIB
+from agent.base.units import MIB
 from agent.s3.model import FUSE_FD, Command
 from agent.s3.volume import Volume
-from agent.s3.volume.attributes import CACHE_FILL
+from agent.s3.volume.attributes import CACHE_FILL, largest_memory_cache
 from agent.s3.volume.types import Option
 
 MOUNT_POINT = f"/dev/fd/{FUSE_FD}"
@@ -54,9 +54,9 @@ def as_flags(options: Iterable[Option]) -> list[str]:
 
 
 def cache_mib(volume: Volume, memory_limit: int) -> int:
-    """How much the daemon may cache. A cache in memory must leave the daemon room to work."""
+    """How much the daemon may cache."""
     room = volume.resources.cache_bytes or 0
     if volume.resources.cache == "memory":
-        room = min(room, max(memory_limit // 2, memory_limit - GIB))
+        room = min(room, largest_memory_cache(memory_limit))
     most = int(room * CACHE_FILL) // MIB
     return min(most, int(volume.value("max-cache-size") or most))

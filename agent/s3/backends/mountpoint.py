@@ -7,10 +7,9 @@ from agent.base.units import MIB, format_bytes
 from agent.s3.backends.base import MOUNT_POINT, Backend, as_flags, cache_mib
 from agent.s3.model import CA_BUNDLE, CACHE_DIR, Command, VolumeError
 from agent.s3.volume import Volume
-from agent.s3.volume.types import Option
+from agent.s3.volume.types import TARGET_SHARE, Option
 
 _LEAST_TARGET_MIB = 512
-_TARGET_SHARE = 0.9  # The target is soft and the cgroup's limit is not.
 
 
 class Mountpoint(Backend):
@@ -68,9 +67,9 @@ def _memory_target(volume: Volume, free_mib: int, help_text: str) -> int | None:
             raise VolumeError(
                 f"mount option memory-target ({asked} MiB) is more than the daemon may use "
                 f"({format_bytes(free_mib * MIB)}); lower it, or raise the attribute "
-                "mountpointContainerResourcesLimitsMemory"
+                "mountpointContainerResourcesLimitsMemory or the agent's --mount-budget"
             )
         return asked
     if supported and free_mib >= _LEAST_TARGET_MIB:
-        return max(_LEAST_TARGET_MIB, int(free_mib * _TARGET_SHARE))
+        return max(_LEAST_TARGET_MIB, int(free_mib * TARGET_SHARE))
     return None

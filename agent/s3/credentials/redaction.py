@@ -10,6 +10,7 @@ _SHORT = 16
 # Keys that a daemon got from STS never pass through the agent, so they are known by shape.
 _BY_SHAPE = re.compile(
     r"\beyJ[\w-]{8,}\.[\w-]+(?:\.[\w-]*)?|\b(?:AKIA|ASIA)[A-Z0-9]{16}\b|(?<=://)[^\s/@]+(?=@)"
+    r"""|(?<![^\s"'=])[^\s/@:"'=]+:[^\s/@]{1,256}(?=@)"""  # A proxy's user:password, no scheme.
 )
 _BY_LABEL = re.compile(
     r"((?:security-token|session_?token|secret_?access_?key|WebIdentityToken|\bSignature)"

@@ -92,6 +92,11 @@ def checked(attributes: Mapping[str, str], name: str, check: values.Check) -> st
         raise VolumeError(f"attribute {name}: {error}") from None
 
 
+def largest_memory_cache(memory_limit: int) -> int:
+    """A cache in memory counts against the daemon's limit, and must leave it room to work."""
+    return max(memory_limit // 2, memory_limit - GIB)
+
+
 def read_resources(
     attributes: Mapping[str, str], *, cache_option: bool, max_cache_mib: int | None
 ) -> tuple[Resources, list[str]]:
@@ -106,6 +111,16 @@ def read_resources(
             raise VolumeError(
                 f"attribute {_RESOURCES}Requests{what} is more than {_RESOURCES}Limits{what}"
             )
+    if (
+        cache == "memory"
+        and memory_limit
+        and (cache_bytes or 0) > largest_memory_cache(memory_limit)
+    ):
+        cache_bytes = largest_memory_cache(memory_limit)
+        warnings.append(
+            f"the cache in memory is shrunk to {format_bytes(cache_bytes)} to leave the daemon "
+            f"room; raise {_RESOURCES}LimitsMemory"
+        )
     resources = Resources(
         memory_limit=memory_limit,
         memory_request=memory_request,

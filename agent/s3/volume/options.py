@@ -13,8 +13,6 @@ LONGEST_ENTRY = 4096
 
 _NAME = re.compile(r"([^\s=,]*)\s*(=?)\s*")
 _SWITCH = {"": True, "true": True, "false": False}
-# A comma in free text belongs to the text. Otherwise a prefix could smuggle in an option.
-_FREE_TEXT = frozenset({"prefix", "user-agent-prefix"})
 
 
 def parse_options(
@@ -29,7 +27,7 @@ def parse_options(
     found: dict[str, list[str | None]] = {}
     warnings = []
     for entry in entries:
-        for name, typed in _split(entry, policy):
+        for name, typed in _split(entry):
             if name in catalog.IGNORED:
                 warnings.append(f"mount option {name} is ignored: {catalog.IGNORED[name]}")
             elif name not in catalog.DROPPED:
@@ -42,15 +40,14 @@ def parse_options(
     return [(name, value) for name in sorted(found) for value in found[name]], warnings
 
 
-def _split(entry: str, policy: Policy) -> Iterator[tuple[str, str]]:
+def _split(entry: str) -> Iterator[tuple[str, str]]:
     """The names and values in one entry, such as `--region x` or `uid=1000,gid=2000`."""
     rest = entry.strip()
     while rest:
         head = _NAME.match(rest)
         assert head is not None
         name, rest = _canonical(head[1]), rest[head.end() :]
-        unknown_value = name in policy.extra_options and name not in catalog.RULES
-        if name in _FREE_TEXT or (unknown_value and not rest.startswith(",")):
+        if name == "prefix":  # Its commas are part of it, or a folder's name could add an option.
             value, rest = rest, ""
         else:
             value, _, rest = rest.partition(",")
@@ -100,7 +97,7 @@ def _checked(name: str, typed: str, check: values.Check) -> str:
     try:
         return check(typed)
     except ValueError as error:
-        several = name not in _FREE_TEXT and len(typed.split()) > 1
+        several = name != "prefix" and len(typed.split()) > 1
         advice = "; give each option an entry of its own" if several else ""
         raise VolumeError(f"mount option {name}: {error}{advice}") from None
 

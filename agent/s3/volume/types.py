@@ -1,9 +1,14 @@
 """A volume that passed every check that needs no backend."""
 
+import math
 from dataclasses import dataclass
 from enum import StrEnum
 
+from agent.base.units import MIB
 from agent.s3.model import Resources
+
+TARGET_SHARE = 0.9
+"""mount-s3's memory target as a share of its limit. The target is soft and the limit is not."""
 
 Option = tuple[str, str | None]
 """A mount-s3 long option without its dashes, and its value unless it is a switch."""
@@ -36,3 +41,12 @@ class Volume:
     def value(self, name: str) -> str:
         """Empty if the option is absent."""
         return next((value or "" for option, value in self.options if option == name), "")
+
+    def memory_limit(self, default: int) -> int:
+        """Its own limit, or else the node's default, raised to fit what the volume asks for."""
+        resources = self.resources
+        if resources.memory_limit:
+            return resources.memory_limit
+        target = math.ceil(int(self.value("memory-target") or 0) / TARGET_SHARE) * MIB
+        cache = resources.cache_bytes if resources.cache == "memory" else None
+        return max(max(default, target) + (cache or 0), resources.memory_request or 0)
