@@ -14,6 +14,7 @@ from agent.drain.explain import Explainer
 from agent.drain.inspector import Inspector
 from agent.drain.linger import Linger
 from agent.drain.monitor import Monitor
+from agent.drain.notes import Notes
 from agent.drain.observer import Observer
 from agent.drain.repair import Repairer
 from agent.host.disks import Disks
@@ -31,7 +32,9 @@ def start(context: Context, own: OwnDriver | None) -> None:
     kubelet_dir, patience = context.settings.node.kubelet_dir, settings.stuck_after
     disks = Disks()
     inspector = Inspector(disks, enabled=settings.host_access)
-    attachments = Attachments(cluster.api, cluster.node_name, first_reread=min(15, patience / 2))
+    attachments = Attachments(
+        cluster.api, cluster.node_name, Notes(kubelet_dir), first_reread=min(15, patience / 2)
+    )
     driver_problem = partial(_driver_problem, context)
     repairer = Repairer(
         cluster,

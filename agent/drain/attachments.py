@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Self
 
+from agent.drain.notes import Notes
 from agent.inventory.claims import Lookup, volume_id_of
 from agent.inventory.model import VolumeId, timestamp
 from agent.inventory.pacing import Backoff
@@ -85,9 +86,11 @@ def _with_pv(attachment: Attachment, lookup: Lookup) -> Attachment:
 class Attachments:
     """What has been read of the attachments that are in question. Methods raise ApiError."""
 
-    def __init__(self, api: Api, node: str, first_reread: float) -> None:
+    def __init__(self, api: Api, node: str, notes: Notes, first_reread: float) -> None:
         self._api = api
         self._node = node
+        self._notes = notes
+        self._inherited = notes.read()
         self._first_reread = first_reread
         self._rereads: dict[str, Backoff] = {}
         self.here: dict[str, Attachment | None] = {}
@@ -95,9 +98,19 @@ class Attachments:
         self.elsewhere: dict[VolumeId, list[Attachment]] = {}
         """Other nodes' attachments of the volumes that were last searched for."""
 
+    def known(self) -> set[str]:
+        """Those that exist, and those of the last agent that have yet to be read."""
+        self._inherited -= self.here.keys()
+        return self._inherited | {name for name, found in self.here.items() if found}
+
+    def note(self, strays: Iterable[Attachment]) -> None:
+        """Leave word for the next agent of what it could not find without a list."""
+        self._notes.write({stray.name for stray in strays} | (self._inherited - self.here.keys()))
+
     def follow(self, names: Collection[str], *, now: bool = False) -> None:
         """Keep just these, and read each again when its turn comes."""
         self.here = {name: found for name, found in self.here.items() if name in names}
+        self._inherited &= set(names)
         self._rereads = {
             name: self._rereads.get(name) or Backoff(self._first_reread, _SLOWEST_REREAD)
             for name in names

@@ -6,11 +6,13 @@ from functools import cached_property
 
 from agent.drain.attachments import Attachment
 from agent.drain.inspector import Verdict
-from agent.drain.suspects import Suspect
+from agent.drain.suspects import Suspect, volumes_wanted
 from agent.host.holders import Holder
 from agent.inventory.model import Snapshot, VolumeId
 
+# An Event holds 1024 bytes, and the next step comes last.
 _QUOTE_LIMIT = 300
+_PATH_LIMIT = 140
 _PHRASES = {
     "open": "{who} has {path} open",
     "cwd": "{who} has its working directory at {path}",
@@ -56,6 +58,14 @@ class Facts:
         return describe_holders(self.snapshot, verdict, skip)
 
     @cached_property
+    def wanted(self) -> set[VolumeId]:
+        return volumes_wanted(self.snapshot)
+
+    @cached_property
+    def pods_with_mounts(self) -> set[str | None]:
+        return {volume.pod_uid for volume in self.snapshot.local if volume.mounted}
+
+    @cached_property
     def _pv_names(self) -> dict[VolumeId, str]:
         names = {volume.id: volume.name for volume in self.snapshot.local if volume.name}
         pods = self.snapshot.pods
@@ -75,7 +85,7 @@ def describe_holders(
         who = f"process {holder.pid} ({holder.command})"
         if holder.pod_uid:
             who += f" of pod {pods.get(holder.pod_uid, holder.pod_uid)}"
-        phrase = _PHRASES[holder.how].format(who=who, path=shorten(holder.path))
+        phrase = _PHRASES[holder.how].format(who=who, path=shorten(holder.path, _PATH_LIMIT))
         phrases.setdefault(holder.path if holder.how == "host mount" else holder.pid, phrase)
     return [*phrases.values(), *verdict.claims]
 
@@ -86,7 +96,7 @@ def some(items: Iterable[str], limit: int = 3, separator: str = ", ") -> str:
     return separator.join(listed[:limit]) + more
 
 
-def shorten(text: str) -> str:
+def shorten(text: str, limit: int = _QUOTE_LIMIT) -> str:
     """Keeps both ends: a path ends in the file's name, an error in its cause."""
-    half = _QUOTE_LIMIT // 2
-    return text if len(text) <= _QUOTE_LIMIT else f"{text[:half]}...{text[-half:]}"
+    half = limit // 2
+    return text if len(text) <= limit else f"{text[:half]}...{text[-half:]}"

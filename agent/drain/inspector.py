@@ -51,11 +51,13 @@ def is_named_after(disk: Disk, handle: str) -> bool:
 
 
 def disks_of(subject: Subject, disks: list[Disk], hinted: int | None) -> tuple[Disk, ...]:
-    """Every disk that may be the volume. `hinted` is the device that its attachment names."""
+    """Every disk that may be the volume. `hinted` is the device that its attachment names.
 
-    def may_be(disk: Disk) -> bool:
-        if any(number == hinted for _, number in disk.parts):
-            return True
+    That name is what the controller asked for, not what the kernel gave. Alone, it is believed
+    only of a disk that has no serial number to contradict it.
+    """
+
+    def is_named(disk: Disk) -> bool:
         if subject.id:
             return is_named_after(disk, subject.id.handle)
         # The PV is gone, but the attachment's name is a hash of the handle that it had.
@@ -63,7 +65,9 @@ def disks_of(subject: Subject, disks: list[Disk], hinted: int | None) -> tuple[D
         stray = subject.attachment
         return stray is not None and any(stray.is_for(VolumeId(stray.driver, h)) for h in handles)
 
-    return tuple(filter(may_be, disks))
+    named = list(filter(is_named, disks))
+    at_hint = [disk for disk in disks if any(number == hinted for _, number in disk.parts)]
+    return (*named, *(d for d in at_hint if d not in named and (named or not d.has_serial)))
 
 
 class Inspector:

@@ -14,6 +14,7 @@ from agent.drain.suspects import (
     Suspect,
     find_strays,
     find_suspects,
+    is_complete,
     leftover_mounts,
     volumes_wanted,
 )
@@ -81,6 +82,8 @@ class Observer:
         now = time.time()
         settled = [a for a in here.values() if a and now - a.created >= self._patience]
         strays = find_strays(snapshot, settled, {s.id for s in ages if s not in stuck})
+        if is_complete(snapshot):
+            self._attachments.note(find_strays(snapshot, settled, ()))
         unreleased = [s.id for s in stuck if s.stage in (Stage.UNMOUNTING, Stage.RELEASING)]
         problems = {d: self._driver_problem(d, snapshot) for d in {v.driver for v in unreleased}}
         self.watchful = bool(ages or here or (by and self.drain_seconds < self._stalled_after))
@@ -105,7 +108,7 @@ class Observer:
         attachments, node = self._attachments, snapshot.node.name
         wanted = {volume.attachment_name(node) for volume in volumes_wanted(snapshot)}
         names = {s.id.attachment_name(node) for s in stuck if s.id in self._once_attached}
-        names.update(name for name, a in attachments.here.items() if a and name not in wanted)
+        names |= attachments.known() - wanted
         attachments.follow(names, now=asked)
 
         blocked = [

@@ -56,7 +56,7 @@ def _terminating(facts: Facts, pod: Pod, deadline: float) -> Iterator[Finding]:
     """A long grace period is the pod's own business, unless a drain waits for it."""
     lasted = facts.now - (deadline - pod.grace)
     waited = lasted if facts.drained_by else facts.now - deadline
-    if not pod.volume_ids or waited < facts.patience:
+    if waited < facts.patience or not _still_has_volumes(facts, pod):
         return
     causes, steps = zip(*_what_keeps(facts, pod, deadline), strict=True)
     volumes = some((_with_attachment(facts, volume) for volume in pod.volume_ids), 2, "; ")
@@ -70,11 +70,20 @@ def _terminating(facts: Facts, pod: Pod, deadline: float) -> Iterator[Finding]:
     )
 
 
+def _still_has_volumes(facts: Facts, pod: Pod) -> bool:
+    """A pod that has let go of its volumes and only waits for a finalizer is not our business."""
+    if pod.holds_volumes:
+        return bool(pod.volume_ids)
+    node = facts.snapshot.node
+    left = [volume for volume in pod.volume_ids if volume not in facts.wanted]
+    lingers = any(volume in node.in_use or volume in node.attached for volume in left)
+    return lingers or (bool(pod.volume_ids) and pod.ref.uid in facts.pods_with_mounts)
+
+
 def _what_keeps(facts: Facts, pod: Pod, deadline: float) -> list[tuple[str, str]]:
     """Each cause with its remedy, the one to act on first."""
     found = []
     running = f"container {some(pod.running)} still runs"
-    mounted = any(v.mounted and v.pod_uid == pod.ref.uid for v in facts.snapshot.local)
     if facts.snapshot.node.exists and not facts.snapshot.node.ready:
         found.append(("the node is not Ready", "Check that kubelet and the runtime are running."))
     if pod.running and facts.now < deadline:
@@ -84,7 +93,7 @@ def _what_keeps(facts: Facts, pod: Pod, deadline: float) -> list[tuple[str, str]
     elif pod.running:
         step = "Look in kubelet's log for why it cannot kill the container, such as hung I/O."
         found.append((f"{running} after its grace period", step))
-    elif mounted:
+    elif pod.ref.uid in facts.pods_with_mounts:
         step = "See the finding about that volume, which says what holds its mount."
         found.append(("kubelet has not unmounted its volume", step))
     if pod.finalizers:

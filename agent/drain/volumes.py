@@ -6,7 +6,7 @@ from agent.base.units import format_duration
 from agent.drain.attachments import Attachment
 from agent.drain.facts import Facts, shorten, some
 from agent.drain.inspector import Verdict
-from agent.drain.suspects import Stage, leftover_mounts, volumes_wanted
+from agent.drain.suspects import Stage, leftover_mounts
 from agent.host.holders import Holder
 from agent.host.mountinfo import is_within
 from agent.inventory.model import LocalVolume, VolumeId
@@ -19,11 +19,13 @@ _BY_HAND = (
 
 
 def volume_findings(facts: Facts) -> Iterator[Finding]:
-    leftovers, wanted = leftover_mounts(facts.snapshot), volumes_wanted(facts.snapshot)
+    leftovers = leftover_mounts(facts.snapshot)
     for (volume, stage), seconds in facts.stuck.items():
         age = format_duration(seconds)
         if stage in (Stage.UNMOUNTING, Stage.RELEASING):
-            yield _not_released(facts, volume, leftovers.get(volume, []), age, volume in wanted)
+            yield _not_released(
+                facts, volume, leftovers.get(volume, []), age, volume in facts.wanted
+            )
         elif stage is Stage.DETACHING and volume in facts.snapshot.node.attached:
             yield from _listed_only(facts, volume, age)
     for attachment in facts.strays:
@@ -55,7 +57,7 @@ def _not_released(
     verdict = facts.verdict(facts.attachment_name(volume))
     holders = facts.holders(verdict, _innocent(verdict, mounts, shared))
     if holders:
-        cause = f"Held: {some(holders, 3, '; ')}."
+        cause = f"Held: {some(holders, 2, '; ')}."
         step = "End that use, and kubelet finishes by itself."
     elif verdict.gaps:
         cause = f"The agent could not check what holds it: {verdict.gaps[0]}."
@@ -109,7 +111,7 @@ def _leaked(facts: Facts, attachment: Attachment) -> Finding:
     holders = facts.holders(verdict)
     delete = f"`kubectl delete volumeattachment {attachment.name}`"
     if holders:
-        proof = f"It is not safe to detach: {some(holders, 3, '; ')}."
+        proof = f"It is not safe to detach: {some(holders, 2, '; ')}."
         step = "End that use first. Until then the attachment must not be deleted."
     elif not verdict.proven_free:
         proof = f"The agent could not check that the disk is unused: {some(verdict.gaps, 1)}."

@@ -15,7 +15,7 @@ from agent.host.holders import Subtree
 
 _LOOP_GET_STATUS64 = 0x4C05
 _LOOP_INFO_SIZE = 232
-_IDENTITY_FILES = ("serial", "wwid", "device/serial", "device/wwid", "dm/name")
+_SERIAL_FILES = ("serial", "wwid", "device/serial", "device/wwid")
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Disk:
     """Serial numbers, udev's by-id names and, for a loop device, the name of its file."""
     parts: tuple[tuple[str, int], ...]
     """The name and number of the whole disk, then of each partition."""
+    has_serial: bool = False
 
 
 class Disks:
@@ -43,11 +44,12 @@ class Disks:
         for folder in sorted(self._block.iterdir()):
             if _read(folder / "size") in ("", "0") or _read(folder / "hidden") == "1":
                 continue
-            names = {_read(folder / file) for file in _IDENTITY_FILES} | {*links[folder.name]}
+            serials = {_read(folder / file) for file in _SERIAL_FILES}
+            names = {*serials, *links[folder.name], _read(folder / "dm/name")}
             names.add(Path(_read(folder / "loop/backing_file")).stem)
             partitions = sorted(path.parent for path in folder.glob("*/partition"))
             parts = tuple((part.name, _number(part)) for part in (folder, *partitions))
-            disks.append(Disk(folder.name, frozenset(names - {""}), parts))
+            disks.append(Disk(folder.name, frozenset(names - {""}), parts, any(serials)))
         return disks
 
     def number_at(self, path: str) -> int | None:

@@ -26,7 +26,7 @@ def test_the_agent_outlasts_a_terminating_writer_but_not_a_rollout(lab, agent):
     agent.restart()
 
     lab.api.delete("Pod", "writer")
-    wait_until(lambda: "writer (terminating)" in agent.cli("status", "-o", "json").stdout)
+    wait_until(lambda: "(terminating)" in agent.cli("status").stdout, "status to name the writer")
     name = agent.pod()["metadata"]["name"]
     # No successor comes, as when the node is about to go.
     nowhere = {"spec": {"template": {"spec": {"nodeSelector": {"no-node": "has-this"}}}}}

@@ -25,7 +25,12 @@ from tests.support.disk_driver import (
     handle_of,
 )
 
-LAB = Options(minio=False, max_pods=30, kubelet_config={"nodeStatusUpdateFrequency": "2s"})
+LAB = Options(
+    minio=False,
+    max_pods=30,
+    kubelet_config={"nodeStatusUpdateFrequency": "2s"},
+    controller_flags=("--pvclaimbinder-sync-period=2s", "--kube-api-qps=100"),
+)
 DRIVER, DOOMED_DRIVER = "disk.test", "doomed.test"
 MANAGED = "controller-managed-attach-detach"
 EVERYWHERE = [{"operator": "Exists"}]
@@ -213,7 +218,6 @@ def test_the_documented_command_shows_every_node(lab, world):
     (line,) = lab.run("sh", "-ec", script).stdout.splitlines()
     assert line.startswith("node1 agent=ready taint=off drain=karpenter pods=9/30 volumes=disk.")
     assert "DetachFailed" in line
-    print(line)
 
 
 def test_with_host_access_the_holder_is_named_and_a_dry_run_deletes_nothing(lab, world):

@@ -9,6 +9,7 @@ import pytest
 from agent.drain.attachments import Attachments
 from agent.drain.inspector import Verdict
 from agent.drain.monitor import Monitor
+from agent.drain.notes import Notes
 from agent.drain.observer import Observer
 from agent.drain.repair import Repairer
 from agent.host.disks import Disk
@@ -35,7 +36,7 @@ class Rig:
 
     def start(self, repair="off"):
         cluster = self.cluster
-        attachments = Attachments(self.api, NODE, first_reread=15)
+        attachments = Attachments(self.api, NODE, Notes(self.kubelet_dir), first_reread=15)
         self.findings = Findings(self)
         self.monitor = Monitor(
             cluster,

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from agent.drain import placement
 from agent.drain.explain import parse_pod_name
-from agent.drain.inspector import is_named_after
+from agent.drain.inspector import Subject, disks_of, is_named_after
 from agent.drain.signals import drained_by
 from agent.drain.suspects import Stage, find_suspects
 from agent.host.disks import Disk, Disks
@@ -126,6 +126,16 @@ def test_which_disk_is_the_volume(identity, handle, matches):
     assert is_named_after(Disk("x", frozenset({identity}), ()), handle) == matches
 
 
+def test_a_device_path_alone_never_identifies_a_disk_with_another_serial():
+    subject = Subject(VolumeId("ebs", "vol-0aaaaaaaa"))
+    ours = Disk("nvme1n1", frozenset({"vol0aaaaaaaa"}), (("nvme1n1", 1),), has_serial=True)
+    other = Disk("nvme2n1", frozenset({"vol0bbbbbbbb"}), (("nvme2n1", 2),), has_serial=True)
+    plain = Disk("xvdaa", frozenset(), (("xvdaa", 3),))
+    assert disks_of(subject, [other, plain], hinted=2) == ()
+    assert disks_of(subject, [other, plain], hinted=3) == (plain,)
+    assert disks_of(subject, [ours, other], hinted=2) == (ours, other)
+
+
 def test_a_device_mapper_table_on_a_partition_holds_the_disk(tmp_path):
     files = {"size": "8", "dev": "259:0", "device/serial": "vol01  \n"}
     files |= {"nvme1n1p1/partition": "1", "nvme1n1p1/dev": "259:1", "nvme1n1p1/holders/dm-3": ""}
@@ -136,6 +146,7 @@ def test_a_device_mapper_table_on_a_partition_holds_the_disk(tmp_path):
     (tmp_path / "disk/by-id/nvme-x").symlink_to("../../nvme1n1")
     disks = Disks(str(tmp_path), str(tmp_path))
     (disk,) = disks.all()
+    assert disk.has_serial
     assert disk.identities == {"vol01", "nvme-x"}
     assert [name for name, _ in disk.parts] == ["nvme1n1", "nvme1n1p1"]
     assert disks.built_on(disk) == ["dm-3"]

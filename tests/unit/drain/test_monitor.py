@@ -154,6 +154,42 @@ def test_a_detach_that_nobody_answers_is_found_without_a_list(rig):
     assert rig.asked("LIST") == []
 
 
+def test_a_leak_is_still_reported_after_a_restart_and_leaves_no_file_behind(rig):
+    name = rig.cluster.add_attachment("pv")["metadata"]["name"]
+    rig.start()
+    rig.monitor.look_now()
+    rig.api.broken = ""  # The second agent never gets to read it; the third must still know.
+    for _ in range(2):
+        rig.start()
+        rig.run(100)
+        rig.api.broken = None
+    assert rig.reasons() == ["AttachmentLeaked"]
+    assert len(rig.asked("LIST")) == 1
+    del rig.api.objects[f"{ATTACHMENTS}/{name}"]
+    rig.run(600)
+    assert rig.reasons() == []
+    assert list(rig.kubelet_dir.iterdir()) == []
+
+
+def test_a_finished_pod_that_only_a_finalizer_keeps_is_no_storage_problem(rig):
+    rig.cluster.add_volume("pv")
+    ending = {"deletionTimestamp": stamp(-HOUR), "finalizers": ["example.com/tracking"]}
+    rig.cluster.add_pod("job", "pv", phase="Succeeded", **ending)
+    rig.start()
+    rig.run(HOUR)
+    assert rig.events == []
+
+
+def test_the_next_step_fits_in_the_event_however_many_hold_the_volume(rig):
+    rig.mount("pvc-0c6f9d2e-58c1-4a7b-9f3e-0123456789ab", pod="gone")
+    holders = (Holder("private mount", "/x" * 900, pid, "c" * 15, "u" * 36) for pid in range(9))
+    rig.verdict = replace(rig.verdict, holders=tuple(holders))
+    rig.start()
+    rig.run(200)
+    ((_, message),) = rig.events
+    assert len(message.replace(str(rig.kubelet_dir), "/var/lib/kubelet")) <= 1024
+
+
 @pytest.mark.parametrize(
     ("deadline", "taints", "stuck"),
     [
