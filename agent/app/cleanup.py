@@ -13,6 +13,7 @@ from prometheus_client import CollectorRegistry
 from agent.app.main import connect
 from agent.base import logs
 from agent.base.sockets import is_listening
+from agent.drain.notes import Notes
 from agent.gate import uninstall as gate
 from agent.gate.registry import Registry
 from agent.host.lock import NodeLock
@@ -99,8 +100,8 @@ class Cleanup:
     def _still_needed(self) -> str | None:
         if others := [name for name in self._registry.linked_drivers() if name != self._driver]:
             return (
-                f"kubelet knows {', '.join(others)} only through this agent; give each its own "
-                "registrar back, and run the agent once without --register for it"
+                f"kubelet knows {', '.join(others)} only through this agent; run the agent "
+                "without --register for each, and then give it its own registrar back"
             )
         try:
             if self._has_s3_driver():
@@ -133,6 +134,7 @@ class Cleanup:
         if self._has_s3_driver() and not taken:
             s3.remove_everything(self._kubelet_dir, self._driver)
         self._registry.our_files(self._driver).remove()
+        Notes(self._kubelet_dir).path.unlink(missing_ok=True)
         gate.clear_node(self._cluster, self._settings.gate.taint_key)
         if linked and not taken and not gate.wait_until_deregistered(self._cluster, self._driver):
             log.warning(

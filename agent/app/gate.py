@@ -1,19 +1,18 @@
 """Wires the gate."""
 
 from agent.app.context import Context, OwnDriver
-from agent.base.logs import Log
 from agent.gate import summary
 from agent.gate.driver import Driver
 from agent.gate.gate import Gate
+from agent.gate.handover import Handover
 from agent.gate.model import Required
 from agent.gate.outlets import Outlets
 from agent.gate.prober import Prober
 from agent.gate.registry import Registry
 from agent.gate.upkeep import Upkeep
 from agent.report import metrics
-from agent.report.findings import Finding
 
-log = Log(__name__)
+_LONGEST_PLUGIN_RESTART = 300.0
 
 
 def start(context: Context, own: OwnDriver | None) -> None:
@@ -26,7 +25,7 @@ def start(context: Context, own: OwnDriver | None) -> None:
     for each in required.values():
         built_in = own if own and own.name == each.name else None
         gate.drivers.append(_driver(context, gate, registry, each, built_in))
-    _withdraw(context, registry, keep={each.name for each in required.values() if each.register})
+    _hand_back(context, registry, keep={each.name for each in required.values() if each.register})
 
     outlets = Outlets(gate, context.events, context.findings, settings.debounce)
     upkeep = Upkeep(gate, context.cluster, context.events, settings.resync)
@@ -55,18 +54,8 @@ def _driver(
     return driver
 
 
-def _withdraw(context: Context, registry: Registry, keep: set[str]) -> None:
-    """While a link of ours stays, kubelet refuses the driver's own registrar."""
-    stuck = []
+def _hand_back(context: Context, registry: Registry, keep: set[str]) -> None:
     for name in set(registry.linked_drivers()) - keep:
-        files = registry.our_files(name)
-        try:
-            files.remove()
-            log.info("no longer registering the driver", driver=name)
-        except OSError as error:
-            evidence = (
-                f"The agent no longer registers CSI driver {name}, but cannot remove "
-                f"{error.filename}: {error.strerror}."
-            )
-            stuck.append(Finding("RegistrationLeftBehind", name, evidence, "Remove it by hand."))
-    context.findings.set("gate-registry", stuck)
+        turned_off = name == context.settings.volumes.driver_name
+        patience = 0 if turned_off else _LONGEST_PLUGIN_RESTART
+        context.run_loop(Handover(name, registry, context.findings, gone_after=patience).loop)

@@ -62,6 +62,8 @@ def follow(trend: Trend, verdict: Verdict, now: float, debounce: float) -> Trend
 
     So does the first success: a new node should not wait.
     """
+    if verdict.fault is Fault.UNCHECKED:
+        return replace(trend, since=now, down=trend.down or verdict.entry is None)
     if verdict.ready != trend.ready:
         trend = replace(trend, ready=verdict.ready, since=now)
     lasting = now >= trend.since + debounce

@@ -51,11 +51,10 @@ class Driver:
         if in_doubt:
             move = Move.NONE if state.move is Move.NONE else Move.WAIT
             state = replace(state, verdict=replace(state.verdict, drift=False), move=move)
-        if state.verdict.fault is not Fault.UNCHECKED:
-            trend = follow(state.trend, state.verdict, time.monotonic(), debounce)
-            state = replace(state, trend=trend)
-        self.state = state
-        return state
+        self.state = replace(
+            state, trend=follow(state.trend, state.verdict, time.monotonic(), debounce)
+        )
+        return self.state
 
     def link(self) -> None:
         assert self.registrar

@@ -16,6 +16,9 @@ _FASTEST = 0.1
 _INFO_RETRY = (1.0, 60.0)
 _LARGEST_COUNT = 2**31 - 1  # kubelet clamps to this.
 _NODE_ID_BYTES = 256
+# What the built-in driver says while it adopts daemons. That is our own restart, not an outage.
+_STARTING = "starting"
+_LONGEST_START = 300.0
 
 
 class _Failed(Exception):
@@ -57,6 +60,7 @@ class Prober:
         self._connection: _Connection | None = None
         self._socket = required.socket or registry.default_socket(required.name)
         self._failing_since = time.monotonic()
+        self._started_by = time.monotonic() + _LONGEST_START
         self._doubts = self._doubts_settled = 0
         self.plugin = Plugin()
         self.rival: Path | None = None
@@ -91,7 +95,8 @@ class Prober:
     def _probe(self, *, ask_again: bool) -> Plugin:
         if problem := self._problem():
             self._disconnect()
-            raise _Failed(Fault.BUILT_IN, problem)
+            starting = problem == _STARTING and time.monotonic() < self._started_by
+            raise _Failed(Fault.UNCHECKED if starting else Fault.BUILT_IN, problem)
         if self._connection and socket_id(self._socket) != self._connection.identity:
             self._disconnect()
         if self._required.register or not (self._connection or self._required.socket):

@@ -31,9 +31,7 @@ class Registrar:
         self._attempted_at = float("-inf")
         self._asked_at: float | None = None
         self._unconfirmed_since: float | None = None
-        self._receipt = ""
-        with contextlib.suppress(OSError, ValueError):
-            self._receipt = self._files.receipt.read_text()
+        self._receipt = self._files.read_receipt()
         self._attempts = 0
         self.error: str | None = None
         """Why the last attempt failed, in kubelet's words or the file system's."""
@@ -124,7 +122,7 @@ class Registrar:
             self._keep_receipt(self._receipt)
 
     def _expected_receipt(self) -> str:
-        return f"{self._registry.kubelet_run()} {self._prober.plugin.socket}\n"
+        return f"{self._registry.kubelet_run()}\n{self._prober.plugin.socket}\n"
 
     def _keep_receipt(self, text: str) -> None:
         """A receipt that is lost or torn only costs the next agent one registration."""

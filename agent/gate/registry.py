@@ -34,7 +34,17 @@ class OurFiles:
     """kubelet drops the driver's CSINode entry when this goes, so it outlives the agent."""
     socket: Path
     receipt: Path
-    """Names the run of kubelet that knows the driver."""
+    """Two lines: the run of kubelet that knows the driver, and the socket that it was given."""
+
+    def read_receipt(self) -> str:
+        try:
+            return self.receipt.read_text()
+        except (OSError, ValueError):
+            return ""
+
+    def endpoint(self) -> Path | None:
+        socket = self.read_receipt().partition("\n")[2].strip()
+        return Path(socket) if socket else None
 
     def remove(self) -> None:
         for path in (self.link, self.socket, self.receipt):

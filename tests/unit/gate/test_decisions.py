@@ -52,12 +52,13 @@ def test_an_empty_csinode_has_no_entries(csinode):
 VERDICTS = {
     "+": judge("d", plugin(), Entry("id", None)),
     "-": judge("d", DEAD, Entry("id", None)),
+    "?": judge("d", Plugin(), Entry("id", None)),
     "0": judge("d", plugin(), None),
 }
 
 
 def downs(seconds, debounce=3):
-    """One character a second: + works, - fails, 0 has no entry. D marks each second down."""
+    """One character a second: + works, - fails, 0 has no entry, ? is unchecked. D is down."""
     trend, marks = Trend(False, 0), ""
     for now, each in enumerate(seconds):
         trend = follow(trend, VERDICTS[each], now, debounce)
@@ -73,7 +74,7 @@ def downs(seconds, debounce=3):
         pytest.param("+0++++", ".DDDD.", id="a-missing-entry-counts-at-once"),
         pytest.param("+0++0++0++", ".DDDDDDDDD", id="a-crash-loop-is-one-outage"),
         pytest.param("00000+", "DDDDD.", id="a-new-node-opens-at-once"),
-        pytest.param("--+", "...", id="the-agents-own-start-does-not-count"),
+        pytest.param("?????-+", ".......", id="the-agents-own-start-does-not-count"),
     ],
 )
 def test_trend(seconds, marks):

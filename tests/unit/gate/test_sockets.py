@@ -1,11 +1,13 @@
 """The prober and the registrar, against a plugin on a real socket."""
 
 import shutil
+from unittest.mock import Mock
 
 import pytest
 
 from agent.csi.client import CallError, PluginClient
 from agent.gate.driver import Driver
+from agent.gate.handover import Handover
 from agent.gate.linking import Move
 from agent.gate.model import Entry, Fault, Required
 from agent.gate.prober import Prober
@@ -169,6 +171,24 @@ def test_the_registration_socket_comes_back_when_the_plugin_wipes_its_folder(reg
     assert registered.assess(ENTRY).verdict.ready
     with PluginClient(registered.link) as kubelet:
         assert kubelet.registration(30).name == NAME
+
+
+def test_a_built_in_driver_that_is_starting_is_not_down(kubelet_dir):
+    state = Registered(kubelet_dir, problem=lambda: "starting").assess(ENTRY)
+    assert (state.verdict.ready, state.trend.down) == (False, False)
+
+
+@pytest.mark.parametrize("ending", ["start_registrar", "stop"])
+def test_a_dropped_driver_stays_registered_until_its_registrar_comes_or_it_goes(
+    registered, plugin, ending
+):
+    handover = Handover(NAME, registered.registry, Mock(), gone_after=0)
+    handover.step()
+    with PluginClient(registered.link) as kubelet:
+        assert kubelet.registration(30).endpoint == str(plugin.socket)
+    getattr(plugin, ending)()
+    handover.step()
+    assert registered.registry.linked_drivers() == []
 
 
 def test_only_our_own_links_count_as_ours(registered, kubelet_dir):
