@@ -17,5 +17,5 @@ def lasting():
 def store(lasting):
     if (certificates := lasting / "minio/certs").exists():
         certificates.rename(lasting / "old-certs")
-    with Minio(lasting / "minio") as server:
+    with Minio(lasting / "minio", port=9200) as server:
         yield server
