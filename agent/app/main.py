@@ -5,6 +5,7 @@ import select
 import signal
 import sys
 import time
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any, NoReturn
 
@@ -54,20 +55,26 @@ def run(settings: Settings) -> NoReturn:
     stop = _StopSignal()
     cluster = connect(settings.node)
     events = Events(cluster.api, cluster.node_name)
-    context = Context(settings, cluster, events, Findings(events))
+    findings = Findings(events)
+    context = Context(settings, cluster, events, findings)
     starting: str | None = "starting"
     context.ready.add("started", lambda: starting)
     context.ready.add("api", cluster.problem)
-    _serve_web(context)
+    metrics.register_agent_metrics(context.registry, cluster.api, context.ready)
+    metrics.register(context.registry, findings.collect)
 
-    lock = NodeLock(settings.node.kubelet_dir)
+    lock, serving = NodeLock(settings.node.kubelet_dir), False
     if not lock.acquire():
         starting = "another agent holds this node; waiting for it to exit"
         log.warning(starting)
+        with suppress(SettingError):  # On the host's network, the other agent has our port too.
+            serving = _serve_web(context)
         while not lock.acquire():
             if stop.wait(0.5):
                 _exit(context)
-
+        time.sleep(0.5)  # Its lock may go a moment before its sockets.
+    if not serving:
+        _serve_web(context)
     _serve_control(context)
     log.info("starting", version=__version__, node=cluster.node_name)
     for loop in (events.loop, *(watch.loop for watch in cluster.watches)):
@@ -82,14 +89,13 @@ def run(settings: Settings) -> NoReturn:
     _exit(context)
 
 
-def _serve_web(context: Context) -> None:
-    metrics.register_agent_metrics(context.registry, context.cluster.api, context.ready)
-    metrics.register(context.registry, context.findings.collect)
+def _serve_web(context: Context) -> bool:
     host, port = context.settings.process.listen
     try:
         WebServer(host, port, context.live, context.ready, context.registry).start()
     except OSError as error:
         raise SettingError(f"--listen: cannot listen on {host}:{port}: {error.strerror}") from error
+    return True
 
 
 def _serve_control(context: Context) -> None:

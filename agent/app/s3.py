@@ -76,11 +76,12 @@ def start(context: Context) -> OwnDriver | None:
     def recover() -> None:
         pool.end_helpers()  # The last agent's healer must not act beside ours.
         cgroups.apply_budget()
-        collector.collect()
+        collector.collect(remove=False)
         refresh_driver_credentials(pool, identities)
 
     def tidy() -> None:
         refresh_driver_credentials(pool, identities)
+        cgroups.apply_budget()
         publisher.forget_vanished()
         collector.collect()
         if readiness.copy:

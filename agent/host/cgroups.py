@@ -20,6 +20,8 @@ TOP = "csi-node-agent"
 _HOST_ROOT = "/proc/1/root"
 _CPU_PERIOD = 100_000
 _MAX_TASKS = 4096
+_PAGE = os.sysconf("SC_PAGE_SIZE")
+_HEADROOM = 0.9
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,7 @@ class Cgroups:
 
     def __init__(self, budget: int | None) -> None:
         self._budget = budget
+        self._budget_waits = False
         self._lock = threading.Lock()
         self._hierarchies = find_hierarchies(read_mountinfo(1))
         self._memory = next((h for h in self._hierarchies if "memory" in h.controllers), None)
@@ -112,17 +115,25 @@ class Cgroups:
         return [str(hierarchy.path / TOP / name) for hierarchy in self._hierarchies]
 
     def apply_budget(self) -> None:
+        """A budget below what is in use has to wait. v1 refuses it, but v2 would kill for it."""
         if not self._memory or not self._budget:
             return
-        file = "memory.max" if self.v2 else "memory.limit_in_bytes"
-        try:
-            _write(self._memory.path / TOP / file, str(self._budget))
-        except FileNotFoundError:
+        top = self._memory.path / TOP
+        file = top / ("memory.max" if self.v2 else "memory.limit_in_bytes")
+        present = _read(file).strip()
+        if not present or (present.isdecimal() and 0 <= self._budget - int(present) < _PAGE):
             return
+        waits = self.v2 and _unreclaimable(top) > self._budget * _HEADROOM
+        try:
+            if not waits:
+                _write(file, str(self._budget))
         except OSError as error:
-            if error.errno != errno.EBUSY:
+            if error.errno not in (errno.EBUSY, errno.ENOENT):
                 raise
-            log.warning("daemons use more than --mount-budget; the old budget stays for now")
+            waits = error.errno == errno.EBUSY
+        if waits and not self._budget_waits:
+            log.warning("daemons use more than --mount-budget; the old budget stays until they fit")
+        self._budget_waits = waits
 
     def names(self) -> set[str]:
         tops = (hierarchy.path / TOP for hierarchy in self._hierarchies)
@@ -132,8 +143,7 @@ class Cgroups:
         if not self._memory:
             return 0
         file = "memory.events" if self.v2 else "memory.oom_control"
-        lines = _read(self._memory.path / TOP / name / file).splitlines()
-        return int(dict(line.split() for line in lines).get("oom_kill", 0))
+        return _counters(self._memory.path / TOP / name / file).get("oom_kill", 0)
 
     def pids(self, name: str) -> set[int]:
         files = (hierarchy.path / TOP / name / "cgroup.procs" for hierarchy in self._hierarchies)
@@ -178,6 +188,15 @@ def _make_child(hierarchy: Hierarchy, folder: Path) -> None:
         for file in ("cpuset.cpus", "cpuset.mems"):
             if not _read(folder / file).strip():
                 _write(folder / file, _read(folder.parent / file))
+
+
+def _counters(file: Path) -> dict[str, int]:
+    return {name: int(value) for name, value in map(str.split, _read(file).splitlines())}
+
+
+def _unreclaimable(folder: Path) -> int:
+    usage = _counters(folder / "memory.stat")
+    return usage.get("anon", 0) + usage.get("shmem", 0)
 
 
 def _remove_if_empty(folder: Path) -> bool:

@@ -42,7 +42,9 @@ class Namespace:
     def __init__(self, pid: int | str, home: "Namespace | None" = None) -> None:
         """The first one must be our own. It is the `home` of the others."""
         self._home = home or self
+        self.is_home = home is None
         self._fd = os.open(f"/proc/{pid}/ns/mnt", os.O_RDONLY)
+        self.name = os.readlink(fd_path(self._fd))
         with closing(os.open("/proc/self", os.O_PATH)) as myself:
             linux.setns(self._fd)
             try:  # Both are relative to the root that setns has just given us.
@@ -50,6 +52,13 @@ class Namespace:
                 self._table = os.open("mountinfo", os.O_RDONLY, dir_fd=myself)
             finally:
                 linux.setns(self._home._fd)
+
+    def __enter__(self) -> "Namespace":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for fd in (self._table, self.root, self._fd):
+            os.close(fd)
 
     def mounts(self) -> list[Mount]:
         with open(self._table, "rb", buffering=0, closefd=False) as file:

@@ -16,6 +16,7 @@ log = Log(__name__)
 
 _TIDY_EVERY = 60.0
 _RETRY_EVERY = 3.0
+_LONGEST_TIDY = 1800.0
 
 
 class Readiness:
@@ -78,7 +79,7 @@ class Driver:
         self._server: SocketServer | None = None
         self._inode: int | None = None
         self._recovered = False
-        self.loop = Loop("s3-driver", self._step)
+        self.loop = Loop("s3-driver", self._step, stuck_after=_LONGEST_TIDY)
 
     def stop(self) -> None:
         """Calls under way get a moment. The next agent finishes or undoes the rest."""

@@ -41,7 +41,7 @@ class Planner:
         return BACKENDS[copy.backend].command(
             plan.volume,
             identity_environment=plan.identity.environment,
-            memory_limit=min(self._memory(plan), self.budget),
+            memory_limit=self._memory(plan),
             help_text=copy.help_text,
         )
 
@@ -68,4 +68,5 @@ class Planner:
         return Record(plan.key, request.name, request.volume_id, plan.volume.bucket, recipe, {})
 
     def _memory(self, plan: Plan) -> int:
-        return plan.volume.resources.memory_limit or self.default_memory
+        """mount-s3 sizes its buffers by the limit that it sees, and it cannot see the budget."""
+        return min(plan.volume.memory_limit(self.default_memory), self.budget)

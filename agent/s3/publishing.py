@@ -62,7 +62,7 @@ class Publisher:
         with self._claim(path, request.volume_id):
             owner = self._pool.owner_of(path)
             device = mounts.mounted_device(path)
-            if owner and device is not None:
+            if owner and device is not None and owner.has_device(device):
                 self._republish(owner, request, path, target, device)
                 return
             is_new = not owner and not mounts.exists(path)
@@ -70,7 +70,7 @@ class Publisher:
                 if device is None:
                     self._mount(self._planner.plan(request), path, target, owner)
                 else:
-                    self._inherit(request, path, target)
+                    self._inherit(request, path, target, owner)
             except (CsiError, VolumeError, IdentityUnavailable, OSError) as error:
                 if is_new:
                     with suppress(OSError):
@@ -125,11 +125,9 @@ class Publisher:
             raise CsiError(
                 Code.FAILED_PRECONDITION, f"the volume is {mode}, and another pod has it"
             )
-        if owner and owner.record.key != plan.key:  # Somebody unmounted it, and it has changed.
-            self._sharing.leave(owner, path)
         with suppress(FileExistsError):
             os.mkdir(path, 0o750)
-        with self._sharing.join(plan, path, target) as (daemon, run):
+        with self._sharing.join(plan, path, target, owner) as (daemon, run):
             mounts.bind(run.source, path, read_only=plan.volume.read_only)
         log.info("published", volume=request.name, pod=target.pod, daemon=daemon.id)
         for warning in plan.volume.warnings:
@@ -158,7 +156,9 @@ class Publisher:
             why = daemon.detail or "its daemon has just died"
             raise CsiError(Code.UNAVAILABLE, f"the volume is being healed: {why}")
 
-    def _inherit(self, request: VolumeRequest, path: str, target: Target) -> None:
+    def _inherit(
+        self, request: VolumeRequest, path: str, target: Target, owner: Daemon | None
+    ) -> None:
         """A mount of the previous driver, or of a stray. Leave it while it lives; then heal it."""
         _require_fuse(path)
         probe = self._prober.probe([path])[path]
@@ -166,7 +166,8 @@ class Publisher:
             raise CsiError(Code.UNAVAILABLE, "the mount that is already there does not answer")
         if probe.errno not in mounts.DISCONNECTED:
             return
-        with self._sharing.join(self._planner.plan(request), path, target) as (daemon, run):
+        plan = self._planner.plan(request)
+        with self._sharing.join(plan, path, target, owner) as (daemon, run):
             # As one of the daemon's dead sources, it is healed like any other.
             pinned = daemon.folder.source(daemon.next_generation())
             os.mkdir(pinned, 0o700)

@@ -129,6 +129,8 @@ class Service:
         if not run or run.device != device:
             message = daemon.detail or "the mount is dead or gone"
             return entry(status=pb.INACCESSIBLE, reason="MountDown", message=message)
+        if why := daemon.unhealed.get(path):
+            return entry(status=pb.INACCESSIBLE, reason="PodNeedsRestart", message=why)
         if daemon.state is State.UNRESPONSIVE:
             return entry(status=pb.DEGRADED, reason="MountUnresponsive", message=daemon.detail)
         return None

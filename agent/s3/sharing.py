@@ -58,8 +58,12 @@ class Sharing:
         self._backend = backend
 
     @contextmanager
-    def join(self, plan: Plan, path: str, target: Target) -> Iterator[tuple[Daemon, Run]]:
+    def join(
+        self, plan: Plan, path: str, target: Target, owner: Daemon | None
+    ) -> Iterator[tuple[Daemon, Run]]:
         """The caller mounts inside the block, under the daemon's lock. An error undoes it all."""
+        if owner and owner.record.key != plan.key:  # It has lost its mount, and changed since.
+            self.leave(owner, path)
         daemon = self._locked_daemon(plan, path)
         try:
             run = daemon.live_run()

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from agent.host import mounts
+from agent.host.cgroups import Cgroups
 from agent.host.mountinfo import read_mountinfo
 from hack.paths import REPO
 from tests.support.bare_node import is_running, refusal, until
@@ -139,8 +140,34 @@ def test_a_mount_that_cannot_be_healed_names_its_pod_and_spoils_no_other(node):
     assert finding["pod"]["name"] == nested.name
     assert "another mount is inside it" in finding["evidence"]
     assert len(stuck.mounts()) == 2
+    assert nested.condition().abnormal
     nested.stop_containers()
     until(lambda: not node.findings("PodNeedsRestart") and len(sources(node)) == 1)
+
+
+def test_a_subpath_that_waits_for_the_store_holds_up_no_other_mount(node, minio):
+    node.start()
+    slow = node.pod().publish()
+    (slow.target / "sub").mkdir()
+    waiting = slow.container({"source": slow.subpath("sub")})
+    plain = node.pod(slow.bucket).publish().container()
+    dead = plain.mounts()[0].device
+    minio.process.signal(signal.SIGSTOP)
+    try:
+        os.kill(slow.daemon["pid"], signal.SIGKILL)
+        until(lambda: [m.device != dead for m in plain.mounts()] == [True], "the plain mount")
+        # Holding a container's namespace would keep its disks mounted after it has gone.
+        [healer] = Cgroups(None).pids(node.layout.helper_cgroup)
+        own = os.readlink("/proc/self/ns/mnt")
+        until(lambda: {name for name in descriptors(healer) if name.startswith("mnt:")} == {own})
+        assert waiting.mounts()[0].device == dead
+    finally:
+        minio.process.signal(signal.SIGCONT)
+    until(lambda: os.listdir(waiting.root / "data") == [], "the subPath")
+
+
+def descriptors(pid):
+    return [os.readlink(link) for link in Path(f"/proc/{pid}/fd").iterdir()]
 
 
 def test_the_heal_follows_no_symlink_of_the_container(node):

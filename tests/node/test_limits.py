@@ -25,10 +25,27 @@ def test_the_volume_limit_and_the_daemon_cap_follow_the_budget(node):
     assert len(node.daemons()) == 2
 
     assert int((TOP / LIMIT_FILE).read_text()) == 300 << 20
-    assert int((TOP / first.daemon["id"] / LIMIT_FILE).read_text()) == 2 << 30
+    assert int((TOP / first.daemon["id"] / LIMIT_FILE).read_text()) == 300 << 20
     node.restart("--mount-budget=1Gi")
     assert int((TOP / LIMIT_FILE).read_text()) == 1 << 30
-    third.publish()
+    assert int((TOP / third.publish().daemon["id"] / LIMIT_FILE).read_text()) == 1 << 30
+
+
+def test_a_budget_below_what_is_in_use_waits_and_kills_nothing(node):
+    node.start("--mount-budget=1Gi")
+    pod = node.pod().publish()
+    daemon = pod.daemon
+    joins = f"open('{TOP / daemon['id']}/cgroup.procs', 'w').write('0')"
+    hog = f"{joins}; held = b'x' * (200 << 20); print(flush=True); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", hog], **pipes) as process:
+        process.stdout.readline()
+        node.restart("--mount-budget=150Mi")
+        assert "the old budget stays" in node.logs()
+        assert (process.poll(), pod.daemon["pid"]) == (None, daemon["pid"])
+        process.communicate(b"\n")
+    node.restart()
+    assert int((TOP / LIMIT_FILE).read_text()) == 150 << 20
 
 
 def test_a_daemon_that_runs_out_of_memory_dies_alone_and_is_healed(node):

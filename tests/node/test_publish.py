@@ -186,5 +186,5 @@ def test_a_subpath_bind_keeps_the_daemon_even_when_its_folder_is_deleted(node):
     assert is_running(pid)
     pod.remove_subpaths()
     node.restart()
-    assert node.leftovers() == []
+    node.wait_for_leftovers()
     assert not is_running(pid)

@@ -49,7 +49,7 @@ def test_a_publish_killed_at_any_step_is_finished_or_undone(node):
             (pod.target / "file").write_text(str(step))
             assert len(node.daemons()) == 1
         pod.unpublish()
-        assert node.leftovers() == [], step
+        node.wait_for_leftovers()
         if not killed:
             break
     assert step > 15
@@ -62,7 +62,7 @@ def test_an_unpublish_killed_at_any_step_is_finished(node):
         pid = pod.daemon["pid"]
         killed = countdown.killed_during(step, pod.unpublish)
         pod.unpublish()
-        assert node.leftovers() == [], step
+        node.wait_for_leftovers()
         assert not is_running(pid)
         if not killed:
             break
@@ -136,6 +136,23 @@ def test_an_unreadable_record_takes_no_live_mount_down(node, damage):
     assert not is_running(daemon["pid"])
 
 
+def test_a_daemon_whose_source_was_unmounted_is_left_serving_and_healed_when_it_dies(node):
+    node.start()
+    pod = node.pod().publish()
+    data, daemon = pod.container().root / "data", pod.daemon
+    node.stop()
+    mounts.detach(node.layout.daemon(daemon["id"]).source(1))
+    node.start()
+    assert node.findings("MountUnmanaged")
+    (data / "file").write_text("still here")
+    os.kill(daemon["pid"], signal.SIGKILL)
+    until(lambda: not is_running(daemon["pid"]))
+    node.restart()  # This one adopts the record, but has no source with the target's device.
+    until(lambda: pod.daemon["restarts"])
+    pod.publish()
+    assert (data / "file").read_text() == "still here"
+
+
 def test_a_full_disk_stops_neither_adoption_nor_a_heal_nor_unpublish(node):
     node.kubelet.mkdir()
     mounts.linux.mount("tmpfs", str(node.kubelet), "tmpfs", 0, "size=400m")
@@ -194,10 +211,10 @@ def test_orphans_are_collected_but_never_through_a_mount(node):
             Path(folder, "cgroup.procs").write_text(str(process.pid))
         node.start()
         assert process.wait(60) == -signal.SIGKILL
-    assert node.leftovers() == [str(guarded.cache / "mnt"), guarded.id]
+    node.wait_for_leftovers(str(guarded.cache / "mnt"), guarded.id)
     mounts.detach(str(guarded.cache / "mnt"))
     node.restart()
-    assert node.leftovers() == []
+    node.wait_for_leftovers()
     until(lambda: len(os.listdir(layout.backends)) == 1, "the old backend copy to go")
     assert (precious / "file").read_text() == "keep"
 
@@ -230,7 +247,7 @@ def test_old_daemons_keep_their_backend_after_an_upgrade_removes_it(node):
 def test_a_second_agent_waits_until_the_first_has_gone(node):
     node.start()
     pod = node.pod().publish()
-    command = node.command("--listen=127.0.0.1:9808")
+    command = node.command()
     log = node.folder / "second.log"
     with log.open("w") as file:
         second = subprocess.Popen(command, env=node.environment(), stderr=file)
@@ -240,6 +257,7 @@ def test_a_second_agent_waits_until_the_first_has_gone(node):
         assert "daemon" not in log.read_text()
         node.stop()
         until(lambda: "daemon adopted" in log.read_text())
+        assert node.http("/healthz")[0] == 200
     finally:
         second.kill()
         second.wait()

@@ -297,6 +297,12 @@ class BareNode:
             *(f"{TOP}/{name}" for name in Cgroups(None).names()),
         ]
 
+    def wait_for_leftovers(self, *expected):
+        """What a killed agent left is removed just after the next one is ready."""
+        with suppress(TimeoutError):
+            until(lambda: self.leftovers() == list(expected))
+        assert self.leftovers() == list(expected)
+
     def close(self):
         if self.process:
             self.stop()

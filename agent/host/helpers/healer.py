@@ -1,99 +1,139 @@
-"""Swaps pods' dead mounts for live ones: targets first, then subPath binds, then containers.
+"""Swaps pods' dead mounts for live ones, on the node and in their containers.
 
-It surveys while the new daemon starts, acts when a second message arrives, and answers with what
-is still dead. Running it again finishes whatever an interrupted run left.
+It surveys while the new daemon starts, and acts when a second message arrives. Whole volumes come
+first, because finding a subPath asks the store, which may be slow. After each of those two rounds
+it reports what is still dead. Running it again finishes whatever an interrupted run left.
+
+An open namespace keeps all of that container's volumes mounted, disks included. So none is held
+while waiting for the daemon or the store.
 """
 
-import errno
 import marshal
 import os
 import re
-import resource
 import sys
 from contextlib import suppress
 from typing import NamedTuple
 
 from agent.host import mounts
 from agent.host.helpers import join_cgroups, read_job
-from agent.host.mountinfo import Mount, is_within
-from agent.host.mounts import closing
-from agent.host.namespace import Namespace, open_beneath
+from agent.host.mountinfo import Mount
+from agent.host.namespace import Namespace
+from agent.host.swap import Swapper
 
 _POD_CGROUP = re.compile(r"pod([0-9a-f][0-9a-f_-]{30,34}[0-9a-f])")
+_GONE = (FileNotFoundError, ProcessLookupError, PermissionError)
 
 
-class _Place(NamedTuple):
-    """A namespace, and the dead mounts of one pod in it."""
-
-    namespace: Namespace
+class _Container(NamedTuple):
+    pid: str
+    namespace: str
     target: str
     dead: list[Mount]
-    in_container: bool
 
 
 def main() -> None:
     job = read_job()
     with suppress(OSError):  # Stuck in the pod's cgroup, this would hold up the pod's deletion.
         join_cgroups(job["cgroups"])
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    dead = set(job["dead"])
-    home = Namespace("self")
-    # Containers are read now: once the host's dead mount goes, its slaves forget their master.
-    containers, still_dead = _survey_containers(home, job["targets"], dead)
-    places = [*_survey_host(home, job["targets"], dead), *containers]
-    source = read_job()["source"]
-
-    ours = dead | {mounts.mounted_device(source)}
-    tables: dict[Namespace, dict[int, Mount]] = {}
-    failures, replaced = {}, 0
-    for place in places:
-        for mount in place.dead:
-            try:
-                replaced += _replace(place, mount, source, dead, ours, tables)
-            except OSError as error:
-                failures[place.target] = f"{mount.path}: {error.strerror}"
-                still_dead.add(mount.device)
-    answer = {"replaced": replaced, "failures": failures, "still_dead": still_dead}
-    sys.stdout.buffer.write(marshal.dumps(answer))
+    heal = _Heal(job["targets"], set(job["dead"]))
+    heal.run(read_job()["source"])
 
 
-def _survey_host(home: Namespace, targets: dict[str, str], dead: set[int]) -> list[_Place]:
-    found = [mount for mount in home.mounts() if mount.device in dead]
-    places = []
-    for target, pod_uid in targets.items():
-        subpaths = f"{target.rpartition('/volumes/')[0]}/volume-subpaths"
-        own = [m for m in found if m.path == target]
-        own += [m for m in found if pod_uid and is_within(m.path, subpaths)]
-        places.append(_Place(home, target, own, in_container=False))
-    return places
+class _Heal:
+    def __init__(self, targets: dict[str, str], dead: set[int]) -> None:
+        self._dead = dead
+        self._home = Namespace("self")
+        self._failures: dict[str, str] = {}
+        self._still_dead: set[int] = set()
+        self._replaced = 0
+        self._on_node = _survey_node(self._home, targets, dead)
+        # Read now: once the node's dead mount goes, its slaves forget that they had a master.
+        self._containers = self._survey_containers({uid: path for path, uid in targets.items()})
 
+    def run(self, source: str) -> None:
+        ours = self._dead | {mounts.mounted_device(source)}
+        node = Swapper(self._home, self._dead, ours)
+        for whole in (True, False):
+            for target, dead in self._on_node.items():
+                for mount in dead:
+                    if (mount.root == "/") == whole:
+                        self._swap(node, target, mount, source, mount.root, mounts.PRIVATE)
+            for container in self._containers:
+                if dead := [mount for mount in container.dead if (mount.root == "/") == whole]:
+                    self._heal_container(container, dead, ours)
+            self._report(subpaths_done=not whole)
 
-def _survey_containers(
-    home: Namespace, targets: dict[str, str], dead: set[int]
-) -> tuple[list[_Place], set[int]]:
-    """The pods' namespaces, and the dead devices in those that a runtime is still setting up."""
-    target_of = {uid: target for target, uid in targets.items()}
-    seen = {os.readlink(f"/proc/{pid}/ns/mnt") for pid in ("self", 1)}
-    host_root = os.stat("/proc/1/root")
-    places: list[_Place] = []
-    later: set[int] = set()
-    for pid in filter(str.isdigit, os.listdir("/proc")):
+    def _survey_containers(self, target_of: dict[str, str]) -> list[_Container]:
+        seen = {os.readlink(f"/proc/{pid}/ns/mnt") for pid in ("self", 1)}
+        host_root, containers = os.stat("/proc/1/root"), []
+        for pid in filter(str.isdigit, os.listdir("/proc")):
+            with suppress(*_GONE):
+                name = os.readlink(f"/proc/{pid}/ns/mnt")
+                if name in seen or not (uids := _pods_of(pid) & target_of.keys()):
+                    continue
+                with Namespace(pid, self._home) as namespace:
+                    dead = [mount for mount in namespace.mounts() if mount.device in self._dead]
+                    starting = os.path.samestat(os.fstat(namespace.root), host_root)
+                seen.add(name)
+                if starting:  # Before pivot_root its flags are not final; a `ro` could be lost.
+                    self._still_dead.update(mount.device for mount in dead)
+                else:
+                    containers.append(_Container(pid, name, target_of[uids.pop()], dead))
+        return containers
+
+    def _heal_container(
+        self, container: _Container, dead: list[Mount], ours: set[int | None]
+    ) -> None:
+        """From the pod's own healed mounts on the node, as its runtime did."""
+        binds = {mount.root: mount.path for mount in self._on_node[container.target]}
         try:
-            name = os.readlink(f"/proc/{pid}/ns/mnt")
-            if name in seen or not (uids := _pods_of(pid) & target_of.keys()):
-                continue
-            namespace = Namespace(pid, home)
-        except (FileNotFoundError, ProcessLookupError, PermissionError):
-            continue
-        seen.add(name)
-        found = [mount for mount in namespace.mounts() if mount.device in dead]
-        if os.path.samestat(os.fstat(namespace.root), host_root):
-            # Before pivot_root its flags are not final, and copying them could lose a `ro`.
-            later.update(mount.device for mount in found)
-        else:
-            places.append(_Place(namespace, target_of[uids.pop()], found, in_container=True))
-    return places, later
+            with Namespace(container.pid, self._home) as namespace:
+                if namespace.name != container.namespace:
+                    raise ProcessLookupError
+                swapper = Swapper(namespace, self._dead, ours)
+                for mount in dead:
+                    bind = binds.get(mount.root)
+                    origin, subtree = (bind, "/") if bind else (container.target, mount.root)
+                    self._swap(swapper, container.target, mount, origin, subtree, _kind(mount))
+        except _GONE:  # Others may live on in that namespace. The next run will see.
+            self._still_dead.update(mount.device for mount in dead)
+
+    def _swap(
+        self, swapper: Swapper, target: str, old: Mount, origin: str, subtree: str, propagation: int
+    ) -> None:
+        try:
+            self._replaced += swapper.replace(old, origin, subtree, propagation)
+        except OSError as error:
+            self._failures.setdefault(target, f"{old.path}: {error.strerror}")
+            self._still_dead.add(old.device)
+
+    def _report(self, *, subpaths_done: bool) -> None:
+        failures, still_dead = dict(self._failures), set(self._still_dead)
+        places = [*self._on_node.items(), *((c.target, c.dead) for c in self._containers)]
+        for target, dead in () if subpaths_done else places:
+            for mount in dead:
+                if mount.root != "/":
+                    failures.setdefault(target, "the store has not answered for its subPath")
+                    still_dead.add(mount.device)
+        report = {"replaced": self._replaced, "failures": failures, "still_dead": still_dead}
+        sys.stdout.buffer.write(marshal.dumps(report))
+        sys.stdout.flush()
+
+
+def _survey_node(
+    home: Namespace, targets: dict[str, str], dead: set[int]
+) -> dict[str, list[Mount]]:
+    """By target: the target itself and its pod's subPath binds, where they are dead."""
+    found: dict[str, list[Mount]] = {}
+    for mount in home.mounts():
+        if mount.device in dead:
+            pod_folder = mount.path.rpartition("/volume-subpaths/")[0]
+            found.setdefault(pod_folder or mount.path, []).append(mount)
+    return {
+        target: found.get(target, []) + found.get(target.rpartition("/volumes/")[0], [])
+        for target in targets
+    }
 
 
 def _pods_of(pid: str) -> set[str]:
@@ -102,67 +142,5 @@ def _pods_of(pid: str) -> set[str]:
         return {uid.replace("_", "-") for uid in _POD_CGROUP.findall(file.read())}
 
 
-def _replace(
-    place: _Place,
-    old: Mount,
-    source: str,
-    dead: set[int],
-    ours: set[int | None],
-    tables: dict[Namespace, dict[int, Mount]],
-) -> bool:
-    """Returns whether there was still a dead mount on top at `old.path`."""
-    namespace = place.namespace
-    table = tables.get(namespace) or {m.id: m for m in namespace.mounts()}
-    tables[namespace] = table
-    if any(m.parent == old.id and m.path != old.path for m in table.values()):
-        raise OSError(errno.EBUSY, "another mount is inside it, and would be lost")
-    parent = table.get(old.parent)
-    if parent and parent.device in dead and parent.path != old.path:
-        raise OSError(errno.EBUSY, "it is inside another mount of this volume")
-
-    replaced = False
-    while True:
-        with closing(open_beneath(namespace.root, old.path)) as top:
-            if mounts.device_of(top) not in dead:
-                return replaced
-            top_id = mounts.mount_id(top)
-            if replaced or top_id not in table:
-                table = tables[namespace] = {m.id: m for m in namespace.mounts()}
-            mount = table.get(top_id)
-            below = table.get(mount.parent) if mount else None
-            if mount is None or below is None or mount.path != old.path:
-                raise OSError(errno.EAGAIN, "it moved during the heal")
-            # After an interrupted swap its replacement is already beneath it.
-            if not (below.path == mount.path and below.device in ours):
-                propagation = _propagation(old) if place.in_container else mounts.PRIVATE
-                origin = source if propagation == mounts.PRIVATE else place.target
-                with closing(_clone(origin, mount, top, propagation, dead)) as tree:
-                    namespace.put_beneath(tree, top, mount, below)
-                namespace.detach(top)
-                if place.in_container:
-                    with closing(open_beneath(namespace.root, old.path)) as new:
-                        if mounts.device_of(new) in ours:
-                            namespace.set_propagation(new, propagation)
-            else:
-                namespace.detach(top)
-        replaced = True
-
-
-def _propagation(mount: Mount) -> int:
+def _kind(mount: Mount) -> int:
     return mounts.SHARED if mount.shared else mounts.SLAVE if mount.slave else mounts.PRIVATE
-
-
-def _clone(origin: str, old: Mount, top: int, propagation: int, dead: set[int]) -> int:
-    """The same subtree of the live mount. A folder with no objects left is made again."""
-    with closing(os.open(origin, os.O_PATH | os.O_NOFOLLOW)) as root:
-        if mounts.mounted_device(origin) in (None, *dead):
-            raise OSError(errno.ENOTCONN, "the pod's mount on the node is not healed")
-        was_folder = mounts.is_folder(top)
-        try:
-            subtree = open_beneath(root, old.root, create=was_folder)
-        except OSError as error:
-            raise OSError(error.errno, f"cannot open its subPath ({error.strerror})") from error
-    with closing(subtree):
-        if mounts.is_folder(subtree) != was_folder:
-            raise OSError(errno.ENOTDIR, "its subPath has changed between file and folder")
-        return mounts.clone(subtree, read_only=old.read_only, propagation=propagation)

@@ -41,7 +41,8 @@ class Collector:
         self._cgroups = cgroups
         self._findings = findings
 
-    def collect(self) -> None:
+    def collect(self, *, remove: bool = True) -> None:
+        """Removing can take long, as for a large cache, so start-up leaves that for later."""
         # In this order: a daemon is in the pool for as long as anything of it is being made.
         found = ids_on_node(self._layout, self._cgroups)
         unknown = found - {daemon.id for daemon in self._pool.all()}
@@ -49,13 +50,13 @@ class Collector:
         strays = {}
         for daemon_id in sorted(unknown):
             try:
-                if reason := self._settle(self._layout.daemon(daemon_id), table):
+                if reason := self._settle(self._layout.daemon(daemon_id), table, remove):
                     strays[daemon_id] = reason
             except OSError as error:
                 strays[daemon_id] = f"it could not be adopted or removed ({error})"
         self._pool.strays = strays
         self._findings.set("s3/strays", (_stray(*item) for item in strays.items()))
-        for daemon in self._pool.all():
+        for daemon in self._pool.all() if remove else ():
             self._retire_if_unused(daemon)
         if not self._pool.all():
             self._pool.end_helpers()
@@ -66,23 +67,25 @@ class Collector:
             in_use = {daemon.record.recipe.copy for daemon in self._pool.all()}
             copies.remove_unused(self._layout, in_use | {current})
 
-    def _settle(self, folder: DaemonFolder, table: list[Mount]) -> str | None:
+    def _settle(self, folder: DaemonFolder, table: list[Mount], remove: bool) -> str | None:
         """Adopt it or remove it, or say why it must be left as it is."""
+        runs_unseen = not has_sources(folder.id, table) and self._cgroups.pids(folder.id)
+        if runs_unseen and unexplained_targets(table):
+            return "it runs with no source mount that this agent can see, and may serve a pod"
         in_use = bool(users_of(folder.id, table))
         try:
             record = decode(folder.record.read_bytes())
         except (OSError, UnreadableRecord) as error:
-            reason = error.strerror if isinstance(error, OSError) else str(error)
-            if not has_sources(folder.id, table) and self._cgroups.pids(folder.id):
-                in_use = bool(unexplained_targets(table))
             if in_use:
+                reason = error.strerror if isinstance(error, OSError) else str(error)
                 return f"its record cannot be read ({reason})"
         else:
             if in_use or any(map(mounts.exists, record.targets)):
                 self._adopt(folder, record)
                 return None
-        destroy(folder, self._cgroups)
-        log.info("removed what was left of a daemon", daemon=folder.id)
+        if remove:
+            destroy(folder, self._cgroups)
+            log.info("removed what was left of a daemon", daemon=folder.id)
         return None
 
     def _adopt(self, folder: DaemonFolder, record: Record) -> None:

@@ -60,6 +60,8 @@ class Daemon:
         self.down_since: float | None = None
         self.dead_since: dict[int, float] = {}
         """For each dead source, by generation, when its replacement was first in place."""
+        self.unhealed: dict[str, str] = {}
+        """By target: why its pod still has a dead mount."""
         self.output = Output(folder.log, self.redact, volume=record.volume, daemon=self.id)
 
     @cached_property
@@ -89,6 +91,10 @@ class Daemon:
         sources = {n: self.folder.source(n) for n in self.folder.generations()}
         devices = {n: mounted_device(path) for n, path in sources.items() if path != live}
         return {n: device for n, device in devices.items() if device is not None}
+
+    def has_device(self, device: int) -> bool:
+        run = self.run
+        return bool(run and run.device == device) or device in self.dead_sources().values()
 
     def next_generation(self) -> int:
         return max([self.record.generation, *self.folder.generations()]) + 1

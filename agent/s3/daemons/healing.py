@@ -140,6 +140,7 @@ class Healer:
             daemon.due = now + min(age, _SLOW_RETRY)
         if young and outcome.failures:
             return
+        daemon.unhealed = outcome.failures
         volume, targets = daemon.record.volume, daemon.record.targets
         self._findings.set(
             f"s3/pods/{daemon.id}",

@@ -1,10 +1,12 @@
 """Runs the healer helper for one daemon, and lets go of dead sources that nothing shows."""
 
+import io
 import marshal
 import subprocess
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from agent.host.spawn import send, spawn
 from agent.s3.daemons.daemon import Daemon, Run
@@ -45,13 +47,15 @@ class Remount:
         send(self._helper, {"source": run.source})
         try:
             output, errors = self._helper.communicate(timeout=timeout)
-        except subprocess.TimeoutExpired:
-            self.cancel()
-            return self._failed(f"the heal did not finish in {timeout:g}s")
-        if self._helper.returncode or not output:
             last_line = errors.decode(errors="replace").strip().rpartition("\n")[2]
-            return self._failed(f"the heal failed: {last_line or 'its process was killed'}")
-        answer = marshal.loads(output)
+        except subprocess.TimeoutExpired as expired:
+            self.cancel()
+            output, last_line = expired.output or b"", f"it did not finish in {timeout:g}s"
+        answer = _last_report(output) or {
+            "replaced": 0,
+            "failures": dict.fromkeys(daemon.record.targets, last_line or "the heal was killed"),
+            "still_dead": self._dead.values(),
+        }
 
         now, kept = time.monotonic(), {}
         for generation, device in self._dead.items():
@@ -63,7 +67,10 @@ class Remount:
         daemon.dead_since = kept
         return Outcome(answer["replaced"], answer["failures"], settled=not kept)
 
-    def _failed(self, reason: str) -> Outcome:
-        for generation in self._dead:
-            self._daemon.dead_since.setdefault(generation, time.monotonic())
-        return Outcome(0, dict.fromkeys(self._daemon.record.targets, reason), settled=False)
+
+def _last_report(output: bytes) -> dict[str, Any] | None:
+    stream, report = io.BytesIO(output), None
+    with suppress(EOFError, ValueError):
+        while True:
+            report = marshal.load(stream)
+    return report

@@ -28,6 +28,7 @@ SOURCE_NAMES = {"mountpoint": "mountpoint-s3", "rclone": "rclone"}
 
 _STATE_BYTES = 16 << 20
 _EXIT_SECONDS = 3.0
+_LAST_UPLOADS_SECONDS = 30.0
 
 
 class StartError(Exception):
@@ -181,17 +182,24 @@ def remove_source(source: str) -> None:
 
 
 def destroy(folder: DaemonFolder, cgroups: Cgroups, process: Process | None = None) -> None:
-    """Remove whatever is left of a daemon that nothing uses. Any step can be repeated."""
+    """Remove whatever is left of a daemon that nothing uses. Any step can be repeated.
+
+    It gets time to exit by itself after the last unmount: mount-s3 uploads an empty file, or one
+    that another process closed, after the close has returned.
+    """
     if process and process.is_stopped():
         process.signal(signal.SIGKILL)
-    # The last unmount can wait for the daemon to write back. Then the daemon exits by itself.
-    alarm = threading.Timer(_EXIT_SECONDS, cgroups.kill, (folder.id,))
-    alarm.start()
+    sources = [folder.source(generation) for generation in folder.generations()]
+    deadline = time.monotonic() + _LAST_UPLOADS_SECONDS
+    alarm = threading.Timer(_LAST_UPLOADS_SECONDS, cgroups.kill, (folder.id,))
+    alarm.start()  # The last unmount itself can wait for the daemon.
     try:
-        for generation in folder.generations():
-            remove_source(folder.source(generation))
+        for source in sources:
+            remove_source(source)
         if process:
-            process.wait(_EXIT_SECONDS + 1)
+            process.wait(deadline - time.monotonic())
+        while sources and not process and cgroups.pids(folder.id) and time.monotonic() < deadline:
+            time.sleep(0.05)
     finally:
         alarm.cancel()
     cgroups.remove(folder.id)

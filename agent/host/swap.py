@@ -1,0 +1,77 @@
+"""Replaces dead mounts in one namespace. Like `Namespace`, it is for the healer process only."""
+
+import errno
+import os
+
+from agent.host import mounts
+from agent.host.mountinfo import Mount
+from agent.host.mounts import closing
+from agent.host.namespace import Namespace, open_beneath
+
+
+class Swapper:
+    """`dead` are the devices to replace; `ours` are those and the live one."""
+
+    def __init__(self, namespace: Namespace, dead: set[int], ours: set[int | None]) -> None:
+        self._namespace = namespace
+        self._dead = dead
+        self._ours = ours
+        self._read_table()
+
+    def replace(self, old: Mount, origin: str, subtree: str, propagation: int) -> bool:
+        """Put `subtree` of our mount `origin` in its place. Returns whether it was still dead."""
+        self._refuse_nested(old)
+        replaced = False
+        while True:
+            with closing(open_beneath(self._namespace.root, old.path)) as top:
+                device = mounts.device_of(top)
+                if device not in self._dead:
+                    # Attaching under a shared parent has made it shared.
+                    if replaced and device in self._ours and not self._namespace.is_home:
+                        self._namespace.set_propagation(top, propagation)
+                    return replaced
+                mount, below = self._locate(top, old.path, afresh=replaced)
+                # After an interrupted swap its replacement is already beneath it.
+                if below.path != mount.path or below.device not in self._ours:
+                    tree = self._clone(origin, subtree, top, mount.read_only, propagation)
+                    with closing(tree):
+                        self._namespace.put_beneath(tree, top, mount, below)
+                self._namespace.detach(top)
+            replaced = True
+
+    def _read_table(self) -> None:
+        self._table = {mount.id: mount for mount in self._namespace.mounts()}
+        inner = (m for m in self._table.values() if m.parent in self._table)
+        self._nested = {m.id: m.parent for m in inner if self._table[m.parent].path != m.path}
+        self._outer = set(self._nested.values())
+
+    def _refuse_nested(self, old: Mount) -> None:
+        if old.id in self._outer:
+            raise OSError(errno.EBUSY, "another mount is inside it, and would be lost")
+        if old.id in self._nested and self._table[self._nested[old.id]].device in self._dead:
+            raise OSError(errno.EBUSY, "it is inside another mount of this volume")
+
+    def _locate(self, top: int, path: str, *, afresh: bool) -> tuple[Mount, Mount]:
+        """The mount that `top` is the root of, and its parent."""
+        top_id = mounts.mount_id(top)
+        if afresh or top_id not in self._table:
+            self._read_table()
+        mount = self._table.get(top_id)
+        if mount is None or mount.parent not in self._table or mount.path != path:
+            raise OSError(errno.EAGAIN, "it moved during the heal")
+        return mount, self._table[mount.parent]
+
+    def _clone(self, origin: str, subtree: str, top: int, read_only: bool, propagation: int) -> int:
+        """A subPath folder that has no objects left is made again, as kubelet would."""
+        was_folder = mounts.is_folder(top)
+        with closing(os.open(origin, os.O_PATH | os.O_NOFOLLOW)) as root:
+            if mounts.device_of(root) not in self._ours - self._dead:
+                raise OSError(errno.ENOTCONN, "the pod's mount on the node is not healed")
+            try:
+                found = open_beneath(root, subtree, create=was_folder)
+            except OSError as error:
+                raise OSError(error.errno, f"cannot open its subPath ({error.strerror})") from error
+        with closing(found):
+            if mounts.is_folder(found) != was_folder:
+                raise OSError(errno.ENOTDIR, "its subPath has changed between file and folder")
+            return mounts.clone(found, read_only=read_only, propagation=propagation)
