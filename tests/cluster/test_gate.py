@@ -248,7 +248,7 @@ def releases(lab):
     }
     for name, values in pools.items():
         values |= {"s3": {"enabled": False}, "nodeSelector": {"pool": name}}
-        values |= {"admissionPolicy": {"taintNewNodes": True}}
+        values |= {"admissionPolicy": {"taintNewNodes": True}, "repair": {"mode": "on"}}
         lab.helm("install", name, CHART, "-n", "kube-system", "-f", "-", input=json.dumps(values))
     wait_until(lambda: KEY in taints_at_creation(lab, pool="pool-b"), "the policies to load")
 
@@ -322,6 +322,23 @@ def test_the_policy_refuses_everything_but_the_agents_own_taints_and_condition(l
             {"finalizers": ["example.com/stay"]},
         ):
             assert "Node's metadata" in refusal({"metadata": change}, subresource), change
+
+
+def test_new_nodes_are_not_tainted_for_an_agent_that_might_not_tolerate_them(lab):
+    values = {"admissionPolicy": {"taintNewNodes": True}, "tolerations": []}
+    result = lab.run("helm", "template", CHART, "-f", "-", input=json.dumps(values), check=False)
+    assert (result.returncode, "held for ever" in result.stderr) == (1, True)
+
+
+def test_the_policy_confines_repair_to_the_agents_own_node(lab, releases, node):
+    for name in (node.name, "neighbour"):
+        spec = {"attacher": DISK, "nodeName": name, "source": {"persistentVolumeName": "data"}}
+        lab.apply(objects.resource("VolumeAttachment", name, api="storage.k8s.io/v1", spec=spec))
+    api = Api(agents_kubeconfig(lab, node))
+    with pytest.raises(ApiError, match="only the VolumeAttachments of the Node"):
+        api.delete("VolumeAttachment", "neighbour")
+    api.delete("VolumeAttachment", node.name)
+    assert not lab.get("VolumeAttachment", node.name)
 
 
 def test_the_agent_works_within_the_policy_under_the_autoscalers_key(lab, releases, node):

@@ -199,6 +199,8 @@ def test_the_name_goes_back_to_the_sidecar_when_it_leaves_the_flags(lab, plugin,
     registered = plugin.calls("Registered")
     with AgentProcess(lab, *QUICK, f"--driver={NAME}") as agent:
         agent.wait_ready()
+        wait_until(lambda: "RegistrarAwaited" in findings(agent), "the agent to wait")
+        assert (limit(lab, NAME), os.path.lexists(lab.path(LINK))) == (4, True)
         plugin.restart()
         wait_until(lambda: plugin.calls("Registered") > registered, "the sidecar")
     folder = lab.path(f"{KUBELET_DIR}/plugins/{NAME}")

@@ -52,7 +52,9 @@ def test_cleanup_refuses_while_another_plugin_is_registered_through_the_agent(la
 
 
 def test_a_reinstall_adopts_mounts_and_takes_a_new_limit_under_the_taint(lab, release):
-    release.install({"s3": {"maxVolumes": 5}}, wait=False)
+    with PluginProcess(lab, DISK, limit=3):  # With its sidecar again.
+        release.install({"s3": {"maxVolumes": 5}}, wait=False)
+        wait_until(lambda: "no longer registering" in release.logs(), ignore=Exception)
     wait_until(lambda: set(lab.csi_drivers()) == {S3_DRIVER}, "the other driver to be let go")
     bucket = lab.minio.bucket()
     volume = objects.s3_volume("data", bucket, lab.minio.endpoint)
@@ -76,7 +78,7 @@ def test_the_documented_steps_wait_for_the_last_pod_and_then_leave_nothing(lab, 
     assert "csi-node-agent" in cgroups
     lab.helm(
         *("upgrade", release.name, CHART, "-n", release.namespace, "--reuse-values"),
-        *("--set", "cleanup=true", "--set-json", "gate.register=[]"),
+        *("--set", "cleanup=true"),
         *("--set", "updateStrategy.maxUnavailable=100%"),
         *("--set", "gate.mode=observe"),  # So that only the cleanup can lift the taint below.
     )

@@ -72,4 +72,41 @@ metadata:
 spec:
   policyName: {{ $name | quote }}
   validationActions: [Deny]
+{{- if eq (include "csi-node-agent.repairMode" .) "on" }}
+---
+# Repair needs the right to delete VolumeAttachments, and deleting one detaches a disk.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: {{ printf "%s.repair" $name | quote }}
+  labels:
+    {{- include "csi-node-agent.labels" . | nindent 4 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [storage.k8s.io]
+        apiVersions: [v1]
+        operations: [DELETE]
+        resources: [volumeattachments]
+  matchConditions:
+    - name: is-the-agent
+      expression: request.userInfo.username == {{ toJson $user }}
+  validations:
+    - expression: >-
+        oldObject.spec.nodeName in
+        request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([])
+      message: csi-node-agent may delete only the VolumeAttachments of the Node that its pod runs on
+      reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: {{ printf "%s.repair" $name | quote }}
+  labels:
+    {{- include "csi-node-agent.labels" . | nindent 4 }}
+spec:
+  policyName: {{ printf "%s.repair" $name | quote }}
+  validationActions: [Deny]
+{{- end }}
 {{- end }}

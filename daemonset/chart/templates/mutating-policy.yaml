@@ -1,5 +1,8 @@
 {{- /* No agent would lift the taint in observe mode, or once the nodes have been cleaned. */}}
 {{- if and .Values.admissionPolicy.taintNewNodes (ne .Values.gate.mode "observe") (not .Values.cleanup) }}
+{{- if not (has (dict "operator" "Exists") (.Values.tolerations | default list)) }}
+{{- fail "admissionPolicy.taintNewNodes needs the toleration {operator: Exists}, or a node with a taint that the agent does not tolerate would be held for ever; narrow nodeSelector instead" }}
+{{- end }}
 {{- $name := include "csi-node-agent.clusterName" . }}
 {{- $key := toJson .Values.gate.taintKey }}
 {{- $version := "admissionregistration.k8s.io/v1beta1" }}
