@@ -106,6 +106,7 @@ def test_a_pods_token_is_exchanged_and_rotates_under_a_live_mount(lab, agent, ex
     [before] = daemons_of(agent, name)
 
     lab.restart_kubelet()  # It renews a token after 48 minutes, or when it has forgotten it.
+    wait_until(lambda: lab.exec(name, "true", check=False).returncode == 0, "kubelet's pod list")
     wait_until(lambda: token_used(lab, exchange, name) != first, "the renewed token")
 
     lab.apply(objects.pod("sharer", claims={"/data": name}, serviceAccountName=name))
@@ -132,16 +133,18 @@ def test_a_pod_gets_neither_the_drivers_identity_nor_another_accounts(lab, agent
     assert claims(token_used(lab, exchange, "associated"))["aud"] == [EKS]
     assert store.get(bucket, "now")
 
-    reasons = {"untrusted": "AssumeRoleWithWebIdentity", "unassociated": "no association"}
-    for name in reasons:
+    def check_refused(name, reason):
         lab.apply(objects.pod(name, claims={"/data": "shared"}, serviceAccountName=name))
-    for name, reason in reasons.items():
-        wait_until(lambda n=name, r=reason: r in str(lab.events(n, reason="FailedMount")), reason)
+        wait_until(lambda: reason in str(lab.events(name, reason="FailedMount")), reason)
         assert lab.get("Pod", name)["status"]["phase"] == "Pending"
+
+    # One at a time: kubelet backs off for each volume, so one failing pod can starve another.
+    check_refused("unassociated", "no association")
+    lab.delete("Pod", "unassociated")
+    check_refused("untrusted", "AssumeRoleWithWebIdentity")
 
     exchange.associated["default:untrusted"] = exchange.associated["default:associated"]
     lab.patch("ServiceAccount", "untrusted", {"metadata": {"annotations": None}})
-    lab.delete("Pod", "unassociated")
     lab.wait_running("untrusted")
     assert len(daemons_of(agent, "shared")) == 2
 
@@ -192,11 +195,13 @@ def test_parallel_publishes_keep_token_files_whole_and_apart(lab, agent, exchang
         daemons = daemons_of(agent, "../parallel")
         assert [len(daemon["targets"]) for daemon in daemons] == [25, 25]
         files = [lab.path(f"/proc/{d['pid']}/root/credentials/sts-token") for d in daemons]
+        first_round = issued["left"] | issued["right"]
         done = threading.Event()
         watchers = [pool.submit(watch, file, done) for file in files]
         try:
             for _ in range(3):
                 list(pool.map(publish, range(50)))
+            assert not first_round & {file.read_text() for file in files}
             list(pool.map(unpublish, range(2, 50)))
         finally:
             done.set()
