@@ -120,7 +120,7 @@ resources:
 nodeSelector: {}
 # Fargate and EKS Auto Mode nodes are excluded on top of whatever is set here.
 affinity: {}
-# If you narrow these, the chart adds the taints that the agent itself lifts.
+# If you narrow these, the chart adds the taints that the agent lifts and those of drains.
 tolerations:
   - operator: Exists
 priorityClassName: system-node-critical

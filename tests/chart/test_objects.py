@@ -73,13 +73,16 @@ def test_it_tolerates_every_taint_for_ever(render):
     assert render().pod["tolerations"] == [{"operator": "Exists"}]
 
 
-def test_narrowed_tolerations_still_cover_the_taints_that_it_lifts(render):
+def test_narrowed_tolerations_still_cover_its_own_taints_and_drains(render):
     gate = {"taintKey": "example.com/wait", "drivers": ["EBS.csi.aws.com=/run/csi.sock"]}
     own = {"key": "gpu", "operator": "Exists"}
     assert render(NO_S3 | {"gate": gate, "tolerations": [own]}).pod["tolerations"] == [
         own,
         {"key": "example.com/wait", "operator": "Exists"},
         {"key": "ebs.csi.aws.com/agent-not-ready", "operator": "Exists"},
+        {"key": "karpenter.sh/disrupted", "operator": "Exists"},
+        {"key": "karpenter.sh/disruption", "operator": "Exists"},
+        {"key": "ToBeDeletedByClusterAutoscaler", "operator": "Exists"},
     ]
 
 

@@ -142,6 +142,8 @@ def test_kubelet_does_not_expand_a_value_as_a_variable(render):
         ("s3: {caBundle: /etc/ca.pem}", "/s3/caBundle"),
         (json.dumps({"s3": {"caBundle": CERTIFICATE + "-----BEGIN PRIVATE KEY-----"}}), "private"),
         ("s3: {reserveBudget: true}", "needs s3.mountBudget"),
+        ("extraArgs: [--taint-key=x]", "set the value gate.taintKey"),
+        ("extraArgs: [--driver, ebs.csi.aws.com]", "set the value gate.drivers"),
         ("kubeletDir: var/lib/kubelet", "/kubeletDir"),
         ("image: {digest: abc}", "/image/digest"),
         ("image: {tag: 1.10}", "/image/tag"),

@@ -46,7 +46,30 @@
 {{- end -}}
 {{- end -}}
 {{- end -}}
+{{- include "csi-node-agent.checkExtraArgs" . -}}
 {{- concat $args (.Values.extraArgs | default list) | toYaml -}}
+{{- end -}}
+
+{{/* The policies, roles, mounts and probes follow these values, and would not follow a flag. */}}
+{{- define "csi-node-agent.checkExtraArgs" -}}
+{{- $values := dict
+  "--gate" "gate.mode"
+  "--taint-key" "gate.taintKey"
+  "--driver" "gate.drivers"
+  "--register" "gate.register"
+  "--s3" "s3.enabled"
+  "--no-s3" "s3.enabled"
+  "--s3-driver-name" "s3.driverName"
+  "--s3-inline-volumes" "s3.inlineVolumes.enabled"
+  "--repair" "repair.mode"
+  "--kubelet-dir" "kubeletDir"
+  "--listen" "port" -}}
+{{- range .Values.extraArgs -}}
+{{- $flag := splitList "=" . | first -}}
+{{- with get $values $flag -}}
+{{- fail (printf "extraArgs: other objects of the chart depend on %s; set the value %s instead" $flag .) -}}
+{{- end -}}
+{{- end -}}
 {{- end -}}
 
 {{- define "csi-node-agent.podIdentityEndpoint" -}}
@@ -57,7 +80,7 @@ http://169.254.170.23/v1/credentials
 {{- end -}}
 {{- end -}}
 
-{{/* The user's tolerations, widened so that the agent can reach the taints that it lifts. */}}
+{{/* The user's tolerations, widened so that the agent reaches the taints that it lifts and outlasts a drain. */}}
 {{- define "csi-node-agent.tolerations" -}}
 {{- $keys := include "csi-node-agent.taintKeys" . | fromJsonArray -}}
 {{- $tolerations := .Values.tolerations | default list -}}
@@ -67,7 +90,8 @@ http://169.254.170.23/v1/credentials
 {{- end -}}
 {{- end -}}
 {{- if not (has (dict "operator" "Exists") $tolerations) -}}
-{{- range $keys -}}
+{{- $drains := list "karpenter.sh/disrupted" "karpenter.sh/disruption" "ToBeDeletedByClusterAutoscaler" -}}
+{{- range concat $keys $drains -}}
 {{- $tolerations = append $tolerations (dict "key" . "operator" "Exists") -}}
 {{- end -}}
 {{- end -}}
