@@ -25,6 +25,8 @@ def enter() -> None:
         if not (folder / ".complete").exists():
             _create(folder)
     os.environ["PATH"] = f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}"
+    # An installed agent has bytecode. Without it, each of the tests' many starts takes longer.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     os.execv(folder / "bin/python", [str(folder / "bin/python"), *sys.argv])
 
 

@@ -19,7 +19,7 @@ from agent.gate.registry import Registry
 from agent.host.lock import NodeLock
 from agent.inventory.local import read_local
 from agent.kube.client import ApiError
-from agent.report.health import Checks
+from agent.report.health import STARTING, Checks
 from agent.report.web import WebServer
 from agent.s3 import uninstall as s3
 from agent.settings import Settings
@@ -44,7 +44,7 @@ class Cleanup:
         self._cluster = connect(settings.node)
         self._registry = Registry(self._kubelet_dir)
         self._lock = NodeLock(self._kubelet_dir)
-        self._problem: str | None = "starting"
+        self._problem: str | None = STARTING
 
     def once(self) -> None:
         """Changes nothing if it refuses. Success keeps the lock, so no agent can undo the work."""

@@ -20,6 +20,7 @@ from agent.report import metrics
 from agent.report.control import ControlServer
 from agent.report.events import Events
 from agent.report.findings import Findings
+from agent.report.health import STARTING
 from agent.report.web import WebServer
 from agent.settings import Settings
 from agent.settings.core import NodeSettings
@@ -57,7 +58,7 @@ def run(settings: Settings) -> NoReturn:
     events = Events(cluster.api, cluster.node_name)
     findings = Findings(events)
     context = Context(settings, cluster, events, findings)
-    starting: str | None = "starting"
+    starting: str | None = STARTING
     context.ready.add("started", lambda: starting)
     context.ready.add("api", cluster.problem)
     metrics.register_agent_metrics(context.registry, cluster.api, context.ready)

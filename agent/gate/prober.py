@@ -9,6 +9,7 @@ from agent.base.loop import Loop
 from agent.csi.client import CallError, NodeInfo, PluginClient
 from agent.gate.model import Fault, Plugin, Required
 from agent.gate.registry import Registry, SocketId, socket_id
+from agent.report.health import STARTING
 
 _CALL_TIMEOUT = 5.0
 _INFO_TIMEOUT = 30.0
@@ -16,8 +17,7 @@ _FASTEST = 0.1
 _INFO_RETRY = (1.0, 60.0)
 _LARGEST_COUNT = 2**31 - 1  # kubelet clamps to this.
 _NODE_ID_BYTES = 256
-# What the built-in driver says while it adopts daemons. That is our own restart, not an outage.
-_STARTING = "starting"
+# The built-in driver adopts daemons as it starts. That is our own restart, not an outage.
 _LONGEST_START = 300.0
 
 
@@ -95,7 +95,7 @@ class Prober:
     def _probe(self, *, ask_again: bool) -> Plugin:
         if problem := self._problem():
             self._disconnect()
-            starting = problem == _STARTING and time.monotonic() < self._started_by
+            starting = problem == STARTING and time.monotonic() < self._started_by
             raise _Failed(Fault.UNCHECKED if starting else Fault.BUILT_IN, problem)
         if self._connection and socket_id(self._socket) != self._connection.identity:
             self._disconnect()

@@ -23,6 +23,9 @@ CLONE_NEWNS = 0x20000
 CLONE_NEWCGROUP = 0x2000000
 CLONE_NEWIPC = 0x8000000
 
+SIGPIPE = 13
+SIGXFSZ = 25
+
 PR_CAPBSET_DROP = 24
 PR_SET_NO_NEW_PRIVS = 38
 
@@ -95,6 +98,11 @@ def setns(fd: int) -> None:
 
 def prctl(option: int, argument: int) -> None:
     _call("prctl", None, option, argument, 0, 0, 0)
+
+
+def reset_signal(number: int) -> None:
+    """The `signal` module would do, but importing it takes a third of the launcher's time."""
+    _call("signal", None, number, 0)
 
 
 def statx(folder: int, path: str, flags: int, mask: int) -> Statx:

@@ -2,6 +2,9 @@
 
 from collections.abc import Callable
 
+STARTING = "starting"
+"""What a check says until its first result. It is not ready, but nothing has failed."""
+
 Check = Callable[[], str | None]
 """Returns what is wrong, or None."""
 

@@ -10,6 +10,7 @@ from agent.base.sockets import is_listening
 from agent.csi.plugin import Code, CsiError, Method, Observer, serve_plugin
 from agent.csi.server import SocketServer
 from agent.report.findings import Finding, Findings
+from agent.report.health import STARTING
 from agent.s3.daemons.copies import BackendUnusable, Copy
 
 log = Log(__name__)
@@ -24,7 +25,7 @@ class Readiness:
 
     def __init__(self, findings: Findings) -> None:
         self._findings = findings
-        self._problem: str | None = "starting"
+        self._problem: str | None = STARTING
         self._listeners: list[Callable[[], None]] = []
         self.copy: Copy | None = None
 

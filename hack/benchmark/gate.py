@@ -113,9 +113,9 @@ class _Joins:
                 return when
 
     def _watch(self) -> None:
-        selector = f"metadata.name={self._node.name}"
+        query = {"fieldSelector": f"metadata.name={self._node.name}", "resourceVersion": "0"}
         with suppress(ApiError):  # The lab has gone.
-            for event in self._api.watch("/api/v1/nodes", 3600, fieldSelector=selector):
+            for event in self._api.watch("/api/v1/nodes", 3600, **query):
                 if event["type"] == "MODIFIED":
                     keys = [each["key"] for each in event["object"]["spec"].get("taints", [])]
                     self._changes.put((time.perf_counter(), KEY in keys))

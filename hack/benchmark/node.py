@@ -14,7 +14,7 @@ import psutil
 from agent.report.control import ask
 from hack.benchmark.rows import MIB, Row, milliseconds
 from hack.lab import objects
-from hack.lab.agent import AgentProcess
+from hack.lab.agent import CHART, AgentProcess
 from hack.lab.cluster import Lab, start_lab
 from hack.lab.options import Options
 from hack.lab.waiting import wait_until
@@ -32,6 +32,8 @@ _USUAL, _FULL = (11, 3, 100), (110, 32, 1000)
 def measure(options) -> Iterator[Row]:
     quicker = {"kubeAPIQPS": 200, "kubeAPIBurst": 400}
     with start_lab(Options(max_pods=120, kubelet_config=quicker)) as lab:
+        csi_driver = lab.helm("template", CHART, "--show-only=templates/csidriver.yaml")
+        lab.kubectl("apply", "--filename=-", input=csi_driver)
         yield _start_up(lab)
         with AgentProcess(lab, *_FLAGS) as agent:
             agent.wait_ready()

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import signal
 import stat
 import sys
 
@@ -102,6 +101,6 @@ def _execute(argv: list[str], environment: dict[str, str], descriptors: dict[int
             os.dup2(held, wanted)
             os.close(held)
     os.dup2(os.open("/dev/null", os.O_RDONLY), 0)
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec keeps that.
-        signal.signal(number, signal.SIG_DFL)
+    for number in (linux.SIGPIPE, linux.SIGXFSZ):  # Python ignores these, and exec keeps that.
+        linux.reset_signal(number)
     os.execve(argv[0], argv, environment)
