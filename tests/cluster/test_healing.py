@@ -80,7 +80,8 @@ def test_every_container_reads_again_with_the_same_subtree_and_flags(lab, agent)
     lab.apply(pod)
     lab.wait_running("kinds")
     # Root, mount point, ro or rw, and whether it has a master.
-    table = "awk '/ - fuse /{print $4, $5, substr($6, 1, 2), $7 ~ /^master/}' /proc/self/mountinfo | sort"
+    columns = "$4, $5, substr($6, 1, 2), $7 ~ /^master/"
+    table = f"awk '/ - fuse /{{print {columns}}}' /proc/self/mountinfo | sort"
     before = lab.exec("kinds", table, container="main").stdout
     assert "/ /follows rw 1" in before
     lab.exec("kinds", "rm /emptied/last; rmdir /data/emptied", container="main", check=False)
