@@ -1,5 +1,6 @@
 """The agent's life: start the outlets, take the node, start the features, wait for a signal."""
 
+import gc
 import os
 import select
 import signal
@@ -13,6 +14,7 @@ from agent import __version__
 from agent.app import drain, gate, s3
 from agent.app.context import Context
 from agent.base import logs
+from agent.host import memory
 from agent.host.lock import NodeLock
 from agent.kube.client import Api, ConfigError
 from agent.kube.cluster import Cluster
@@ -27,6 +29,8 @@ from agent.settings.core import NodeSettings
 from agent.settings.option import SettingError
 
 log = logs.Log(__name__)
+
+_TRIM_EVERY = 60.0
 
 
 class _StopSignal:
@@ -53,6 +57,7 @@ def connect(settings: NodeSettings) -> Cluster:
 
 def run(settings: Settings) -> NoReturn:
     logs.configure(settings.process.log_level, as_json=settings.process.log_format == "json")
+    memory.share_one_heap()
     stop = _StopSignal()
     cluster = connect(settings.node)
     events = Events(cluster.api, cluster.node_name)
@@ -85,7 +90,9 @@ def run(settings: Settings) -> NoReturn:
     drain.start(context, own)
     starting = None
 
-    stop.wait()
+    gc.freeze()  # What is here by now lives for ever, so collections need not walk it.
+    while not stop.wait(_TRIM_EVERY):
+        memory.return_free_memory()
     _linger(context, stop)
     _exit(context)
 

@@ -10,6 +10,9 @@ import grpc
 
 from agent.base.sockets import short_address
 
+# kubelet opens a connection for every call, so what a connection costs is paid all day.
+_OPTIONS = (("grpc.enable_channelz", 0), ("grpc.http2.bdp_probe", 0))
+
 
 class SocketServer:
     """Binds under a temporary name and renames it over `path`.
@@ -22,7 +25,9 @@ class SocketServer:
         self, path: Path, add_services: Callable[[grpc.Server], None], workers: int
     ) -> None:
         path.parent.mkdir(mode=0o750, parents=True, exist_ok=True)
-        self._server = grpc.server(ThreadPoolExecutor(workers, thread_name_prefix=path.name))
+        self._server = grpc.server(
+            ThreadPoolExecutor(workers, thread_name_prefix=path.name), options=_OPTIONS
+        )
         add_services(self._server)
         staged = path.with_name(f".{path.name}")
         self._cleanup = ExitStack()

@@ -1,4 +1,4 @@
-"""Making and removing mounts. Only `ping` sends a request to a FUSE daemon."""
+"""Making and removing mounts. None of this sends a request to a FUSE daemon."""
 
 import errno
 import os
@@ -14,7 +14,7 @@ SLAVE = linux.MS_SLAVE
 SHARED = linux.MS_SHARED
 
 DISCONNECTED = (errno.ENOTCONN, errno.ECONNABORTED, errno.ECONNREFUSED)
-"""What `ping` returns once a FUSE connection has lost its daemon."""
+"""What `syscalls.ping` returns once a FUSE connection has lost its daemon."""
 
 _SAFE = linux.MS_NOSUID | linux.MS_NODEV
 # Any folder that every system has. It is covered only inside a scratch namespace.
@@ -57,18 +57,6 @@ def exists(path: str) -> bool:
     except (FileNotFoundError, NotADirectoryError):
         return False
     return True
-
-
-def ping(path: str) -> int:
-    """Ask the daemon about its root, which costs no S3 request, and return the errno or 0.
-
-    This can block until the daemon dies, whatever signal the caller gets.
-    """
-    try:
-        linux.statx(linux.AT_FDCWD, path, linux.AT_STATX_FORCE_SYNC, linux.STATX_BASIC_STATS)
-    except OSError as error:
-        return error.errno or errno.EIO
-    return 0
 
 
 def mount_fuse(fuse: int, path: str, source: str, *, read_only: bool) -> None:

@@ -1,6 +1,7 @@
 """Linux calls that the standard library lacks. The launcher imports this, so it imports little."""
 
 import ctypes
+import errno
 import os
 
 MS_RDONLY = 0x1
@@ -109,6 +110,18 @@ def statx(folder: int, path: str, flags: int, mask: int) -> Statx:
     answer = Statx()
     _call("statx", path, folder, path, flags, mask, ctypes.byref(answer))
     return answer
+
+
+def ping(path: str) -> int:
+    """Ask a FUSE daemon about its root, which costs no S3 request, and return the errno or 0.
+
+    This can block until the daemon dies, whatever signal the caller gets.
+    """
+    try:
+        statx(AT_FDCWD, path, AT_STATX_FORCE_SYNC, STATX_BASIC_STATS)
+    except OSError as error:
+        return error.errno or errno.EIO
+    return 0
 
 
 def clone_tree(fd: int) -> int:

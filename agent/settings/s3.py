@@ -128,7 +128,7 @@ class S3Settings:
         "--mount-probe-interval",
         "How often each mount is probed. One that takes this long to answer is reported.",
         values.positive_duration,
-        "30s",
+        "1m",
         metavar="DURATION",
     )
     replace_after: float = option(

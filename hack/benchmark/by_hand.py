@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 from agent.host import mounts
+from agent.host.syscalls import ping
 
 
 def start(argv: list[str], path: str, keys: dict[str, str]) -> subprocess.Popen:
@@ -17,7 +18,7 @@ def start(argv: list[str], path: str, keys: dict[str, str]) -> subprocess.Popen:
         daemon = subprocess.Popen(
             command, env=environment, pass_fds=[fuse], stderr=subprocess.DEVNULL
         )
-    if error := mounts.ping(path):
+    if error := ping(path):
         raise OSError(error, os.strerror(error), path)
     return daemon
 

@@ -77,6 +77,7 @@ class _Joins:
         try:
             lifted = self._lifted_at()
         except queue.Empty:
+            assert self._node.taints(), "the taint went, but the benchmark's watch missed it"
             return _STUCK_AFTER * 1000
         assert self._conflicts == 0
         return (lifted - written) * 1000
@@ -113,7 +114,8 @@ class _Joins:
                 return when
 
     def _watch(self) -> None:
-        query = {"fieldSelector": f"metadata.name={self._node.name}", "resourceVersion": "0"}
+        version = self._node.read()["metadata"]["resourceVersion"]
+        query = {"fieldSelector": f"metadata.name={self._node.name}", "resourceVersion": version}
         with suppress(ApiError):  # The lab has gone.
             for event in self._api.watch("/api/v1/nodes", 3600, **query):
                 if event["type"] == "MODIFIED":

@@ -16,7 +16,7 @@ def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="hack/bench",
         description="Measures the agent beside baselines from the same run. Needs root, an "
-        "otherwise idle machine with 12 GiB of memory, and about 20 minutes for all parts.",
+        "otherwise idle machine with 12 GiB of memory, and about 25 minutes for all parts.",
     )
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of: {', '.join(PARTS)}")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")

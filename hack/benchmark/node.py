@@ -103,7 +103,7 @@ class _Node:
             ("Memory", "MiB"): [self._process.memory_info().rss / MIB],
             ("A scrape", "ms"): times(lambda: self._agent.http("/metrics")),
             ("`explain`", "ms"): times(lambda: ask(self._control, "explain")),
-            ("A heal", "ms"): [self._heal("volume-0", ["pod-0"]) for _ in range(15)],
+            ("A heal", "ms"): [self._heal("volume-0", ["pod-0"]) for _ in range(7)],
         }
 
     def idle(self, seconds: float, pods: int, volumes: int) -> Iterator[Row]:
@@ -149,7 +149,7 @@ class _Node:
         files = [self._root_of("pod-1") / "data/large", lab.path("/run/by-hand/large")]
         wait_until(files[0].exists)
         speeds = {file: [] for file in files}
-        for _ in range(40):
+        for _ in range(30):
             files.reverse()
             for file in files:
                 speeds[file].append(speed(file))
@@ -162,7 +162,7 @@ class _Node:
         self._lab.wait_running(*pods)
         time.sleep(15)
         first, heals = [], []
-        for _ in range(20):
+        for _ in range(12):
             heals.append(self._heal("volume-0", pods))
             first.append(self._first_publish())
         self._lab.delete("Pod", *pods[1:])

@@ -16,6 +16,14 @@ _PYTEST = ["python", "-m", "pytest", "-v", "--color=no", "--timeout=3600", "-p",
 _PYTEST += ["-p", "hack.vm.progress", "-o", "console_output_style=times"]
 _BEFORE_REBOOT = Path("tests/vm/reboot/test_before.py")
 _AFTER_REBOOT = Path("tests/vm/reboot/test_after.py")
+# All of tests/node takes most of an hour when emulated. These are the ones that a kernel can break.
+_USUAL = [
+    "tests/vm",
+    "tests/node/test_publish.py::test_a_daemon_has_no_privilege_and_sees_nothing_of_the_node",
+    "tests/node/test_limits.py",
+    "tests/node/test_heal.py",
+    *("-k", "not test_heal.py or (every_kind and this-kernel) or cut_short or disconnected"),
+]
 _NODE_PROGRAMS = "rclone minio mc"
 _CLUSTER_PROGRAMS = (
     "kube-apiserver kubelet kubectl helm etcd coredns containerd runc bridge busybox"
@@ -30,7 +38,7 @@ _CLUSTER_PROGRAMS = (
 def cli(kernel: str, cluster: bool, timeout: int, pytest_arguments: tuple[str, ...]) -> None:
     """Run tests in a Debian 12 virtual machine with systemd and cgroup v2. Needs root.
 
-    Without PYTEST_ARGUMENTS: tests/node and tests/vm, with a reboot.
+    Without PYTEST_ARGUMENTS: the launch, limit, adoption and heal tests, with a reboot.
     """
     if os.geteuid() != 0:
         raise SystemExit("Building the machine's disk needs root. Use sudo.")
@@ -47,9 +55,7 @@ def cli(kernel: str, cluster: bool, timeout: int, pytest_arguments: tuple[str, .
 
 def _boots(arguments: list[str], *, cluster: bool) -> list[list[str]]:
     """The reboot test leaves its mounts up, so its first half has a boot to itself."""
-    arguments = arguments or (
-        ["tests/cluster/test_lab.py"] if cluster else ["tests/vm", "tests/node"]
-    )
+    arguments = arguments or (["tests/cluster/test_lab.py"] if cluster else _USUAL)
     tests = [*_PYTEST, f"--ignore={_BEFORE_REBOOT}", *arguments]
     if any(_AFTER_REBOOT.is_relative_to(each.partition("::")[0]) for each in arguments):
         return [[*_PYTEST, str(_BEFORE_REBOOT)], tests]

@@ -2,12 +2,17 @@
 
 import json
 import sys
+from datetime import datetime, timedelta
+from types import SimpleNamespace
 
 import pytest
+from kubernetes.config import incluster_config
 
+from agent.kube import client
 from hack.lab import objects
 from hack.lab.agent import CHART
 from hack.lab.api import Api, ApiError
+from hack.lab.network import NODE_IP
 from hack.lab.options import Options
 from hack.lab.waiting import wait_until
 from tests.support.api_proxy import Refusal
@@ -214,6 +219,30 @@ def test_the_gate_outlasts_refusals_and_names_a_missing_permission_once(node):
     assert patches[2].time - patches[1].time >= 1
     assert node.agent.logs().count("cannot patch resource") == 1
     assert node.agent.logs().count("WARNING finding reason=TaintUpdateFailed") == 1
+
+
+def test_a_rotated_token_is_picked_up(lab, monkeypatch, tmp_path):
+    def rotate_to(account):
+        lab.apply(objects.resource("ServiceAccount", account, "default"))
+        token.write_text(lab.kubectl("create", "token", account).strip())
+
+    def user():
+        path = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
+        return api.create(path, {})["status"]["userInfo"]["username"].rpartition(":")[2]
+
+    token = tmp_path / "token"
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", NODE_IP)
+    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", "443")
+    monkeypatch.setattr(incluster_config, "SERVICE_TOKEN_FILENAME", str(token))
+    monkeypatch.setattr(incluster_config, "SERVICE_CERT_FILENAME", f"{lab.machine.folder}/ca.crt")
+    # The client trusts a token for a minute. Here that minute takes no time.
+    instant = SimpleNamespace(datetime=datetime, timedelta=lambda **_: timedelta())
+    monkeypatch.setattr(incluster_config, "datetime", instant)
+    rotate_to("before")
+    api = client.Api(None)
+    assert user() == "before"
+    rotate_to("after")
+    assert user() == "after"
 
 
 def test_cleanup_waits_for_a_pod_that_kubelet_has_not_unpublished(lab, node):

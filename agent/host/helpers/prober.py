@@ -1,21 +1,37 @@
-"""Pings FUSE mounts, a thread each, and prints `INDEX ERRNO` as each one answers."""
+"""Pings FUSE mounts, a thread each, and prints `INDEX ERRNO` as each one answers.
 
+It runs every minute on every node, so it does without `threading` and its imports.
+"""
+
+import _thread
 import os
-import threading
-from contextlib import suppress
 
 from agent.host.helpers import join_cgroups, read_job
-from agent.host.mounts import ping
+from agent.host.syscalls import ping
+
+_PROMPT_SECONDS = 0.5
 
 
 def main() -> None:
     job = read_job()
-    with suppress(OSError):  # Stuck in the pod's cgroup, this would hold up the pod's deletion.
-        join_cgroups(job["cgroups"])
+    waiting = []
+    for index, path in enumerate(job["paths"]):
+        waiting.append(unanswered := _thread.allocate_lock())
+        unanswered.acquire()
+        _thread.start_new_thread(_probe, (index, path, unanswered))
+    while waiting and waiting[-1].acquire(timeout=_PROMPT_SECONDS):
+        waiting.pop()
+    if waiting:  # Stuck in the pod's cgroup, this would hold up the pod's deletion.
+        try:
+            join_cgroups(job["cgroups"])
+        finally:
+            for unanswered in waiting:
+                unanswered.acquire()
+    os._exit(0)
 
-    def probe(index: int, path: str) -> None:
-        with suppress(BrokenPipeError):
-            os.write(1, b"%d %d\n" % (index, ping(path)))
 
-    for arguments in enumerate(job["paths"]):
-        threading.Thread(target=probe, args=arguments).start()
+def _probe(index: int, path: str, unanswered: _thread.LockType) -> None:
+    try:
+        os.write(1, b"%d %d\n" % (index, ping(path)))
+    finally:
+        unanswered.release()

@@ -16,6 +16,7 @@ from agent.host.cgroups import Cgroups
 from agent.host.files import remove_tree
 from agent.host.processes import Process
 from agent.host.spawn import send, spawn
+from agent.host.syscalls import ping
 from agent.s3.backends import BACKENDS
 from agent.s3.daemons.daemon import Daemon, Run
 from agent.s3.daemons.etc import ETC_DIR, write_etc
@@ -107,7 +108,7 @@ class Runner:
         # Killing the daemon is the one thing that frees a caller who waits on it.
         alarm = threading.Timer(deadline - time.monotonic(), self._abort, (daemon.id, source))
         alarm.start()
-        error = mounts.ping(source)
+        error = ping(source)
         alarm.cancel()
         device = mounts.mounted_device(source)
         if time.monotonic() >= deadline:
