@@ -9,6 +9,7 @@ from pathlib import Path
 from agent.base.sockets import is_listening
 from agent.csi.client import CallError, PluginClient, Registration
 from agent.csi.registration import CSI_PLUGIN
+from agent.host.processes import boot_id
 
 _LINK_SUFFIX = "-agent.sock"
 _SOCKET_NAME = "agent-reg.sock"
@@ -79,8 +80,7 @@ class Registry:
 
     def kubelet_run(self) -> str:
         """Text that changes when kubelet restarts, as it then binds this socket anew."""
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{boot} {socket_id(self._kubelet_dir / 'pod-resources' / 'kubelet.sock')}"
+        return f"{boot_id()} {socket_id(self._kubelet_dir / 'pod-resources' / 'kubelet.sock')}"
 
     def live_registrar(self, driver: str) -> tuple[Path, Path] | None:
         """Another process's registration socket for `driver`, and the CSI socket that it names."""

@@ -4,13 +4,10 @@ Files on FUSE and network mounts are recognised by their mount's ID and are neve
 Command lines are not read, because they can hold secrets and what is found goes into Events.
 """
 
-import ctypes
 import errno
 import os
-import platform
 import re
 import stat
-import struct
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -26,11 +23,7 @@ _LOCAL_TYPES = frozenset(
 )
 _MOUNT_ID = re.compile(rb"^mnt_id:\s*(\d+)", re.MULTILINE)
 _POD_UID = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})")
-_STATX_RDEV_OFFSET = 128
-_SYS_KCMP = {"x86_64": 312, "aarch64": 272}.get(platform.machine())
-_KCMP_FILES = 2
 _ROUNDS = 20
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Subtree(NamedTuple):
@@ -106,7 +99,7 @@ class _Walk:
         """A thread for each descriptor table. The first thread may have exited, or unshared."""
         chosen: list[int] = []
         for tid in sorted(map(int, os.listdir(f"{self._proc}/{pid}/task"))):
-            if not any(_share_descriptors(tid, other) for other in chosen[:2]):
+            if not any(syscalls.share_descriptors(tid, other) for other in chosen[:2]):
                 chosen.append(tid)
         return [f"{self._proc}/{pid}/task/{tid}" for tid in chosen]
 
@@ -195,14 +188,10 @@ def _is_gone(error: OSError) -> bool:
     return zombie or error.errno in (errno.ENOENT, errno.ESRCH)
 
 
-def _share_descriptors(one: int, other: int) -> bool:
-    return bool(_SYS_KCMP and _libc.syscall(_SYS_KCMP, one, other, _KCMP_FILES, 0, 0) == 0)
-
-
 def _devices_of(link: str) -> list[int]:
     """The file's file system and, for a block device, that device, from cached attributes only."""
     found = syscalls.statx(syscalls.AT_FDCWD, link, syscalls.AT_STATX_DONT_SYNC, 0)
     home = os.makedev(found.major, found.minor)
     if not stat.S_ISBLK(found.mode):
         return [home]
-    return [home, os.makedev(*struct.unpack_from("=2I", found, _STATX_RDEV_OFFSET))]
+    return [home, os.makedev(found.rdev_major, found.rdev_minor)]

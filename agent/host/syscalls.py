@@ -35,7 +35,6 @@ AT_SYMLINK_NOFOLLOW = 0x100
 AT_EMPTY_PATH = 0x1000
 AT_STATX_FORCE_SYNC = 0x2000
 AT_STATX_DONT_SYNC = 0x4000
-STATX_TYPE = 0x1
 STATX_BASIC_STATS = 0x7FF
 STATX_ATTR_MOUNT_ROOT = 0x2000
 
@@ -49,6 +48,9 @@ _OPEN_TREE = 428
 _MOVE_MOUNT = 429
 _MOUNT_SETATTR = 442
 
+_KCMP = {"x86_64": 312, "aarch64": 272}.get(os.uname().machine)
+_KCMP_FILES = 2
+
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -58,7 +60,9 @@ class Statx(ctypes.Structure):
         ("attributes", ctypes.c_uint64),
         ("_before_mode", ctypes.c_uint32 * 3),
         ("mode", ctypes.c_uint16),
-        ("_before_device", ctypes.c_uint8 * 106),
+        ("_before_device", ctypes.c_uint8 * 98),
+        ("rdev_major", ctypes.c_uint32),
+        ("rdev_minor", ctypes.c_uint32),
         ("major", ctypes.c_uint32),
         ("minor", ctypes.c_uint32),
         ("_rest", ctypes.c_uint8 * 112),
@@ -122,6 +126,16 @@ def ping(path: str) -> int:
     except OSError as error:
         return error.errno or errno.EIO
     return 0
+
+
+def share_descriptors(one: int, other: int) -> bool:
+    """Whether two threads are known to have the same descriptor table."""
+    if _KCMP is None:
+        return False
+    try:
+        return _call("kcmp", None, one, other, _KCMP_FILES, 0, 0, number=_KCMP) == 0
+    except OSError:
+        return False
 
 
 def clone_tree(fd: int) -> int:

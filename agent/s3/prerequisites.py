@@ -3,19 +3,18 @@
 import os
 
 from agent.host.cgroups import Cgroups
-from agent.host.mountinfo import mount_holding, read_mountinfo
+from agent.host.mountinfo import Mount, mount_holding, read_mountinfo
 from agent.s3.layout import Layout
 
 
-def sees_host(layout: Layout) -> bool:
+def _sees_host(kubelet_mount: Mount) -> bool:
     """Whether PID 1 is the node's: another process, with the same kubelet folder as ours."""
     try:
-        mount = mount_holding(read_mountinfo(), str(layout.root))
         devices = {entry.device for entry in read_mountinfo(1)}
         os.stat("/proc/1/root")
     except OSError:
         return False
-    return os.getpid() != 1 and mount is not None and mount.device in devices
+    return os.getpid() != 1 and kubelet_mount.device in devices
 
 
 def host_problem(layout: Layout, cgroups: Cgroups) -> str | None:
@@ -34,7 +33,7 @@ def host_problem(layout: Layout, cgroups: Cgroups) -> str | None:
             f"{layout.root} is not on a mount with shared propagation, so pods would not see our "
             "mounts. Mount the kubelet folder with mountPropagation: Bidirectional."
         )
-    if not sees_host(layout):
+    if not _sees_host(mount):
         return "the node's processes are not visible. Run the pod privileged, with hostPID: true."
     if not cgroups.can_limit_memory:
         return "the node has no memory cgroup controller, so daemons could not be limited."
