@@ -117,9 +117,7 @@ class Cleanup:
         volumes, _ = read_local(self._kubelet_dir)
         if not (uids := {each.pod_uid for each in volumes if each.id.driver == self._driver}):
             return []
-        selector = f"spec.nodeName={self._cluster.node_name}"
-        pages = self._cluster.api.pages("/api/v1/pods", fieldSelector=selector)
-        pods = [pod["metadata"] for page in pages for pod in page["items"] or ()]
+        pods = [pod["metadata"] for pod in self._cluster.read_pods()]
         return [f"{pod['namespace']}/{pod['name']}" for pod in pods if pod["uid"] in uids]
 
     def _has_s3_driver(self) -> bool:

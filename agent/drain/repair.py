@@ -21,7 +21,6 @@ from agent.inventory.model import Node, Pod, Snapshot
 from agent.inventory.pacing import Backoff, Stopwatch
 from agent.kube.client import ApiError, segment
 from agent.kube.cluster import Cluster
-from agent.kube.trim import trim_pod
 from agent.report.events import Events
 
 log = Log(__name__)
@@ -158,11 +157,7 @@ class Repairer:
     def _read_afresh(self) -> Snapshot:
         cluster = self._cluster
         lookup = Lookup(cluster.api)
-        pages = cluster.api.pages(
-            "/api/v1/pods", fieldSelector=f"spec.nodeName={cluster.node_name}"
-        )
-        items = [trim_pod(item) for page in pages for item in page["items"] or ()]
-        pods = tuple(Pod.parse(item, lookup.volumes(item)) for item in items)
+        pods = tuple(Pod.parse(item, lookup.volumes(item)) for item in cluster.read_pods())
         node = cluster.read_node()
         # Node names are reused, and flags mistyped. This host's word counts only for this host.
         if not node or node["status"].get("nodeInfo", {}).get("bootID") != boot_id():

@@ -23,6 +23,7 @@ from agent.gate.taints import (
 from agent.gate.view import View
 from agent.kube.client import JSON_PATCH, ApiError, Json
 from agent.kube.cluster import Cluster
+from agent.kube.retry import retrying
 
 _QUICK_RACES = 10
 _RACE_WAIT = tenacity.wait_random_exponential(multiplier=0.002, max=0.25)
@@ -70,13 +71,12 @@ class Gate:
 
     def step(self) -> float:
         """Every attempt reads and decides afresh. Giving up only starts the next pass."""
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(ApiError),
-            wait=self._after_failure,
+        persist = retrying(
+            self._after_failure,
             stop=tenacity.stop_after_delay(_PASS_SECONDS),
             retry_error_callback=lambda _: None,
         )
-        retrying(self._attempt)
+        persist(self._attempt)
         return self._next_pass()
 
     def snapshot(self) -> Snapshot:
@@ -144,9 +144,7 @@ class Gate:
     def _wanted(self, node: Json, storage: Storage) -> list[Json]:
         return wanted_taints(node, storage, self._mode, self._key)
 
-    def _after_failure(self, state: tenacity.RetryCallState) -> float:
-        error = state.outcome.exception() if state.outcome else None
-        assert isinstance(error, ApiError)
+    def _after_failure(self, error: ApiError, state: tenacity.RetryCallState) -> float:
         self.lost_races += is_lost_race(error)
         if is_lost_race(error) and state.attempt_number <= _QUICK_RACES:
             return _RACE_WAIT(state)

@@ -16,6 +16,7 @@ from agent.gate.model import CONDITION
 from agent.gate.summary import Readiness, readiness
 from agent.kube.client import STRATEGIC_PATCH, ApiError, Json
 from agent.kube.cluster import Cluster
+from agent.kube.retry import retrying
 from agent.report.events import Events
 
 log = Log(__name__)
@@ -78,16 +79,12 @@ class Upkeep:
             self.loop.wake()
 
     def _step(self) -> float:
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(ApiError), wait=self._after_failure
-        )
-        due = retrying(lambda: min(self._keep_resync(), self._keep_condition()))
+        persist = retrying(self._after_failure)
+        due = persist(lambda: min(self._keep_resync(), self._keep_condition()))
         self._failing = False
         return max(0, due - time.monotonic())
 
-    def _after_failure(self, state: tenacity.RetryCallState) -> float:
-        error = state.outcome.exception() if state.outcome else None
-        assert isinstance(error, ApiError)
+    def _after_failure(self, error: ApiError, state: tenacity.RetryCallState) -> float:
         if not self._failing and " cannot " not in error.message:  # The client names those.
             log.warning("cannot read the Node or set its condition; retrying", error=error)
         self._failing = True

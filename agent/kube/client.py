@@ -19,7 +19,6 @@ log = Log(__name__)
 Json = dict[str, Any]
 
 JSON_PATCH = "application/json-patch+json"
-MERGE_PATCH = "application/merge-patch+json"
 STRATEGIC_PATCH = "application/strategic-merge-patch+json"
 
 _CONNECT_TIMEOUT = 5.0

@@ -5,6 +5,7 @@ from agent.kube.trim import trim_csinode, trim_node, trim_pod
 from agent.kube.watch import Watched
 
 _NODES = "/api/v1/nodes"
+_PODS = "/api/v1/pods"
 _CSINODES = "/apis/storage.k8s.io/v1/csinodes"
 
 
@@ -16,7 +17,8 @@ class Cluster:
         self.csinode_path = f"{_CSINODES}/{segment(node_name)}"
         self.node = Watched(api, _NODES, f"metadata.name={node_name}", trim_node)
         self.csinode = Watched(api, _CSINODES, f"metadata.name={node_name}", trim_csinode)
-        self.pods = Watched(api, "/api/v1/pods", f"spec.nodeName={node_name}", trim_pod)
+        self._bound_here = f"spec.nodeName={node_name}"
+        self.pods = Watched(api, _PODS, self._bound_here, trim_pod)
         self.watches = (self.node, self.csinode, self.pods)
 
     def read_node(self) -> Json | None:
@@ -25,6 +27,11 @@ class Cluster:
 
     def read_csinode(self) -> Json | None:
         return self.api.find(self.csinode_path)
+
+    def read_pods(self) -> list[Json]:
+        """The pods bound to this node as they are now, trimmed like the watch's."""
+        pages = self.api.pages(_PODS, fieldSelector=self._bound_here)
+        return [trim_pod(pod) for page in pages for pod in page["items"] or ()]
 
     def problem(self) -> str | None:
         """Why the agent has not seen its node yet. A later outage is no reason to be unready."""

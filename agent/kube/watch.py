@@ -10,6 +10,7 @@ import tenacity
 from agent.base.logs import Log
 from agent.base.loop import Loop
 from agent.kube.client import Api, ApiError, Json
+from agent.kube.retry import retrying
 
 log = Log(__name__)
 
@@ -53,16 +54,11 @@ class Watched:
         return next(iter(self._objects.values()), None)
 
     def _step(self) -> float:
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(ApiError), wait=self._after_failure
-        )
-        retrying(self._follow)
+        retrying(self._after_failure)(self._follow)
         # An API server that restarts ends every node's watch at once. A list costs it the most.
         return random.uniform(0.1, 1 if self._version else _RELIST_SPREAD)
 
-    def _after_failure(self, state: tenacity.RetryCallState) -> float:
-        error = state.outcome.exception() if state.outcome else None
-        assert isinstance(error, ApiError)
+    def _after_failure(self, error: ApiError, state: tenacity.RetryCallState) -> float:
         if self.error is None and error.status != 403:  # The client names a missing permission.
             log.warning("watch failed; retrying", watch=self.loop.name, error=error)
         self.error = str(error)

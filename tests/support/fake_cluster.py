@@ -70,6 +70,9 @@ class FakeCluster(SimpleNamespace):
         self.api.find(f"/api/v1/nodes/{NODE}")
         return self.node.one()
 
+    def read_pods(self):
+        return [trim_pod(pod) for page in self.api.pages("/api/v1/pods") for pod in page["items"]]
+
     def list_volumes(self, *, in_use=(), attached=()):
         def unique(pv):
             return f"kubernetes.io/csi/{DRIVER}^{volume_id(pv).handle}"
