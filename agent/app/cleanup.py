@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from prometheus_client import CollectorRegistry
 
-from agent.app.main import connect
+from agent.app.main import connect, serve_web
 from agent.base import logs
 from agent.base.sockets import is_listening
 from agent.drain.notes import Notes
@@ -20,10 +20,8 @@ from agent.host.lock import NodeLock
 from agent.inventory.local import read_local
 from agent.kube.client import ApiError
 from agent.report.health import STARTING, Checks
-from agent.report.web import WebServer
 from agent.s3 import uninstall as s3
 from agent.settings import Settings
-from agent.settings.option import SettingError
 
 log = logs.Log(__name__)
 
@@ -81,12 +79,7 @@ class Cleanup:
     def _serve_health(self) -> None:
         ready = Checks()  # The port is the host's, and the reason can name pods.
         ready.add("clean", lambda: self._problem and "not yet; the log says why")
-        host, port = self._settings.process.listen
-        try:
-            WebServer(host, port, Checks(), ready, CollectorRegistry()).start()
-        except OSError as error:
-            reason = f"cannot listen on {host}:{port}: {error.strerror}"
-            raise SettingError(f"--listen: {reason}") from error
+        serve_web(self._settings, Checks(), ready, CollectorRegistry())
 
     def _serve_while_needed(self, flags: Sequence[str]) -> None:
         """A pod cannot let go of a volume without its driver."""

@@ -10,6 +10,8 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any, NoReturn
 
+from prometheus_client import CollectorRegistry
+
 from agent import __version__
 from agent.app import drain, gate, s3
 from agent.app.context import Context
@@ -22,7 +24,7 @@ from agent.report import metrics
 from agent.report.control import ControlServer
 from agent.report.events import Events
 from agent.report.findings import Findings
-from agent.report.health import STARTING
+from agent.report.health import STARTING, Checks
 from agent.report.web import WebServer
 from agent.settings import Settings
 from agent.settings.core import NodeSettings
@@ -97,12 +99,16 @@ def run(settings: Settings) -> NoReturn:
     _exit(context)
 
 
-def _serve_web(context: Context) -> bool:
-    host, port = context.settings.process.listen
+def serve_web(settings: Settings, live: Checks, ready: Checks, registry: CollectorRegistry) -> None:
+    host, port = settings.process.listen
     try:
-        WebServer(host, port, context.live, context.ready, context.registry).start()
+        WebServer(host, port, live, ready, registry).start()
     except OSError as error:
         raise SettingError(f"--listen: cannot listen on {host}:{port}: {error.strerror}") from error
+
+
+def _serve_web(context: Context) -> bool:
+    serve_web(context.settings, context.live, context.ready, context.registry)
     return True
 
 

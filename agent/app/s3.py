@@ -17,12 +17,13 @@ from agent.s3.daemons.healing import Healer
 from agent.s3.daemons.pool import Pool
 from agent.s3.daemons.runner import Runner
 from agent.s3.daemons.supervisor import Supervisor
-from agent.s3.driver import Driver, Readiness
+from agent.s3.driver import Driver
 from agent.s3.layout import Layout
 from agent.s3.observation import Metrics, describe_daemon
 from agent.s3.planning import Planner
 from agent.s3.prerequisites import host_problem
 from agent.s3.publishing import Publisher
+from agent.s3.readiness import Readiness
 from agent.s3.service import Service
 from agent.s3.sharing import Sharing, refresh_driver_credentials
 

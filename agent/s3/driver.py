@@ -1,57 +1,19 @@
-"""Brings the driver up, keeps it tidy, and says why it is not ready."""
+"""Brings the driver up and keeps it tidy."""
 
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from agent.base.logs import Log
 from agent.base.loop import Loop
 from agent.base.sockets import is_listening
-from agent.csi.plugin import Code, CsiError, Method, Observer, serve_plugin
+from agent.csi.plugin import Method, Observer, serve_plugin
 from agent.csi.server import SocketServer
-from agent.report.findings import Finding, Findings
-from agent.report.health import STARTING
 from agent.s3.daemons.copies import BackendUnusable, Copy
-
-log = Log(__name__)
+from agent.s3.readiness import Readiness
 
 _TIDY_EVERY = 60.0
 _RETRY_EVERY = 3.0
 _LONGEST_TIDY = 1800.0
-
-
-class Readiness:
-    """Whether new daemons can start."""
-
-    def __init__(self, findings: Findings) -> None:
-        self._findings = findings
-        self._problem: str | None = STARTING
-        self._listeners: list[Callable[[], None]] = []
-        self.copy: Copy | None = None
-
-    def problem(self) -> str | None:
-        return self._problem
-
-    def subscribe(self, listener: Callable[[], None]) -> None:
-        self._listeners.append(listener)
-
-    def backend(self) -> Copy:
-        if self._problem or not self.copy:
-            raise CsiError(Code.UNAVAILABLE, f"the S3 driver is not ready: {self._problem}")
-        return self.copy
-
-    def report(self, problem: str | None) -> None:
-        if problem == self._problem:
-            return
-        self._problem = problem
-        finding = Finding(
-            "S3DriverNotReady", problem or "", "The S3 driver is not ready:", problem or ""
-        )
-        self._findings.set("s3/driver", [finding] if problem else [])
-        if not problem and self.copy:
-            log.info("S3 driver ready", backend=self.copy.backend, version=self.copy.version)
-        for listener in self._listeners:
-            listener()
 
 
 class Driver:
