@@ -71,7 +71,7 @@ class Chaos:
         pods = list(self._pods)
         for pod in pods:
             self._remove_pod(pod)
-        self._lab.delete("Pod", *(pod["metadata"]["name"] for pod in self._lab.items("Pod")))
+        self._lab.delete_pods()
         self._verify()
         say(f"Faults: {dict(injected)}")
         say(f"{len(self._acknowledged)} acknowledged writes checked against the buckets.")

@@ -2,24 +2,20 @@
 
 import json
 import sys
-import urllib.error
-import urllib.request
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-
-from prometheus_client.parser import text_string_to_metric_families
 
 from hack.lab import images, objects
 from hack.lab.api import Object
 from hack.lab.cluster import Lab, is_ready
 from hack.lab.network import NODE_IP, NODE_NAME
+from hack.lab.scrape import fetch, sample_values
 from hack.lab.waiting import wait_until
 from hack.paths import REPO
 
 CHART = REPO / "daemonset/chart"
 PORT = 9807
-_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 class Agent:
@@ -33,20 +29,11 @@ class Agent:
         raise NotImplementedError
 
     def http(self, path: str) -> tuple[int, str]:
-        try:
-            with _DIRECT.open(self.url() + path, timeout=30) as response:
-                return response.status, response.read().decode()
-        except urllib.error.HTTPError as error:
-            return error.code, error.read().decode()
+        return fetch(self.url() + path, timeout=30)
 
     def metric(self, name: str, **labels: str) -> float | None:
         """The sum of the samples that have these labels, or None if there are none."""
-        values = [
-            sample.value
-            for family in text_string_to_metric_families(self.http("/metrics")[1])
-            for sample in family.samples
-            if sample.name == name and labels.items() <= sample.labels.items()
-        ]
+        values = sample_values(self.http("/metrics")[1], name, labels)
         return sum(values) if values else None
 
     def status(self) -> Object:

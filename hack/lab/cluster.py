@@ -112,6 +112,10 @@ class Lab:
             f"{kind} {', '.join(names)} to go",
         )
 
+    def delete_pods(self) -> None:
+        """Every pod in the default namespace."""
+        self.delete("Pod", *(pod["metadata"]["name"] for pod in self.items("Pod")))
+
     def taints(self, node: str = NODE_NAME) -> list[str]:
         """As KEY:EFFECT."""
         taints = self.get("Node", node)["spec"].get("taints", [])

@@ -6,6 +6,8 @@ from hack.lab import images
 from hack.lab.agent import AgentRelease
 from hack.lab.cluster import start_lab
 from hack.lab.diagnostics import diagnostics
+from hack.lab.leftovers import leftovers
+from hack.lab.waiting import wait_until
 
 
 @pytest.fixture(scope="module")
@@ -20,6 +22,14 @@ def lab(request):
 def agent(request, lab):
     """The chart, installed with the module's `VALUES` and ready."""
     return AgentRelease(lab).install(getattr(request.module, "VALUES", None))
+
+
+@pytest.fixture
+def node_is_left_clean(lab, agent):
+    """With this, a test also shows that nothing remains once its pods are deleted."""
+    yield
+    lab.delete_pods()
+    wait_until(lambda: not leftovers(lab), "mounts, credentials and caches to go")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -6,10 +6,11 @@ import pytest
 
 from hack.lab import objects
 from hack.lab.agent import AgentRelease
-from hack.lab.leftovers import leftovers
 from hack.lab.options import Options
 from hack.lab.waiting import wait_until
 from hack.turmoil import QUICK_RESTARTS
+
+pytestmark = pytest.mark.usefixtures("node_is_left_clean")
 
 LAB = Options(**QUICK_RESTARTS)
 VALUES = {"s3": {"mountBudget": "512Mi"}, "extraArgs": ["--mount-max-backoff=100ms"]}
@@ -30,13 +31,6 @@ def agent(lab):
     lab.run("sh", "-c", f"cd /var/lib && umount -q kubelet; {move}")
     lab.restart_kubelet()
     return AgentRelease(lab).install(VALUES)
-
-
-@pytest.fixture(autouse=True)
-def node_is_left_clean(lab, agent):
-    yield
-    lab.delete("Pod", *(pod["metadata"]["name"] for pod in lab.items("Pod")))
-    wait_until(lambda: not leftovers(lab), "the node to be clean")
 
 
 def volume(lab, name, **keywords):

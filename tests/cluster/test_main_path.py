@@ -39,9 +39,9 @@ sleep 3600
 
 @pytest.fixture(autouse=True)
 def node_is_left_clean(lab, agent):
-    """Every test also shows that nothing remains once its pods are deleted."""
+    """Every test also shows that nothing remains, sooner than the shared fixture asks."""
     yield
-    lab.delete("Pod", *(pod["metadata"]["name"] for pod in lab.items("Pod")))
+    lab.delete_pods()
     with suppress(TimeoutError):  # The assertion says what is left.
         wait_until(lambda: not leftovers(lab), timeout=60)
     assert leftovers(lab) == []

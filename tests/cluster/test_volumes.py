@@ -7,11 +7,12 @@ import pytest
 
 from hack.lab import dns, images, objects
 from hack.lab.agent import AgentRelease
-from hack.lab.leftovers import leftovers
 from hack.lab.network import NODE_IP
 from hack.lab.options import Options
 from hack.lab.waiting import wait_until
 from tests.support.examples import example
+
+pytestmark = pytest.mark.usefixtures("node_is_left_clean")
 
 # A claim that is seen before its PV waits for the binder's next pass.
 LAB = Options(controller_flags=("--pvclaimbinder-sync-period=1s",))
@@ -37,17 +38,6 @@ def values(lab, private):
 @pytest.fixture(scope="module")
 def agent(lab, values):
     return AgentRelease(lab).install(values)
-
-
-def delete_pods(lab):
-    lab.delete("Pod", *(pod["metadata"]["name"] for pod in lab.items("Pod")))
-
-
-@pytest.fixture(autouse=True)
-def node_is_left_clean(lab, agent):
-    yield
-    delete_pods(lab)
-    wait_until(lambda: leftovers(lab) == [], "mounts, credentials and caches to go")
 
 
 def daemon_of(agent, volume):
@@ -193,7 +183,7 @@ def test_caches_are_separate_and_capped_and_attributes_become_limits(lab, agent)
 
     caches = lab.path(f"/var/lib/kubelet/plugins/{objects.S3_DRIVER}/cache")
     assert len(list(caches.iterdir())) == 4
-    delete_pods(lab)
+    lab.delete_pods()
     wait_until(lambda: not list(caches.iterdir()), "the caches to be removed")
 
 

@@ -5,8 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-import urllib.error
-import urllib.request
 import uuid
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +13,6 @@ import agent.csi  # noqa: F401  Sets up gRPC's environment, so it comes first.
 
 # isort: split
 import grpc
-from prometheus_client.parser import text_string_to_metric_families
 
 from agent.base.sockets import short_address
 from agent.csi.gen import csi_pb2 as pb
@@ -28,8 +25,10 @@ from agent.host.mountinfo import is_within, read_mountinfo
 from agent.report.control import ControlError, ask
 from agent.s3.layout import Layout
 from agent.s3.uninstall import remove_everything
+from hack.lab.scrape import fetch, sample_values
 from hack.lab.waiting import SLOWDOWN, wait_until
 from hack.paths import REPO
+from tests.support.bare_container import Container
 
 DRIVER = "s3.csi-node-agent"
 PORT = 9807
@@ -42,7 +41,6 @@ KUBECONFIG = {
 }
 HIERARCHIES = find_hierarchies(read_mountinfo(), root="")
 MEMORY = next(h for h in HIERARCHIES if "memory" in h.controllers)
-_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def until(check, what="", **options):
@@ -82,39 +80,6 @@ def call_driver(socket, method, request):
     ):
         stub = (rpc.NodeStub if method.startswith("Node") else rpc.IdentityStub)(channel)
         return getattr(stub, method)(request, timeout=120 * SLOWDOWN)
-
-
-class Container:
-    def __init__(self, pod, specs, pause_before_pivot=False):
-        root = pod.node.folder / "container-root"
-        root.mkdir(exist_ok=True)
-        pod.cgroup.mkdir(exist_ok=True)
-        spec = {"cgroup": str(pod.cgroup), "root": str(root), "mounts": specs}
-        spec["pause_before_pivot"] = pause_before_pivot
-        self.process = subprocess.Popen(
-            [sys.executable, "-S", "-m", "tests.support.container", json.dumps(spec)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            cwd=REPO,
-        )
-        if not self.process.stdout.readline():
-            self.stop()
-            raise OSError("the container did not start")
-        self.root = Path(f"/proc/{self.process.pid}/root")
-
-    def resume(self):
-        self.process.stdin.write(b"\n")
-        self.process.stdin.flush()
-        assert self.process.stdout.readline() == b"up\n"
-
-    def mounts(self):
-        return [m for m in read_mountinfo(self.process.pid) if m.path != "/"]
-
-    def stop(self):
-        self.process.kill()
-        self.process.wait()
-        self.process.stdin.close()
-        self.process.stdout.close()
 
 
 class Pod:
@@ -266,19 +231,10 @@ class BareNode:
         return [finding for finding in self.status()["findings"] if finding["reason"] == reason]
 
     def http(self, path):
-        try:
-            with _DIRECT.open(f"http://127.0.0.1:{PORT}{path}", timeout=60) as response:
-                return response.status, response.read().decode()
-        except urllib.error.HTTPError as error:
-            return error.code, error.read().decode()
+        return fetch(f"http://127.0.0.1:{PORT}{path}", timeout=60)
 
     def metric(self, name, **labels):
-        return sum(
-            sample.value
-            for family in text_string_to_metric_families(self.http("/metrics")[1])
-            for sample in family.samples
-            if sample.name == f"csi_node_agent_{name}" and labels.items() <= sample.labels.items()
-        )
+        return sum(sample_values(self.http("/metrics")[1], f"csi_node_agent_{name}", labels))
 
     def logs(self):
         return self.log.read_text(errors="replace")
