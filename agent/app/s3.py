@@ -1,6 +1,7 @@
 """Wires the S3 driver."""
 
 import os
+from operator import itemgetter
 from typing import Any
 
 import psutil
@@ -109,7 +110,7 @@ def start(context: Context) -> OwnDriver | None:
             "maxVolumes": budget.max_volumes,
             "maxDaemons": budget.max_daemons,
             "budgetBytes": budget.memory,
-            "daemons": [describe_daemon(daemon) for daemon in pool.all()],
+            "daemons": sorted(map(describe_daemon, pool.all()), key=itemgetter("volume", "id")),
         }
 
     def pods_served() -> set[str]:

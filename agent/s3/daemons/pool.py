@@ -83,6 +83,7 @@ class Pool:
             log.warning("could not remove all of a daemon yet", daemon=daemon.id, error=error)
         finally:
             del self._daemons[daemon.id]
+            daemon.run = None  # Closes its pidfd now, not at the next garbage collection.
             for topic in ("daemon", "pods"):
                 self._findings.set(f"s3/{topic}/{daemon.id}", ())
         log.info("daemon removed", volume=daemon.record.volume, daemon=daemon.id)
