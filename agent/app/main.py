@@ -2,9 +2,11 @@
 
 import gc
 import os
+import random
 import select
 import signal
 import sys
+import threading
 import time
 from contextlib import suppress
 from dataclasses import asdict
@@ -85,8 +87,8 @@ def run(settings: Settings) -> NoReturn:
         _serve_web(context)
     _serve_control(context)
     log.info("starting", version=__version__, node=cluster.node_name)
-    for loop in (events.loop, *(watch.loop for watch in cluster.watches)):
-        context.run_loop(loop)
+    context.run_loop(events.loop)
+    _start_watches(context)
     own = s3.start(context)
     gate.start(context, own)
     drain.start(context, own)
@@ -110,6 +112,19 @@ def serve_web(settings: Settings, live: Checks, ready: Checks, registry: Collect
 def _serve_web(context: Context) -> bool:
     serve_web(context.settings, context.live, context.ready, context.registry)
     return True
+
+
+def _start_watches(context: Context) -> None:
+    """Only the watches wait out the jitter. Daemons are adopted and healed meanwhile."""
+
+    def start() -> None:
+        for watch in context.cluster.watches:
+            context.run_loop(watch.loop)
+
+    if jitter := context.settings.process.start_jitter:
+        threading.Timer(random.uniform(0, jitter), start).start()
+    else:
+        start()
 
 
 def _serve_control(context: Context) -> None:

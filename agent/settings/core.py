@@ -68,6 +68,14 @@ class ProcessSettings:
         "text",
         metavar="text|json",
     )
+    start_jitter: float = option(
+        "--start-jitter",
+        "Wait a random time up to this long before the first API request. It spreads the restart "
+        "of a large fleet, and holds a new node for as long.",
+        values.duration,
+        "0",
+        metavar="DURATION",
+    )
     shutdown_grace: float = option(
         "--shutdown-grace",
         "How long to keep serving terminating pods' S3 volumes after SIGTERM on a draining node.",

@@ -221,6 +221,17 @@ def test_the_gate_outlasts_refusals_and_names_a_missing_permission_once(node):
     assert node.agent.logs().count("WARNING finding reason=TaintUpdateFailed") == 1
 
 
+def test_start_jitter_holds_back_the_first_lists_and_no_more(node):
+    node.set_taints(taint())
+    agent = node.start_agent("--start-jitter=720h")
+    wait_until(lambda: "[+]started ok" in agent.http("/readyz?verbose")[1])
+    assert "[-]api failed" in agent.http("/readyz?verbose")[1]
+    assert not [request for request in node.proxy.requests if request.path.endswith("/pods")]
+    agent.process.stop()
+    node.start_agent("--start-jitter=1s")
+    node.wait_taints()
+
+
 def test_a_rotated_token_is_picked_up(lab, monkeypatch, tmp_path):
     def rotate_to(account):
         lab.apply(objects.resource("ServiceAccount", account, "default"))
