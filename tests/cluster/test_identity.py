@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -109,6 +110,9 @@ def test_a_pods_token_is_exchanged_and_rotates_under_a_live_mount(lab, agent, ex
     wait_until(lambda: lab.exec(name, "true", check=False).returncode == 0, "kubelet's pod list")
     wait_until(lambda: token_used(lab, exchange, name) != first, "the renewed token")
 
+    # Expiry is in whole seconds, and of two tokens from the same second neither is newer.
+    renewed = claims(exchange.accepted[-1])["iat"]
+    wait_until(lambda: time.time() >= renewed + 1, "the next second")
     lab.apply(objects.pod("sharer", claims={"/data": name}, serviceAccountName=name))
     lab.wait_running("sharer")
     wait_until(lambda: pod_of(token_used(lab, exchange, name)) == "sharer", "the newest token")
