@@ -1,6 +1,7 @@
 """The lab: a machine with a Kubernetes cluster and MinIO on it."""
 
 import itertools
+import re
 import subprocess
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -135,6 +136,15 @@ class Lab:
     def wait_running(self, *pods: str, namespace: str = "default") -> None:
         for pod in pods:
             wait_until(lambda pod=pod: is_ready(self.get("Pod", pod, namespace)), f"pod {pod}")
+
+    def wait_failed_mount(self, pod: str, pattern: str) -> str:
+        """The message that matches. kubelet may post one of its own before the driver's."""
+
+        def said() -> str | None:
+            messages = [event["message"] for event in self.events(pod, reason="FailedMount")]
+            return next((text for text in messages if re.search(pattern, text)), None)
+
+        return wait_until(said, f"pod {pod} to fail with {pattern}")
 
     def exec(
         self, pod: str, script: str, *, namespace: str = "default", container: str = "", **options

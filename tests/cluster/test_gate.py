@@ -180,7 +180,8 @@ def test_continuous_mode_follows_an_outage_of_the_driver_but_not_a_blip(node):
     node.wait_taints(taint())
     plugin.start()
     node.wait_taints()
-    assert len(node.proxy.taint_patches()) == 4
+    # Adding a taint can lose a race with the agent's own heartbeat.
+    assert sum(patch.status != 409 for patch in node.proxy.taint_patches()) == 4
 
 
 def test_neither_an_api_outage_nor_a_restart_taints_the_node(node):
@@ -215,6 +216,7 @@ def test_the_gate_outlasts_refusals_and_names_a_missing_permission_once(node):
     start_with_working_driver(node)
     node.wait_taints()
     patches = node.proxy.taint_patches()
+    wait_until(lambda: patches[-1].status is not None, "the proxy to see the last answer")
     assert [patch.status for patch in patches] == [0, 429, 403, 403, 200]
     assert patches[2].time - patches[1].time >= 1
     assert node.agent.logs().count("cannot patch resource") == 1

@@ -75,7 +75,9 @@ def test_every_container_reads_again_with_the_same_subtree_and_flags(lab, agent)
     lab.wait_running("kinds")
     # Root, mount point, ro or rw, and whether it has a master.
     columns = "$4, $5, substr($6, 1, 2), $7 ~ /^master/"
-    table = f"awk '/ - fuse /{{print {columns}}}' /proc/self/mountinfo | sort"
+    # rclone forgets an idle folder after two seconds, and the kernel then marks its binds so.
+    unmarked = "sed 's,//deleted,,' /proc/self/mountinfo"
+    table = f"{unmarked} | awk '/ - fuse /{{print {columns}}}' | sort"
     before = lab.exec("kinds", table, container="main").stdout
     assert "/ /follows rw 1" in before
     lab.exec("kinds", "rm /emptied/last; rmdir /data/emptied", container="main", check=False)
@@ -127,7 +129,8 @@ def test_twenty_crashes_with_container_restarts_lose_no_write_and_add_no_mount(l
         hurt(lab, agent, bucket)
         assert len(s3_mounts()) < 25
     wait_until(lambda: len(s3_mounts()) == 2, "only the source and the target to remain")
-    lab.wait_running("busy")
+    # The pod's status may still be from before the last kill, and name the old container.
+    wait_until(lambda: lab.exec("busy", "true", container="victim", check=False).returncode == 0)
     for container in ("main", "victim"):
         check = "cat /data/sub/file; grep -c ' - fuse ' /proc/self/mountinfo"
         assert lab.exec("busy", check, container=container).stdout == "inside1\n"
@@ -182,9 +185,9 @@ def test_more_daemons_than_volumes_mount_until_the_cap(lab, agent):
     lab.apply(*map(pod, range(4)))
     lab.wait_running(*(f"group-{group}" for group in range(4)))
     lab.apply(pod(4))
-    [event, *_] = wait_until(lambda: lab.events("group-4", reason="FailedMount"))
-    for words in ("ResourceExhausted", "runs 4 S3 daemons and is allowed 4", "--max-daemons"):
-        assert words in event["message"]
+    refusal = lab.wait_failed_mount("group-4", "ResourceExhausted")
+    assert "runs 4 S3 daemons and is allowed 4" in refusal
+    assert "--max-daemons" in refusal
     lab.delete("Pod", "group-0")
     lab.wait_running("group-4")
 

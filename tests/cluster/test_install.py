@@ -44,6 +44,7 @@ def git_url(clone, _scratch):
 def test_an_installed_agent_lifts_the_taint_and_serves(lab, clone, source, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.setenv("UV_BUILD_CONSTRAINT", str(REPO / "hack/locks/build.txt"))
     venv = tmp_path / "venv"
     with host_network():
         run([*UV, "venv", f"--python={sys.executable}", venv])

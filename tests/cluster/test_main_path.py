@@ -2,7 +2,6 @@
 
 import hashlib
 import random
-import re
 from contextlib import suppress
 
 import pytest
@@ -135,8 +134,7 @@ def test_failed_mounts_give_the_reason_and_no_secret(lab, agent):
         lab.apply(objects.pod(name, claims={"/data": name}))
 
     for name, (_, reason) in cases.items():
-        events = wait_until(lambda name=name: lab.events(name, reason="FailedMount"), name)
-        assert re.search(reason, events[0]["message"]), events[0]["message"]
+        lab.wait_failed_mount(name, reason)
         assert lab.get("Pod", name)["status"]["phase"] == "Pending"
     public = str(lab.events()) + agent.logs()
     assert lab.minio.keys.access_key not in public

@@ -109,6 +109,7 @@ def world(lab):
         node["metadata"]["annotations"] = {f"volumes.kubernetes.io/{MANAGED}": "true"}
         lab.apply(node, user("squatter", "taken", nodeName="node3", tolerations=EVERYWHERE))
         wait_until(lambda: {*leaks, "away", "taken"} <= attacher.disks.keys(), "the attachments")
+        wait_until(lambda: lab.get("PersistentVolume", "deleted")["status"]["phase"] == "Bound")
         lab.api.delete("PersistentVolume", "deleted")
         lab.delete("PersistentVolumeClaim", "leak-no-pv")
         lab.delete("PersistentVolume", "leak-no-pv")

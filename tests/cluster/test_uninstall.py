@@ -31,7 +31,9 @@ def conditions(lab):
 
 def test_with_s3_off_an_unprivileged_pod_gates_and_registers(lab, release):
     with PluginProcess(lab, DISK, limit=3, registrar=False):
-        release.install({"s3": {"enabled": False}, "gate": {"register": [DISK]}}, wait=False)
+        # The next test needs the condition to stay true after this plugin has gone.
+        values = {"s3": {"enabled": False}, "gate": {"register": [DISK]}}
+        release.install(values | {"extraArgs": ["--gate-debounce=1h"]}, wait=False)
         wait_until(lambda: not lab.taints() and conditions(lab).get("StorageReady") == "True")
         assert limit(lab, DISK) == 3
     spec = release.pod()["spec"]
