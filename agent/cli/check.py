@@ -12,7 +12,8 @@ from agent.s3.backends import BACKENDS
 from agent.s3.credentials.redaction import redact
 from agent.s3.model import VolumeError
 from agent.s3.volume import Authentication, Volume, parse_volume, values
-from agent.s3.volume.manifests import Found, ManifestError, read_objects, volumes_in
+from agent.s3.volume.documents import ManifestError, read_objects
+from agent.s3.volume.manifests import Found, volumes_in
 from agent.settings.s3 import VolumeSettings
 
 _AWS_DRIVER = "s3.csi.aws.com"

@@ -21,6 +21,7 @@ from pathlib import Path
 from agent.host.files import names_in
 
 _SOURCE = re.compile(r"source-([0-9]{1,18})")
+_SOURCE_PATH = re.compile(rf"/daemons/([^/]+)/{_SOURCE.pattern}$")
 _TARGET = re.compile(r".*/pods/([^/]+)/volumes/kubernetes\.io~csi/([^/]+)/mount", re.DOTALL)
 
 
@@ -28,6 +29,12 @@ def parse_target(path: str) -> tuple[str, str] | None:
     """The pod's UID and the volume's name, if this is one of kubelet's target paths."""
     match = _TARGET.fullmatch(path)
     return (match[1], match[2]) if match else None
+
+
+def daemon_of_source(path: str) -> str | None:
+    """The daemon's ID. A kubelet folder that is a bind mount shows a source under two paths."""
+    match = _SOURCE_PATH.search(path)
+    return match[1] if match else None
 
 
 class DaemonFolder:

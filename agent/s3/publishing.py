@@ -22,7 +22,7 @@ from agent.s3.daemons.pool import Pool
 from agent.s3.daemons.record import Target
 from agent.s3.model import AccessMode, IdentityUnavailable, VolumeError, VolumeRequest
 from agent.s3.planning import Plan, Planner
-from agent.s3.sharing import Sharing, put_credentials
+from agent.s3.sharing import Sharing, being_healed, put_credentials
 
 log = Log(__name__)
 
@@ -153,8 +153,7 @@ class Publisher:
             self._events.warning("VolumeNotRefreshed", message, target.pod)
         run = daemon.live_run()
         if not run or run.device != device:
-            why = daemon.detail or "its daemon has just died"
-            raise CsiError(Code.UNAVAILABLE, f"the volume is being healed: {why}")
+            raise being_healed(daemon)
 
     def _inherit(
         self, request: VolumeRequest, path: str, target: Target, owner: Daemon | None

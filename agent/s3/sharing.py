@@ -14,7 +14,7 @@ from agent.s3.daemons.daemon import Daemon, Run, State
 from agent.s3.daemons.pool import Pool, PoolFull
 from agent.s3.daemons.record import Target
 from agent.s3.daemons.runner import Runner, StartError
-from agent.s3.daemons.users import users_of
+from agent.s3.daemons.users import is_used
 from agent.s3.model import IdentityUnavailable, VolumeError
 from agent.s3.planning import Plan, Planner
 
@@ -43,6 +43,11 @@ def refresh_driver_credentials(pool: Pool, identities: Identities) -> None:
             log.warning("could not refresh credentials", daemon=daemon.id, error=error)
 
 
+def being_healed(daemon: Daemon) -> CsiError:
+    why = daemon.detail or "its daemon has just died"
+    return CsiError(Code.UNAVAILABLE, f"the volume is being healed: {why}")
+
+
 def _acquire(daemon: Daemon) -> None:
     if not daemon.lock.acquire(timeout=_LOCK_SECONDS):
         raise CsiError(Code.ABORTED, f"the daemon of volume {daemon.record.volume} is busy")
@@ -68,8 +73,7 @@ class Sharing:
         try:
             run = daemon.live_run()
             if not run:
-                why = daemon.detail or "its daemon has just died"
-                raise CsiError(Code.UNAVAILABLE, f"the volume is being healed: {why}")
+                raise being_healed(daemon)
             was_member = path in daemon.record.targets
             try:
                 daemon.save(targets=daemon.record.targets | {path: target})
@@ -97,7 +101,7 @@ class Sharing:
         with daemon.credentials_lock:
             daemon.credentials.drop(_credentials_id(path))
         daemon.save(targets={p: t for p, t in daemon.record.targets.items() if p != path})
-        if not daemon.record.targets and not users_of(daemon.id, read_mountinfo()):
+        if not daemon.record.targets and not is_used(daemon.id, read_mountinfo()):
             self._pool.retire(daemon)
 
     def _locked_daemon(self, plan: Plan, path: str) -> Daemon:

@@ -6,10 +6,11 @@ from agent.base.sockets import is_listening
 from agent.host import mounts
 from agent.host.cgroups import Cgroups
 from agent.host.files import remove_tree
-from agent.host.mountinfo import is_within, read_mountinfo
+from agent.host.mountinfo import read_mountinfo
 from agent.s3.daemons.collector import ids_on_node
 from agent.s3.daemons.record import UnreadableRecord, decode
-from agent.s3.daemons.runner import destroy
+from agent.s3.daemons.removal import destroy
+from agent.s3.daemons.users import sources_under, users_of
 from agent.s3.layout import Layout
 
 
@@ -20,13 +21,8 @@ class InUse(Exception):
 def check_unused(kubelet_dir: Path, driver_name: str) -> None:
     layout = Layout(kubelet_dir, driver_name)
     table = read_mountinfo()
-    inside = [m for m in table if is_within(m.path, str(layout.root)) and m.fstype == "fuse"]
-    devices = {mount.device for mount in inside}
-    uids = {
-        mount.path.rpartition("/pods/")[2].partition("/")[0]
-        for mount in table
-        if mount.device in devices and "/pods/" in mount.path and mount not in inside
-    }
+    users = users_of(sources_under(str(layout.root), table), table)
+    uids = {mount.path.rpartition("/pods/")[2].partition("/")[0] for mount in users}
     if uids:
         names = _pod_names(layout)
         pods = ", ".join(sorted(names.get(uid, f"pod with UID {uid}") for uid in uids))
@@ -41,9 +37,8 @@ def remove_everything(kubelet_dir: Path, driver_name: str) -> None:
     for daemon_id in ids_on_node(layout, cgroups):
         destroy(layout.daemon(daemon_id), cgroups)
     cgroups.remove(layout.helper_cgroup)
-    for mount in reversed(read_mountinfo()):  # Unused sources of the driver that had this name.
-        if mount.path.startswith(f"{layout.root}/") and mount.fstype == "fuse":
-            mounts.detach(mount.path)
+    for source in sources_under(str(layout.root), read_mountinfo()):
+        mounts.detach(source.path)
     remove_tree(layout.root)
 
 

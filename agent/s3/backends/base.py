@@ -18,6 +18,8 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 class Backend(ABC):
     program: str
+    source_name: str
+    """What the mount table shows as the source of its mounts."""
     help_arguments: tuple[str, ...] = ()
     """How to get the `help_text` that `command` wants. Empty if it wants none."""
 

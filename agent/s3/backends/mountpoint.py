@@ -14,6 +14,7 @@ _LEAST_TARGET_MIB = 512
 
 class Mountpoint(Backend):
     program = "mount-s3"
+    source_name = "mountpoint-s3"  # The AWS driver knows its mounts by this.
     help_arguments = ("--help",)
 
     def command(

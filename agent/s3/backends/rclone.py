@@ -28,7 +28,7 @@ _REQUEST_IDS = re.compile(r"(?:RequestID|HostID): [^,]*, ")
 
 
 class Rclone(Backend):
-    program = "rclone"
+    program = source_name = "rclone"
 
     def command(
         self,

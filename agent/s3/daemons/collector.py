@@ -17,8 +17,9 @@ from agent.s3.daemons import copies
 from agent.s3.daemons.daemon import Daemon, Run, State
 from agent.s3.daemons.pool import Pool
 from agent.s3.daemons.record import Record, UnreadableRecord, decode
-from agent.s3.daemons.runner import Runner, destroy, remove_source
-from agent.s3.daemons.users import has_sources, unexplained_targets, users_of
+from agent.s3.daemons.removal import destroy, remove_source
+from agent.s3.daemons.runner import Runner
+from agent.s3.daemons.users import is_used, sources_of, unexplained_targets
 from agent.s3.layout import DaemonFolder, Layout
 
 log = Log(__name__)
@@ -69,10 +70,10 @@ class Collector:
 
     def _settle(self, folder: DaemonFolder, table: list[Mount], remove: bool) -> str | None:
         """Adopt it or remove it, or say why it must be left as it is."""
-        runs_unseen = not has_sources(folder.id, table) and self._cgroups.pids(folder.id)
+        runs_unseen = not sources_of(folder.id, table) and self._cgroups.pids(folder.id)
         if runs_unseen and unexplained_targets(table):
             return "it runs with no source mount that this agent can see, and may serve a pod"
-        in_use = bool(users_of(folder.id, table))
+        in_use = is_used(folder.id, table)
         try:
             record = decode(folder.record.read_bytes())
         except (OSError, UnreadableRecord) as error:
@@ -111,7 +112,7 @@ class Collector:
             return
         try:
             idle = not daemon.record.targets and daemon.state is not State.STOPPING
-            if idle and not users_of(daemon.id, read_mountinfo()):
+            if idle and not is_used(daemon.id, read_mountinfo()):
                 self._pool.retire(daemon)
         finally:
             daemon.lock.release()

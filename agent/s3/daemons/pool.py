@@ -10,7 +10,7 @@ from agent.host.cgroups import Cgroups
 from agent.report.findings import Findings
 from agent.s3.daemons.daemon import Daemon, State
 from agent.s3.daemons.record import Record
-from agent.s3.daemons.runner import destroy
+from agent.s3.daemons.removal import destroy
 from agent.s3.layout import Layout
 
 log = Log(__name__)

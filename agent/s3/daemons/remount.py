@@ -10,7 +10,7 @@ from typing import Any
 
 from agent.host.spawn import send, spawn
 from agent.s3.daemons.daemon import Daemon, Run
-from agent.s3.daemons.runner import remove_source
+from agent.s3.daemons.removal import remove_source
 
 # A container that was being created during a heal can appear after it with the dead mount.
 SETTLE_SECONDS = 3.0

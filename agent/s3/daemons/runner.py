@@ -1,7 +1,6 @@
-"""Starts a daemon by the FUSE descriptor hand-off, and removes all trace of one."""
+"""Starts a daemon by the FUSE descriptor hand-off."""
 
 import os
-import signal
 import subprocess
 import threading
 import time
@@ -13,7 +12,6 @@ from typing import Any
 from agent.base.units import format_bytes
 from agent.host import mounts
 from agent.host.cgroups import Cgroups
-from agent.host.files import remove_tree
 from agent.host.processes import Process
 from agent.host.spawn import send, spawn
 from agent.host.syscalls import ping
@@ -21,15 +19,12 @@ from agent.s3.backends import BACKENDS
 from agent.s3.daemons.daemon import Daemon, Run
 from agent.s3.daemons.etc import ETC_DIR, write_etc
 from agent.s3.daemons.output import LOG_BYTES
-from agent.s3.layout import DaemonFolder, Layout
+from agent.s3.daemons.removal import remove_source
+from agent.s3.layout import Layout
 from agent.s3.model import CACHE_DIR, CREDENTIALS_DIR, DAEMON_UID, FUSE_FD
-
-SOURCE_NAMES = {"mountpoint": "mountpoint-s3", "rclone": "rclone"}
-"""By backend, as the mount table shows it. The AWS driver knows its mounts by the first."""
 
 _STATE_BYTES = 16 << 20
 _EXIT_SECONDS = 3.0
-_LAST_UPLOADS_SECONDS = 30.0
 
 
 class StartError(Exception):
@@ -96,7 +91,8 @@ class Runner:
             oom_kills = self._cgroups.oom_kills(daemon.id)
             daemon.save(process=process.id, generation=generation, oom_kills=oom_kills)
             os.mkdir(source, 0o700)
-            name = SOURCE_NAMES.get(recipe.backend, recipe.backend)
+            backend = BACKENDS.get(recipe.backend)
+            name = backend.source_name if backend else recipe.backend
             mounts.mount_fuse(fuse, source, name, read_only=recipe.read_only)
             send(launcher, job | {"argv": recipe.argv, "descriptors": {FUSE_FD: fuse}})
         if preflight:
@@ -173,39 +169,3 @@ def _end(helper: subprocess.Popen[bytes]) -> None:
     helper.kill()
     with suppress(subprocess.TimeoutExpired):
         helper.communicate(timeout=_EXIT_SECONDS)
-
-
-def remove_source(source: str) -> None:
-    """Removing the folder also unmounts the copies that other namespaces took of it."""
-    mounts.detach(source)
-    with suppress(FileNotFoundError):
-        os.rmdir(source)
-
-
-def destroy(folder: DaemonFolder, cgroups: Cgroups, process: Process | None = None) -> None:
-    """Remove whatever is left of a daemon that nothing uses. Any step can be repeated.
-
-    It gets time to exit by itself after the last unmount: mount-s3 uploads an empty file, or one
-    that another process closed, after the close has returned.
-    """
-    if process and process.is_stopped():
-        process.signal(signal.SIGKILL)
-    sources = [folder.source(generation) for generation in folder.generations()]
-    deadline = time.monotonic() + _LAST_UPLOADS_SECONDS
-    alarm = threading.Timer(_LAST_UPLOADS_SECONDS, cgroups.kill, (folder.id,))
-    alarm.start()  # The last unmount itself can wait for the daemon.
-    try:
-        for source in sources:
-            remove_source(source)
-        if process:
-            process.wait(deadline - time.monotonic())
-        while sources and not process and cgroups.pids(folder.id) and time.monotonic() < deadline:
-            time.sleep(0.05)
-    finally:
-        alarm.cancel()
-    cgroups.remove(folder.id)
-    remove_tree(folder.cache)
-    remove_tree(folder.credentials)  # Unmounting alone would leave them to whoever has a copy.
-    for path in (folder.log, folder.path):
-        mounts.detach(str(path))
-    remove_tree(folder.path)

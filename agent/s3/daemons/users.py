@@ -1,30 +1,39 @@
 """Which mounts on the node keep a daemon in use, by the kernel's mount table."""
 
 from agent.host.mountinfo import Mount
-from agent.s3.daemons.runner import SOURCE_NAMES
-from agent.s3.layout import parse_target
+from agent.s3.backends import BACKENDS
+from agent.s3.layout import daemon_of_source, parse_target
 
 
-def users_of(daemon_id: str, table: list[Mount]) -> list[Mount]:
-    """Targets and subPath binds of any of its sources, live or dead."""
-    # A kubelet folder that is a bind mount shows each source under two paths.
-    marker = f"/daemons/{daemon_id}/source-"
-    devices = {mount.device for mount in table if marker in mount.path}
-    return [m for m in table if m.device in devices and "/pods/" in m.path and marker not in m.path]
+def sources_of(daemon_id: str, table: list[Mount]) -> list[Mount]:
+    """Live or dead."""
+    return [m for m in table if daemon_id in m.path and daemon_of_source(m.path) == daemon_id]
 
 
-def has_sources(daemon_id: str, table: list[Mount]) -> bool:
-    return any(f"/daemons/{daemon_id}/source-" in mount.path for mount in table)
+def users_of(sources: list[Mount], table: list[Mount]) -> list[Mount]:
+    """Their targets and subPath binds."""
+    devices = {source.device for source in sources}
+    return [m for m in table if m.device in devices and "/pods/" in m.path and m not in sources]
+
+
+def is_used(daemon_id: str, table: list[Mount]) -> bool:
+    return bool(users_of(sources_of(daemon_id, table), table))
 
 
 def unexplained_targets(table: list[Mount]) -> list[Mount]:
     """S3 mounts of pods that belong to no source we can see. Any orphan may be serving them."""
-    explained = {m.device for m in table if "/daemons/" in m.path and "/source-" in m.path}
+    explained = {mount.device for mount in table if daemon_of_source(mount.path)}
+    names = {backend.source_name for backend in BACKENDS.values()}
     return [
         mount
         for mount in table
         if mount.fstype == "fuse"
-        and mount.source in SOURCE_NAMES.values()
+        and mount.source in names
         and mount.device not in explained
         and parse_target(mount.path)
     ]
+
+
+def sources_under(root: str, table: list[Mount]) -> list[Mount]:
+    """Every source in a driver's folder: ours, and those of the driver that had its name."""
+    return [m for m in table if m.path.startswith(f"{root}/") and m.fstype == "fuse"]

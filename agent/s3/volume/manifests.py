@@ -1,17 +1,13 @@
 """Finds CSI volumes in manifests, and says what kubelet would send for each."""
 
-import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import yaml
-
 from agent.s3.model import AccessMode, VolumeError, VolumeRequest
 from agent.s3.volume import values
+from agent.s3.volume.documents import Json, dig, scalar
 from agent.s3.volume.parse import CA_KEY, KUBELET_PREFIX
-
-Json = Mapping[str, Any]
 
 _ACCESS_MODES = {
     "ReadWriteOnce": AccessMode.SINGLE_NODE_WRITER,
@@ -34,10 +30,6 @@ _PV_FIELDS = (
 )
 
 
-class ManifestError(Exception):
-    """The input is not Kubernetes objects. The message quotes none of it: it may hold Secrets."""
-
-
 @dataclass(frozen=True)
 class Found:
     """A volume of any CSI driver. `spec` is the PV's, or for an inline volume the pod's."""
@@ -50,7 +42,7 @@ class Found:
 
     @property
     def driver(self) -> str:
-        return _scalar(self.csi.get("driver"))
+        return scalar(self.csi.get("driver"))
 
     def request(self, fs_group: str) -> VolumeRequest:
         """Raises VolumeError for what the API server or kubelet would not accept."""
@@ -59,7 +51,7 @@ class Found:
         context = {str(k): _text(v, f"attribute {k}") for k, v in attributes.items()}
         context[f"{KUBELET_PREFIX}ephemeral"] = "true" if self.inline else "false"
         if self.inline:
-            fs_group = _scalar(_dig(self.spec, "securityContext").get("fsGroup")) or fs_group
+            fs_group = scalar(dig(self.spec, "securityContext").get("fsGroup")) or fs_group
         return VolumeRequest(
             volume_id=self.label if self.inline else self._handle(),
             name=self.name,
@@ -87,7 +79,7 @@ class Found:
 
     def _access_mode(self) -> AccessMode:
         """kubelet sends only the first."""
-        modes = [_scalar(mode) for mode in _typed(self.spec, "accessModes", list) or []]
+        modes = [scalar(mode) for mode in _typed(self.spec, "accessModes", list) or []]
         if not modes or not set(modes) <= set(_ACCESS_MODES):
             raise VolumeError(f"accessModes must list some of {', '.join(_ACCESS_MODES)}")
         return _ACCESS_MODES[modes[0]]
@@ -101,132 +93,22 @@ class Found:
         return {"key_id": "", "access_key": ""}
 
 
-def read_objects(data: bytes) -> list[Json]:
-    """The objects in YAML documents or JSON values, with lists opened."""
-    try:
-        documents = [document for document in _documents(_decoded(data)) if document is not None]
-        objects = [
-            item
-            for number, document in enumerate(documents, start=1)
-            for item in _objects(document, f"document {number}")
-        ]
-    except RecursionError:
-        raise ManifestError("it is nested too deeply") from None
-    if not documents:
-        raise ManifestError("it is empty")
-    return objects
-
-
 def volumes_in(manifest: Json) -> Iterator[Found]:
-    kind, metadata = manifest["kind"], _dig(manifest, "metadata")
-    name = _scalar(metadata.get("name") or metadata.get("generateName")) or "(no name)"
+    kind, metadata = manifest["kind"], dig(manifest, "metadata")
+    name = scalar(metadata.get("name") or metadata.get("generateName")) or "(no name)"
     if kind == "PersistentVolume":
-        if csi := _dig(manifest, "spec", "csi"):
+        if csi := dig(manifest, "spec", "csi"):
             yield Found(f"{kind} {name}", name, False, csi, manifest["spec"])
         return
-    if namespace := _scalar(metadata.get("namespace")):
+    if namespace := scalar(metadata.get("namespace")):
         name = f"{namespace}/{name}"
     for path in _POD_SPECS:
-        spec = _dig(manifest, *path)
+        spec = dig(manifest, *path)
         volumes = spec.get("volumes")
         for volume in volumes if isinstance(volumes, list) else ():
-            if csi := _dig(volume, "csi"):
-                volume_name = _scalar(volume.get("name"))
+            if csi := dig(volume, "csi"):
+                volume_name = scalar(volume.get("name"))
                 yield Found(f"{kind} {name}, volume {volume_name}", volume_name, True, csi, spec)
-
-
-def _decoded(data: bytes) -> str:
-    """PowerShell's `>` writes UTF-16, and Notepad starts UTF-8 with a byte order mark."""
-    try:
-        return data.decode(json.detect_encoding(data)).replace("\n\ufeff", "\n")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ManifestError(f"line {line} is not UTF-8; save the file as UTF-8") from None
-
-
-def _documents(text: str) -> list[Any]:
-    try:
-        return list(_json_values(text))  # Much faster, and JSON may be indented with tabs.
-    except ValueError:
-        pass
-    try:
-        return list(yaml.load_all(text, _Loader))
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        advice = "; render templates first" if "{{" in text else ""
-        raise ManifestError(f"line {line} is not YAML or JSON: {error.problem}{advice}") from None
-    except (yaml.YAMLError, ValueError):
-        raise ManifestError("it holds a character or a value that YAML does not allow") from None
-
-
-def _json_values(text: str) -> Iterator[Any]:
-    decoder, position = json.JSONDecoder(object_pairs_hook=_without_repeats), 0
-    while True:
-        while position < len(text) and text[position].isspace():
-            position += 1
-        if position == len(text):
-            return
-        value, position = decoder.raw_decode(text, position)
-        yield value
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    mapping: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in mapping:
-            raise ManifestError(f"an object has the key {values.shown(key)} twice")
-        mapping[key] = value
-    return mapping
-
-
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key: two files joined without `---` would silently lose the first."""
-
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node = super().compose_mapping_node(anchor)
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                if key.value in seen:
-                    raise ManifestError(
-                        f"line {key.start_mark.line + 1} repeats the key "
-                        f"{values.shown(key.value)}; remove one, or put --- between objects"
-                    )
-                seen.add(key.value)
-        return node
-
-
-# Kubernetes reads an unquoted date, and a bare `=`, as text.
-for _tag in ("timestamp", "value"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
-
-
-def _objects(document: Any, where: str) -> Iterator[Json]:
-    """The API server's own lists, such as PersistentVolumeList, leave out their items' kind."""
-    kind = _scalar(_dig(document).get("kind"))
-    if isinstance(document, list):
-        items, item_kind = document, ""
-    elif kind.endswith("List") and isinstance(document.get("items") or [], list):
-        items, item_kind = document.get("items") or [], kind.removesuffix("List")
-    else:
-        items, item_kind = [document], ""
-    for item in items:
-        kind = _scalar(_dig(item).get("kind")) or item_kind
-        if not kind or not isinstance(item, dict):
-            raise ManifestError(f"{where} is not a Kubernetes object: it has no kind")
-        if kind.endswith("List") and "items" in item:
-            raise ManifestError(f"{where} is not a flat list of objects")
-        yield {**item, "kind": kind}
-
-
-def _dig(value: Any, *path: str) -> Json:
-    for name in path:
-        value = value.get(name) if isinstance(value, dict) else None
-    return value if isinstance(value, dict) else {}
-
-
-def _scalar(value: Any) -> str:
-    return str(value) if isinstance(value, str | int) else ""
 
 
 def _text(value: Any, what: str) -> str:

@@ -1,0 +1,51 @@
+"""Removes all trace of a daemon."""
+
+import os
+import signal
+import threading
+import time
+from contextlib import suppress
+
+from agent.host import mounts
+from agent.host.cgroups import Cgroups
+from agent.host.files import remove_tree
+from agent.host.processes import Process
+from agent.s3.layout import DaemonFolder
+
+_LAST_UPLOADS_SECONDS = 30.0
+
+
+def remove_source(source: str) -> None:
+    """Removing the folder also unmounts the copies that other namespaces took of it."""
+    mounts.detach(source)
+    with suppress(FileNotFoundError):
+        os.rmdir(source)
+
+
+def destroy(folder: DaemonFolder, cgroups: Cgroups, process: Process | None = None) -> None:
+    """Remove whatever is left of a daemon that nothing uses. Any step can be repeated.
+
+    It gets time to exit by itself after the last unmount: mount-s3 uploads an empty file, or one
+    that another process closed, after the close has returned.
+    """
+    if process and process.is_stopped():
+        process.signal(signal.SIGKILL)
+    sources = [folder.source(generation) for generation in folder.generations()]
+    deadline = time.monotonic() + _LAST_UPLOADS_SECONDS
+    alarm = threading.Timer(_LAST_UPLOADS_SECONDS, cgroups.kill, (folder.id,))
+    alarm.start()  # The last unmount itself can wait for the daemon.
+    try:
+        for source in sources:
+            remove_source(source)
+        if process:
+            process.wait(deadline - time.monotonic())
+        while sources and not process and cgroups.pids(folder.id) and time.monotonic() < deadline:
+            time.sleep(0.05)
+    finally:
+        alarm.cancel()
+    cgroups.remove(folder.id)
+    remove_tree(folder.cache)
+    remove_tree(folder.credentials)  # Unmounting alone would leave them to whoever has a copy.
+    for path in (folder.log, folder.path):
+        mounts.detach(str(path))
+    remove_tree(folder.path)

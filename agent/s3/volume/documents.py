@@ -1,0 +1,125 @@
+"""Reads Kubernetes objects from YAML or JSON, as people keep them."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import yaml
+
+from agent.s3.volume import values
+
+Json = Mapping[str, Any]
+
+
+class ManifestError(Exception):
+    """The input is not Kubernetes objects. The message quotes none of it: it may hold Secrets."""
+
+
+def read_objects(data: bytes) -> list[Json]:
+    """The objects in YAML documents or JSON values, with lists opened."""
+    try:
+        documents = [document for document in _documents(_decoded(data)) if document is not None]
+        objects = [
+            item
+            for number, document in enumerate(documents, start=1)
+            for item in _objects(document, f"document {number}")
+        ]
+    except RecursionError:
+        raise ManifestError("it is nested too deeply") from None
+    if not documents:
+        raise ManifestError("it is empty")
+    return objects
+
+
+def _decoded(data: bytes) -> str:
+    """PowerShell's `>` writes UTF-16, and Notepad starts UTF-8 with a byte order mark."""
+    try:
+        return data.decode(json.detect_encoding(data)).replace("\n\ufeff", "\n")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ManifestError(f"line {line} is not UTF-8; save the file as UTF-8") from None
+
+
+def _documents(text: str) -> list[Any]:
+    try:
+        return list(_json_values(text))  # Much faster, and JSON may be indented with tabs.
+    except ValueError:
+        pass
+    try:
+        return list(yaml.load_all(text, _Loader))
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        advice = "; render templates first" if "{{" in text else ""
+        raise ManifestError(f"line {line} is not YAML or JSON: {error.problem}{advice}") from None
+    except (yaml.YAMLError, ValueError):
+        raise ManifestError("it holds a character or a value that YAML does not allow") from None
+
+
+def _json_values(text: str) -> Iterator[Any]:
+    decoder, position = json.JSONDecoder(object_pairs_hook=_without_repeats), 0
+    while True:
+        while position < len(text) and text[position].isspace():
+            position += 1
+        if position == len(text):
+            return
+        value, position = decoder.raw_decode(text, position)
+        yield value
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    mapping: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise ManifestError(f"an object has the key {values.shown(key)} twice")
+        mapping[key] = value
+    return mapping
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key: two files joined without `---` would silently lose the first."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key.value in seen:
+                    raise ManifestError(
+                        f"line {key.start_mark.line + 1} repeats the key "
+                        f"{values.shown(key.value)}; remove one, or put --- between objects"
+                    )
+                seen.add(key.value)
+        return node
+
+
+# Kubernetes reads an unquoted date, and a bare `=`, as text.
+for _tag in ("timestamp", "value"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
+
+
+def _objects(document: Any, where: str) -> Iterator[Json]:
+    """The API server's own lists, such as PersistentVolumeList, leave out their items' kind."""
+    kind = scalar(dig(document).get("kind"))
+    if isinstance(document, list):
+        items, item_kind = document, ""
+    elif kind.endswith("List") and isinstance(document.get("items") or [], list):
+        items, item_kind = document.get("items") or [], kind.removesuffix("List")
+    else:
+        items, item_kind = [document], ""
+    for item in items:
+        kind = scalar(dig(item).get("kind")) or item_kind
+        if not kind or not isinstance(item, dict):
+            raise ManifestError(f"{where} is not a Kubernetes object: it has no kind")
+        if kind.endswith("List") and "items" in item:
+            raise ManifestError(f"{where} is not a flat list of objects")
+        yield {**item, "kind": kind}
+
+
+def dig(value: Any, *path: str) -> Json:
+    for name in path:
+        value = value.get(name) if isinstance(value, dict) else None
+    return value if isinstance(value, dict) else {}
+
+
+def scalar(value: Any) -> str:
+    return str(value) if isinstance(value, str | int) else ""
