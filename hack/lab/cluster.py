@@ -137,14 +137,14 @@ class Lab:
         for pod in pods:
             wait_until(lambda pod=pod: is_ready(self.get("Pod", pod, namespace)), f"pod {pod}")
 
-    def wait_failed_mount(self, pod: str, pattern: str) -> str:
-        """The message that matches. kubelet may post one of its own before the driver's."""
+    def wait_event(self, name: str, reason: str, pattern: str = "") -> str:
+        """The first message that matches. kubelet may post one of its own before the driver's."""
 
         def said() -> str | None:
-            messages = [event["message"] for event in self.events(pod, reason="FailedMount")]
+            messages = [event["message"] for event in self.events(name, reason=reason)]
             return next((text for text in messages if re.search(pattern, text)), None)
 
-        return wait_until(said, f"pod {pod} to fail with {pattern}")
+        return wait_until(said, f"{reason} for {name} with {pattern!r}")
 
     def exec(
         self, pod: str, script: str, *, namespace: str = "default", container: str = "", **options

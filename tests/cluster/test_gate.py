@@ -216,7 +216,6 @@ def test_the_gate_outlasts_refusals_and_names_a_missing_permission_once(node):
     start_with_working_driver(node)
     node.wait_taints()
     patches = node.proxy.taint_patches()
-    wait_until(lambda: patches[-1].status is not None, "the proxy to see the last answer")
     assert [patch.status for patch in patches] == [0, 429, 403, 403, 200]
     assert patches[2].time - patches[1].time >= 1
     assert node.agent.logs().count("cannot patch resource") == 1

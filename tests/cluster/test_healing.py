@@ -185,7 +185,7 @@ def test_more_daemons_than_volumes_mount_until_the_cap(lab, agent):
     lab.apply(*map(pod, range(4)))
     lab.wait_running(*(f"group-{group}" for group in range(4)))
     lab.apply(pod(4))
-    refusal = lab.wait_failed_mount("group-4", "ResourceExhausted")
+    refusal = lab.wait_event("group-4", "FailedMount", "ResourceExhausted")
     assert "runs 4 S3 daemons and is allowed 4" in refusal
     assert "--max-daemons" in refusal
     lab.delete("Pod", "group-0")

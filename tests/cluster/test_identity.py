@@ -139,7 +139,7 @@ def test_a_pod_gets_neither_the_drivers_identity_nor_another_accounts(lab, agent
 
     def check_refused(name, reason):
         lab.apply(objects.pod(name, claims={"/data": "shared"}, serviceAccountName=name))
-        lab.wait_failed_mount(name, reason)
+        lab.wait_event(name, "FailedMount", reason)
         assert lab.get("Pod", name)["status"]["phase"] == "Pending"
 
     # One at a time: kubelet backs off for each volume, so one failing pod can starve another.

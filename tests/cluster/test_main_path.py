@@ -134,7 +134,7 @@ def test_failed_mounts_give_the_reason_and_no_secret(lab, agent):
         lab.apply(objects.pod(name, claims={"/data": name}))
 
     for name, (_, reason) in cases.items():
-        lab.wait_failed_mount(name, reason)
+        lab.wait_event(name, "FailedMount", reason)
         assert lab.get("Pod", name)["status"]["phase"] == "Pending"
     public = str(lab.events()) + agent.logs()
     assert lab.minio.keys.access_key not in public

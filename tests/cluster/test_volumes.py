@@ -50,13 +50,6 @@ def inside(lab, daemon, path):
     return lab.path(f"/proc/{daemon['pid']}/root{path}")
 
 
-def wait_for_event(lab, pod, reason, text):
-    def messages():
-        return [event["message"] for event in lab.events(pod, reason=reason)]
-
-    wait_until(lambda: any(text in message for message in messages()), f"{reason} with {text!r}")
-
-
 def check_fs_groups(lab, agent, name):
     minio, bucket = lab.minio, lab.minio.bucket()
     groups = {f"{name}-2000": 2000, f"{name}-3000": 3000, f"{name}-0": 0}
@@ -97,7 +90,7 @@ def test_two_tenants_reach_neither_each_others_bucket_nor_keys(lab, agent):
 
     # The driver's keys could read this bucket, and a daemon for it is already running.
     lab.apply(*example("secret", buckets["blue"], minio.endpoint, keys=keys["red"], rename="mixed"))
-    wait_for_event(lab, "mixed", "FailedMount", "Access Denied")
+    lab.wait_event("mixed", "FailedMount", "Access Denied")
 
     daemons = {name: daemon_of(agent, name) for name in buckets}
     for name, other in (("red", "blue"), ("blue", "red")):
@@ -174,7 +167,7 @@ def test_caches_are_separate_and_capped_and_attributes_become_limits(lab, agent)
     room = os.statvfs(inside(lab, daemons["memory"], "/cache"))
     assert room.f_blocks * room.f_frsize == 16 << 20
     assert not lab.path("/var/lib/named-cache").exists()
-    wait_for_event(lab, "reader", "VolumeAdjusted", "kept on the node's disk instead")
+    lab.wait_event("reader", "VolumeAdjusted", "kept on the node's disk instead")
 
     limited = daemons["s3-cache"]
     assert cgroup_value(lab, limited, "memory.limit_in_bytes", "memory.max") == 768 << 20
@@ -200,9 +193,9 @@ def test_an_inline_volume_has_its_own_keys_and_only_allowed_endpoints(lab, agent
         lab.apply(pod)
 
     assert wait_until(lambda: minio.get(bucket, "hello.txt")) == b"s3-inline\n"
-    wait_for_event(lab, "elsewhere", "FailedMount", "--s3-inline-endpoint")
-    wait_for_event(lab, "as-driver", "FailedMount", "never get the driver's identity")
-    wait_for_event(lab, "keyless", "FailedMount", "service account default/default has no")
+    lab.wait_event("elsewhere", "FailedMount", "--s3-inline-endpoint")
+    lab.wait_event("as-driver", "FailedMount", "never get the driver's identity")
+    lab.wait_event("keyless", "FailedMount", "service account default/default has no")
     assert len(agent.daemons()) == 1
 
 
@@ -229,7 +222,7 @@ def test_private_endpoints_resolve_and_verify_also_after_a_change_of_backend(
     apply("unverified", "tenants", with_ca=False)
     for name in private:
         check_writes(name, name, "before")
-    wait_for_event(lab, "unverified", "FailedMount", "certificate")
+    lab.wait_event("unverified", "FailedMount", "certificate")
     lab.delete("Pod", "unverified")
 
     old_pod = agent.pod()["metadata"]["uid"]
@@ -263,4 +256,4 @@ def test_the_mountpoint_backend_through_the_launcher(lab, agent, values):
     daemon = daemon_of(agent, "cached")
     assert daemon["backend"] == "mountpoint"
     assert inside(lab, daemon, "/cache/mountpoint-cache").is_dir()
-    wait_for_event(lab, "absent", "FailedMount", "The bucket does not exist")
+    lab.wait_event("absent", "FailedMount", "The bucket does not exist")

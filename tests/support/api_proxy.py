@@ -13,6 +13,8 @@ from urllib.parse import urlsplit
 import urllib3
 import yaml
 
+from hack.lab.waiting import wait_until
+
 
 @dataclass
 class Request:
@@ -60,7 +62,10 @@ class ApiProxy:
         threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
 
     def taint_patches(self) -> list[Request]:
-        return [request for request in self.requests if request.patches_taints]
+        """Each with its status. A test can see a patch's effect before the proxy sees that."""
+        patches = [request for request in self.requests if request.patches_taints]
+        wait_until(lambda: all(patch.status is not None for patch in patches), interval=0.01)
+        return patches
 
     def forward(self, method: str, target: str, **options) -> urllib3.BaseHTTPResponse:
         return self._pool.request(

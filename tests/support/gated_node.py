@@ -98,7 +98,7 @@ class GatedNode(ExitStack):
         return wait_until(message, f"the finding {reason}", interval=0.05, ignore=Exception)
 
     def wait_event(self, reason: str) -> str:
-        return wait_until(lambda: self._lab.events(self.name, reason=reason), reason)[0]["message"]
+        return self._lab.wait_event(self.name, reason)
 
     def wait_resyncs(self, count: int = 3) -> None:
         """Long enough for the agent to have done anything that it was going to."""
