@@ -145,6 +145,16 @@ def test_a_mount_that_cannot_be_healed_names_its_pod_and_spoils_no_other(node):
     until(lambda: not node.findings("PodNeedsRestart") and len(sources(node)) == 1)
 
 
+def test_a_container_that_the_healer_may_not_enter_needs_a_restart(node):
+    node.start(env={"FAULT_DENY_CONTAINERS": "1"})
+    pod = node.pod().publish()
+    pod.container()
+    pod.kill_daemon()
+    [finding] = until(lambda: node.findings("PodNeedsRestart"))
+    assert "/data: Permission denied" in finding["evidence"]
+    assert os.listdir(pod.target) == []
+
+
 def test_a_subpath_that_waits_for_the_store_holds_up_no_other_mount(node, minio):
     node.start()
     slow = node.pod().publish()

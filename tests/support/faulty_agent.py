@@ -3,6 +3,7 @@
 FAULT_OLD_KERNEL=1   mount_setattr and MOVE_MOUNT_BENEATH fail as on Linux 5.10, in helpers too.
 FAULT_COUNTDOWN=FILE once FILE holds a number N, the agent is killed before its Nth next change
                      to the node.
+FAULT_DENY_CONTAINERS=1  helpers may not open another mount namespace, as under SELinux.
 """
 
 import ctypes
@@ -67,6 +68,13 @@ def die_on_countdown(file):
     spawn.send = counted(spawn.send)
 
 
+DENY_CONTAINERS = """
+import sys
+def deny(event, arguments):
+    if event == "open" and str(arguments[0]).endswith("/ns/mnt") and "self" not in arguments[0]:
+        raise PermissionError(13, "Permission denied")
+sys.addaudithook(deny)
+"""
 REPEATED_HIERARCHIES = ("cpu", "blkio", "devices", "freezer", "pids", "systemd", "unified")
 
 if __name__ == "__main__":
@@ -74,4 +82,6 @@ if __name__ == "__main__":
         pretend_old_kernel()
     if os.environ.get("FAULT_COUNTDOWN"):
         die_on_countdown(Path(os.environ["FAULT_COUNTDOWN"]))
+    if os.environ.get("FAULT_DENY_CONTAINERS"):
+        spawn._MAIN = DENY_CONTAINERS + spawn._MAIN
     main()

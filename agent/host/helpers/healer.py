@@ -17,12 +17,11 @@ from typing import NamedTuple
 
 from agent.host import mounts
 from agent.host.helpers import join_cgroups, read_job
-from agent.host.mountinfo import Mount
+from agent.host.mountinfo import Mount, read_mountinfo
 from agent.host.namespace import Namespace
 from agent.host.swap import Swapper
 
 _POD_CGROUP = re.compile(r"pod([0-9a-f][0-9a-f_-]{30,34}[0-9a-f])")
-_GONE = (FileNotFoundError, ProcessLookupError, PermissionError)
 
 
 class _Container(NamedTuple):
@@ -68,7 +67,7 @@ class _Heal:
         seen = {os.readlink(f"/proc/{pid}/ns/mnt") for pid in ("self", 1)}
         host_root, containers = os.stat("/proc/1/root"), []
         for pid in filter(str.isdigit, os.listdir("/proc")):
-            with suppress(*_GONE):
+            try:
                 name = os.readlink(f"/proc/{pid}/ns/mnt")
                 if name in seen or not (uids := _pods_of(pid) & target_of.keys()):
                     continue
@@ -80,6 +79,12 @@ class _Heal:
                     self._still_dead.update(mount.device for mount in dead)
                 else:
                     containers.append(_Container(pid, name, target_of[uids.pop()], dead))
+            except (FileNotFoundError, ProcessLookupError):
+                continue
+            except PermissionError as error:  # The kernel also says this of one that has exited.
+                with suppress(OSError):
+                    for uid in _pods_of(pid) & target_of.keys():
+                        self._fail(target_of[uid], read_mountinfo(pid), error)
         return containers
 
     def _heal_container(
@@ -96,7 +101,8 @@ class _Heal:
                     bind = binds.get(mount.root)
                     origin, subtree = (bind, "/") if bind else (container.target, mount.root)
                     self._swap(swapper, container.target, mount, origin, subtree, _kind(mount))
-        except _GONE:  # Others may live on in that namespace. The next run will see.
+        except (FileNotFoundError, ProcessLookupError, PermissionError):
+            # Others may live on in that namespace. The next run will see.
             self._still_dead.update(mount.device for mount in dead)
 
     def _swap(
@@ -105,8 +111,13 @@ class _Heal:
         try:
             self._replaced += swapper.replace(old, origin, subtree, propagation)
         except OSError as error:
-            self._failures.setdefault(target, f"{old.path}: {error.strerror}")
-            self._still_dead.add(old.device)
+            self._fail(target, [old], error)
+
+    def _fail(self, target: str, table: list[Mount], error: OSError) -> None:
+        for mount in table:
+            if mount.device in self._dead:
+                self._failures.setdefault(target, f"{mount.path}: {error.strerror}")
+                self._still_dead.add(mount.device)
 
     def _report(self, *, subpaths_done: bool) -> None:
         failures, still_dead = dict(self._failures), set(self._still_dead)
