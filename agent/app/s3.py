@@ -64,7 +64,7 @@ def start(context: Context) -> OwnDriver | None:
         replace_after=s3.replace_after,
     )
     collector = Collector(layout, pool, runner, cgroups, findings)
-    planner = Planner(volumes.policy, identities, volumes.memory_limit, budget.memory)
+    planner = Planner(volumes.policy, identities, volumes.memory_limit, budget.memory, layout.root)
     sharing = Sharing(pool, runner, planner, readiness.backend)
     publisher = Publisher(
         pool, planner, sharing, healer, prober, events, lambda: driver.loop.wake()
@@ -86,6 +86,7 @@ def start(context: Context) -> OwnDriver | None:
         cgroups.apply_budget()
         publisher.forget_vanished()
         collector.collect()
+        collector.remove_inherited_sources()
         if readiness.copy:
             collector.remove_old_copies(readiness.copy.digest)
 

@@ -62,6 +62,8 @@ class Layout:
         self.backends = self.root / "backends"
         self.caches = self.root / "cache"
         self.daemons = self.root / "daemons"
+        self.inherited = self.root / "mnt"
+        """Where the Mountpoint for S3 CSI driver mounts its sources."""
         self.id_prefix = hashlib.sha256(bytes(self.socket)).hexdigest()[:6] + "-"
         """Tells our cgroups from those of a driver with another name on the same node."""
         self.helper_cgroup = self.id_prefix + "helpers"

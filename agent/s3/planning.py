@@ -1,14 +1,17 @@
 """From a publish request to the daemon that would serve it."""
 
-from dataclasses import dataclass
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from agent.host.cgroups import Limits
 from agent.s3.backends import BACKENDS
+from agent.s3.budget import disk_cache_room, fit
 from agent.s3.credentials import Credentials, Identities, Identity
 from agent.s3.daemons.copies import Copy
 from agent.s3.daemons.record import Recipe, Record
-from agent.s3.model import Command, Policy, VolumeRequest
-from agent.s3.volume import Volume, parse_volume
+from agent.s3.model import Command, Policy, VolumeError, VolumeRequest
+from agent.s3.volume import Authentication, Volume, parse_volume
 
 
 @dataclass(frozen=True)
@@ -28,20 +31,41 @@ class Planner:
     identities: Identities
     default_memory: int
     budget: int
+    disk: Path
+    """A folder on the disk that holds the caches."""
 
     def plan(self, request: VolumeRequest) -> Plan:
         volume = parse_volume(request, self.policy)
         return Plan(request, volume, self.identities.resolve(request, volume))
 
-    def renew(self, request: VolumeRequest) -> Credentials:
-        """For a republish. Unlike `plan`, it never asks the API server."""
-        return self.identities.renew(request, parse_volume(request, self.policy))
+    def renew(self, request: VolumeRequest, mounted_as: Authentication | None) -> Credentials:
+        """For a republish. It asks no server, and an edit of the PV does not stop it."""
+        authentication = mounted_as or parse_volume(request, self.policy).authentication
+        return self.identities.renew(request, authentication)
+
+    def check_again(self, request: VolumeRequest, mounted_as: Authentication | None) -> None:
+        """Raises VolumeError if a new pod would be refused, or get another identity."""
+        asked = parse_volume(request, self.policy).authentication
+        if mounted_as not in (None, asked):
+            raise VolumeError(
+                f"it was mounted with the identity '{mounted_as}' and now asks for '{asked}'; "
+                "restart the pod to change it"
+            )
+
+    def fitted(self, plan: Plan) -> Plan:
+        """For a new daemon: with no more than the node can give now."""
+        disk = shutil.disk_usage(self.disk)
+        room = disk_cache_room(disk.total, disk.free)
+        volume = fit(
+            plan.volume, default_memory=self.default_memory, budget=self.budget, disk_room=room
+        )
+        return replace(plan, volume=volume)
 
     def command(self, plan: Plan, copy: Copy) -> Command:
         return BACKENDS[copy.backend].command(
             plan.volume,
             identity_environment=plan.identity.environment,
-            memory_limit=self._memory(plan),
+            memory_limit=plan.volume.memory_limit(self.default_memory),
             help_text=copy.help_text,
         )
 
@@ -56,7 +80,7 @@ class Planner:
             gid=gid,
             read_only=plan.volume.read_only,
             limits=Limits(
-                self._memory(plan),
+                plan.volume.memory_limit(self.default_memory),
                 resources.memory_request,
                 resources.cpu_limit_millis,
                 resources.cpu_request_millis,
@@ -66,7 +90,3 @@ class Planner:
         )
         request = plan.request
         return Record(plan.key, request.name, request.volume_id, plan.volume.bucket, recipe, {})
-
-    def _memory(self, plan: Plan) -> int:
-        """mount-s3 sizes its buffers by the limit that it sees, and it cannot see the budget."""
-        return min(plan.volume.memory_limit(self.default_memory), self.budget)

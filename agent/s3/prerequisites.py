@@ -2,19 +2,10 @@
 
 import os
 
+from agent.host.access import host_access_problem
 from agent.host.cgroups import Cgroups
-from agent.host.mountinfo import Mount, mount_holding, read_mountinfo
+from agent.host.mountinfo import mount_holding, read_mountinfo
 from agent.s3.layout import Layout
-
-
-def _sees_host(kubelet_mount: Mount) -> bool:
-    """Whether PID 1 is the node's: another process, with the same kubelet folder as ours."""
-    try:
-        devices = {entry.device for entry in read_mountinfo(1)}
-        os.stat("/proc/1/root")
-    except OSError:
-        return False
-    return os.getpid() != 1 and kubelet_mount.device in devices
 
 
 def host_problem(layout: Layout, cgroups: Cgroups) -> str | None:
@@ -33,8 +24,10 @@ def host_problem(layout: Layout, cgroups: Cgroups) -> str | None:
             f"{layout.root} is not on a mount with shared propagation, so pods would not see our "
             "mounts. Mount the kubelet folder with mountPropagation: Bidirectional."
         )
-    if not _sees_host(mount):
-        return "the node's processes are not visible. Run the pod privileged, with hostPID: true."
+    if problem := host_access_problem():
+        return f"{problem}. Run the pod privileged, with hostPID: true."
+    if mount.device not in {entry.device for entry in read_mountinfo(1)}:
+        return f"{layout.root} is not the node's folder. Mount the kubelet folder as a hostPath."
     if not cgroups.can_limit_memory:
         return "the node has no memory cgroup controller, so daemons could not be limited."
     return None

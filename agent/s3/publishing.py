@@ -16,6 +16,7 @@ from agent.host import mounts
 from agent.host.mountinfo import read_mountinfo
 from agent.host.probes import Prober
 from agent.report.events import Events
+from agent.s3.budget import cuts
 from agent.s3.daemons.daemon import Daemon
 from agent.s3.daemons.healing import Healer
 from agent.s3.daemons.pool import Pool
@@ -84,7 +85,7 @@ class Publisher:
         with self._claim(path, volume_id):
             try:
                 if owner := self._pool.owner_of(path):
-                    self._sharing.leave(owner, path, lambda: mounts.detach(path))
+                    self._sharing.leave(owner, path, lambda: _remove_target(path))
                     log.info("unpublished", volume=owner.record.volume, daemon=owner.id)
                 elif mounts.mounted_device(path) is not None:
                     _require_fuse(path)
@@ -130,7 +131,9 @@ class Publisher:
         with self._sharing.join(plan, path, target, owner) as (daemon, run):
             mounts.bind(run.source, path, read_only=plan.volume.read_only)
         log.info("published", volume=request.name, pod=target.pod, daemon=daemon.id)
-        for warning in plan.volume.warnings:
+        recipe = daemon.record.recipe
+        cut = cuts(plan.volume, recipe.limits.memory, recipe.cache_bytes)
+        for warning in (*plan.volume.warnings, *cut):
             self._events.warning("VolumeAdjusted", f"Volume {request.name}: {warning}", target.pod)
 
     def _other_targets(self, volume_id: str, path: str) -> set[str]:
@@ -147,7 +150,10 @@ class Publisher:
         if (daemon.record.volume_id, known.read_only) != (request.volume_id, target.read_only):
             raise CsiError(Code.ALREADY_EXISTS, "the target has another volume or read-only flag")
         try:
-            put_credentials(daemon, path, self._planner.renew(request))
+            with daemon.credentials_lock:
+                mounted_as = daemon.credentials.authentication
+            put_credentials(daemon, path, self._planner.renew(request, mounted_as))
+            self._planner.check_again(request, mounted_as)
         except (VolumeError, IdentityUnavailable, OSError) as error:
             message = f"Volume {request.name} stays mounted as it was: {error}"
             self._events.warning("VolumeNotRefreshed", message, target.pod)
@@ -178,6 +184,13 @@ class Publisher:
         log.info("took over a dead mount", volume=request.name, pod=target.pod, daemon=daemon.id)
         message = f"Volume {request.name} was dead, and now has a daemon of this agent."
         self._events.normal("MountHealed", message, target.pod)
+
+
+def _remove_target(path: str) -> None:
+    """Removing the folder unmounts other namespaces' copies, which would keep the daemon alive."""
+    mounts.detach(path)
+    with suppress(OSError):  # Tried again and reported once the daemon has been let go.
+        os.rmdir(path)
 
 
 def _require_fuse(path: str) -> None:

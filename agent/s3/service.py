@@ -10,6 +10,7 @@ from agent.csi.gen import csi_pb2 as pb
 from agent.csi.plugin import Code, CsiError, Method
 from agent.host import mounts
 from agent.report.events import PodRef
+from agent.report.health import STARTING
 from agent.s3.daemons.daemon import State
 from agent.s3.daemons.pool import Pool
 from agent.s3.daemons.record import Target
@@ -62,9 +63,10 @@ class Service:
         }
 
     def _probe(self, _: pb.ProbeRequest) -> pb.ProbeResponse:
-        if problem := self._problem():
+        problem = self._problem()
+        if problem and problem != STARTING:
             raise CsiError(Code.FAILED_PRECONDITION, problem)
-        return pb.ProbeResponse(ready=BoolValue(value=True))
+        return pb.ProbeResponse(ready=BoolValue(value=not problem))
 
     def _publish(self, request: pb.NodePublishVolumeRequest) -> pb.NodePublishVolumeResponse:
         path = _target_path(request.volume_id, request.target_path, "target_path")

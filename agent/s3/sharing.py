@@ -119,7 +119,7 @@ class Sharing:
                 raise CsiError(Code.FAILED_PRECONDITION, daemon.detail)
 
     def _reserve(self, plan: Plan, path: str) -> tuple[Daemon, bool]:
-        copy = self._backend()
+        copy, plan = self._backend(), self._planner.fitted(plan)
         command = self._planner.command(plan, copy)
         try:
             daemon, is_new = self._pool.reserve(

@@ -1,8 +1,11 @@
 """The node's budget, each daemon's ceiling, and the cap on daemons."""
 
 import os
+import re
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 from agent.csi.gen import csi_pb2 as pb
 from tests.support.bare_node import MEMORY, refusal, until
@@ -29,6 +32,14 @@ def test_the_volume_limit_and_the_daemon_cap_follow_the_budget(node):
     node.restart("--mount-budget=1Gi")
     assert int((TOP / LIMIT_FILE).read_text()) == 1 << 30
     assert int((TOP / third.publish().daemon["id"] / LIMIT_FILE).read_text()) == 1 << 30
+
+
+def test_a_cache_larger_than_the_disk_is_cut(node):
+    node.start()
+    pod = node.pod(read_only=True, cache="emptyDir", cacheEmptyDirSizeLimit="900Ti").publish()
+    command = Path(f"/proc/{pod.daemon['pid']}/cmdline").read_text()
+    mebibytes = int(re.search(r"max-size=(\d+)M", command)[1])
+    assert 0 < mebibytes << 20 < shutil.disk_usage(node.kubelet).total
 
 
 def test_a_budget_below_what_is_in_use_waits_and_kills_nothing(node):

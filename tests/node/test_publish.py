@@ -3,6 +3,7 @@
 import errno
 import os
 import socket
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -94,6 +95,31 @@ def test_a_target_that_kubelet_already_knows_never_gets_a_final_code(node):
     pod.publish()
     assert os.listdir(pod.target) == []
     pod.unpublish()
+    assert node.leftovers() == []
+
+
+@pytest.mark.parametrize("edit", ["alow-delete", "no-sign-request"])
+def test_an_edit_of_the_pv_does_not_stop_a_mounted_pods_credentials(node, minio, edit):
+    node.start()
+    pod = node.pod()
+    pod.request.secrets.update(key_id=minio.keys.key_id, access_key=minio.keys.access_key)
+    pod.publish()
+    pod.request.volume_capability.mount.mount_flags.append(edit)
+    pod.request.secrets["access_key"] = "the-next-key"
+    pod.publish()
+    keys = Path(f"/proc/{pod.daemon['pid']}/root/credentials/credentials")
+    assert "the-next-key" in keys.read_text()
+
+
+def test_a_copy_of_the_target_in_another_namespace_does_not_keep_the_daemon(node):
+    """As a pod with a hostPath of / has."""
+    node.start()
+    pod = node.pod().publish()
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(["unshare", "-m", "sh", "-c", "echo; read _"], **pipes) as holder:
+        holder.stdout.readline()
+        pod.unpublish()
+    assert "did not exit" not in node.logs()
     assert node.leftovers() == []
 
 

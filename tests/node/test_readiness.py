@@ -12,6 +12,7 @@ from agent.csi.gen import csi_pb2 as pb
 from agent.host import mounts
 from tests.support.bare_node import is_running, refusal, until
 
+OWN_PIDS = ["unshare", "-pf", "--mount-proc", "--kill-child", "--propagation=unchanged"]
 HIDE_FUSE = 'mount -t tmpfs none /dev; mknod /dev/null c 1 3; mknod /dev/urandom c 1 9; exec "$@"'
 
 
@@ -61,9 +62,12 @@ def test_without_a_backend_old_mounts_are_still_healed_and_it_recovers_unaided(n
         ),
         pytest.param(["unshare", "-m"], "mountPropagation: Bidirectional", id="private-mounts"),
         pytest.param(
-            ["unshare", "-pf", "--mount-proc", "--kill-child", "--propagation=unchanged"],
+            OWN_PIDS,
             "hostPID",
             id="own-pid-namespace",
+        ),
+        pytest.param(
+            [*OWN_PIDS, "sh", "-c", '"$@"; :', "-"], "hostPID", id="own-pid-namespace-under-an-init"
         ),
     ],
 )
@@ -100,9 +104,12 @@ def test_targets_of_the_previous_driver_are_kept_healed_and_unpublished(node, mi
     daemons = []
     for pod in (kept, dying):
         minio.put(pod.bucket, "file", "old")
+        source = node.layout.root / "mnt" / pod.name
+        source.mkdir(parents=True)
         pod.target.mkdir()
         with mounts.closing(os.open("/dev/fuse", os.O_RDWR)) as fuse:
-            mounts.mount_fuse(fuse, str(pod.target), "mountpoint-s3", read_only=False)
+            mounts.mount_fuse(fuse, str(source), "mountpoint-s3", read_only=False)
+            mounts.bind(str(source), str(pod.target), read_only=False)
             command = ["rclone", "mount2", f":s3:{pod.bucket}", f"/dev/fd/{fuse}", "--config="]
             command += ["--allow-non-empty", "--s3-env-auth", f"--s3-endpoint={minio.endpoint}"]
             daemons.append(subprocess.Popen(command, pass_fds=[fuse], env=node.environment()))
@@ -119,6 +126,7 @@ def test_targets_of_the_previous_driver_are_kept_healed_and_unpublished(node, mi
         kept.unpublish()
         dying.unpublish()
         until(lambda: not node.leftovers())
+        assert until(lambda: daemons[0].poll() is not None, "the old daemon to exit")
     finally:
         for daemon in daemons:
             daemon.kill()

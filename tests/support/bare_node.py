@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -167,6 +168,9 @@ class BareNode:
         self.process = None
         self.flags, self.env = (), {}
         (folder / "kubeconfig").write_text(json.dumps(KUBECONFIG))
+        # By this name the agent knows the sandbox's PID namespace for a node's.
+        (folder / "kubelet-name").symlink_to(shutil.which("sh"))
+        self._named = subprocess.Popen([folder / "kubelet-name", "-c", "kill -STOP $$"])
 
     @property
     def layout(self):
@@ -260,6 +264,8 @@ class BareNode:
         assert self.leftovers() == list(expected)
 
     def close(self):
+        self._named.kill()
+        self._named.wait()
         if self.process:
             self.stop()
         for pod in self.pods:

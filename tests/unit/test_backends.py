@@ -108,6 +108,12 @@ def test_rclone_signs_nothing_for_an_anonymous_volume():
         ("mountpoint", "starting\n\x1b[31mpanicked\x1b[0m\n", "panicked"),
         (
             "mountpoint",
+            "INFO x\nthread 'main' panicked at src/a.rs:1:2:\nno memory\n"
+            "note: run with `RUST_BACKTRACE=1` environment variable to display a backtrace\n",
+            "thread 'main' panicked at src/a.rs:1:2: no memory",
+        ),
+        (
+            "mountpoint",
             "INFO x\nError: Failed to create S3 client\n\nCaused by:\n    0: listing\n    1: No\n",
             "Failed to create S3 client: listing: No",
         ),

@@ -88,6 +88,8 @@ def test_every_usual_form_gives_the_same_answer(data):
         (changed(csi={"volumeHandle": None}), "volumeHandle is missing"),
         (changed(csi={"volumeAttributes": {"bucketName": 123}}), "put it in quotes"),
         (changed(csi={"volumeAttributes": {"bucket": "abc"}}), "rename 'bucket'"),
+        (changed(csi={"nodePublishSecretRef": {"name": "keys"}}), "needs a namespace"),
+        (changed(csi={"nodePublishSecretRef": {"namespace": "team"}}), "needs a name"),
     ],
 )
 def test_a_refusal_is_explained_and_the_rest_is_still_checked(manifest, message):
@@ -118,6 +120,13 @@ def test_unreadable_input_is_named_but_not_quoted(data, message):
     assert message in result.stderr
     assert "hunter2" not in result.output
     assert result.exit_code == 2
+
+
+def test_a_secret_beside_the_pods_identity_is_taken_for_certificates_in_any_spelling():
+    attributes = {"bucketName": "bucket", "authentication-source": "Pod"}
+    secret = {"name": "ca", "namespace": "team"}
+    manifest = changed(csi={"volumeAttributes": attributes, "nodePublishSecretRef": secret})
+    assert "ok (writable, the pod's identity" in check(json.dumps(manifest)).stdout
 
 
 def test_a_missing_file_does_not_hide_the_others(tmp_path):

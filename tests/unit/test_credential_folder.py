@@ -11,7 +11,8 @@ from tests.support.volumes import KEYS, TOKENS, pod_context, request, tokens
 
 
 def credentials(asked, environ=None):
-    return Identities(environ or {}, lambda *_: None).renew(asked, parse_volume(asked, Policy()))
+    authentication = parse_volume(asked, Policy()).authentication
+    return Identities(environ or {}, lambda *_: None).renew(asked, authentication)
 
 
 def pod(label, year, account="app"):

@@ -9,7 +9,7 @@ from agent.kube.client import ApiError
 from agent.s3.credentials import Identities, ServiceAccountRoles
 from agent.s3.credentials.redaction import redact
 from agent.s3.model import IdentityUnavailable, Policy, VolumeError
-from agent.s3.volume import parse_volume
+from agent.s3.volume import Authentication, parse_volume
 from tests.support.volumes import KEYS, TOKENS, pod_context, request, tokens
 
 ROLE = "arn:aws:iam::111122223333:role/app"
@@ -67,9 +67,12 @@ def test_a_driver_without_sources_leaves_the_instance_profile_to_the_daemon():
     assert resolve(request(), NO_METADATA).environment == NO_METADATA
 
 
-def test_the_drivers_key_follows_its_role_but_not_its_rotating_keys(driver):
+def test_the_drivers_key_follows_its_role_and_its_keys_but_not_its_tokens(driver, tmp_path):
+    """A daemon may never read its keys again, so new pods must not join one with old keys."""
     key = resolve(request(), driver).key
-    assert resolve(request(), driver | {"AWS_SECRET_ACCESS_KEY": "new"}).key == key
+    (tmp_path / "irsa").write_text("rotated")
+    assert resolve(request(), driver).key == key
+    assert resolve(request(), driver | {"AWS_SECRET_ACCESS_KEY": "new"}).key != key
     assert resolve(request(), driver | {"AWS_ROLE_ARN": ROLE}).key != key
 
 
@@ -122,7 +125,7 @@ def test_tokens_in_secrets_win_over_those_in_the_context():
 def test_a_republish_asks_nobody_for_the_role():
     asked = pod_request()
     identities = Identities(NO_METADATA, lambda *_: pytest.fail("the role was looked up"))
-    assert identities.renew(asked, parse_volume(asked, Policy())).files["sts-token"] == "sts-one"
+    assert identities.renew(asked, Authentication.POD).files["sts-token"] == "sts-one"
 
 
 @pytest.mark.parametrize(
@@ -136,7 +139,7 @@ def test_a_republish_asks_nobody_for_the_role():
         (pod_request(), None, "s3.podIdentityEndpoint"),
         (request(secrets={"password": "hunter2"}), None, "it has only 'password'"),
         (request(secrets={"access_key": "hunter2"}), None, "has no key_id"),
-        (request(attributes={"authenticationSource": "secret"}), None, "it is empty"),
+        (request(attributes={"authenticationSource": "secret"}), None, "an empty one"),
         (request(secrets=KEYS | {"access_key": "hunter2\nregion = x"}), None, "one word"),
         (request(secrets=KEYS | {"ca.crt": "hunter2"}), None, "PEM"),
     ],

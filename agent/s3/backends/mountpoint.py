@@ -48,6 +48,8 @@ class Mountpoint(Backend):
         for start in reversed(range(len(lines))):
             if lines[start].startswith("error: "):
                 return lines[start].removeprefix("error: ")
+            if " panicked at " in lines[start]:  # Rust gives the place, and then the message.
+                return " ".join(lines[start : start + 2])
             if lines[start].startswith("Error: "):
                 causes = [line for line in lines[start:] if line != "Caused by:"]
                 return ": ".join(_without_label(line) for line in causes)

@@ -40,6 +40,12 @@ class CredentialFolder:
             if not file.name.startswith(".")
         }
 
+    @property
+    def authentication(self) -> Authentication | None:
+        """How the daemon was mounted. None until the first `put`, or after a lost record."""
+        kind = self._owner.partition("/")[0]
+        return next((known for known in Authentication if known == kind), None)
+
     def put(self, target_id: str, identity: Credentials) -> None:
         """Take what a publish or republish brought."""
         if self._owner not in ("", identity.owner):

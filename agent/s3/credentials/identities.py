@@ -53,7 +53,7 @@ class Identities:
 
     def resolve(self, request: VolumeRequest, volume: Volume) -> Identity:
         """For a new target. Raises VolumeError or IdentityUnavailable."""
-        credentials = self.renew(request, volume)
+        credentials = self.renew(request, volume.authentication)
         files = credentials.files
         own = dict(_PROFILE_ENVIRONMENT) if KEYS_FILE in files else {}
         if CA_FILE in files:
@@ -68,8 +68,8 @@ class Identities:
             own |= self._pod_environment(request, volume, files)
 
         # kubelet does not say which Secret it read, so Secrets are told apart by their content.
-        from_secret = credentials.secrets if volume.authentication is Authentication.SECRET else ()
-        parts = [credentials.owner, own, from_secret, files.get(CA_FILE)]
+        # The driver's keys count too: a running daemon may never read new ones.
+        parts = [credentials.owner, own, files.get(KEYS_FILE), files.get(CA_FILE)]
         inherited = {name: self._environ[name] for name in _INHERITED if name in self._environ}
         return Identity(
             **vars(credentials),
@@ -77,11 +77,11 @@ class Identities:
             environment=inherited | own,
         )
 
-    def renew(self, request: VolumeRequest, volume: Volume) -> Credentials:
+    def renew(self, request: VolumeRequest, authentication: Authentication) -> Credentials:
         """For a republish: today's keys and tokens, with no request to any server."""
         ca = sources.certificates(request.secrets)
         trust = {CA_FILE: ca} if ca else {}
-        match volume.authentication:
+        match authentication:
             case Authentication.DRIVER:
                 driver = self.driver()
                 return Credentials(driver.owner, {**driver.files, **trust}, driver.secrets, 0)

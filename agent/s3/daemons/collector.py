@@ -19,7 +19,7 @@ from agent.s3.daemons.pool import Pool
 from agent.s3.daemons.record import Record, UnreadableRecord, decode
 from agent.s3.daemons.removal import destroy, remove_source
 from agent.s3.daemons.runner import Runner
-from agent.s3.daemons.users import is_used, sources_of, unexplained_targets
+from agent.s3.daemons.users import is_used, sources_of, sources_under, unexplained_targets, users_of
 from agent.s3.layout import DaemonFolder, Layout
 
 log = Log(__name__)
@@ -62,6 +62,14 @@ class Collector:
         if not self._pool.all():
             self._pool.end_helpers()
         self._pool.changed()
+
+    def remove_inherited_sources(self) -> None:
+        """The driver that had our name left these. Each one's daemon runs until it is unmounted."""
+        table = read_mountinfo() if mounts.exists(str(self._layout.inherited)) else []
+        for source in sources_under(str(self._layout.inherited), table):
+            if not users_of([source], table):
+                remove_source(source.path)
+                log.info("removed a mount that the previous driver left", path=source.path)
 
     def remove_old_copies(self, current: str) -> None:
         if not self._pool.strays:  # A stray may run from any of them.

@@ -6,11 +6,14 @@ import threading
 import time
 from contextlib import suppress
 
+from agent.base.logs import Log
 from agent.host import mounts
 from agent.host.cgroups import Cgroups
 from agent.host.files import remove_tree
 from agent.host.processes import Process
 from agent.s3.layout import DaemonFolder
+
+log = Log(__name__)
 
 _LAST_UPLOADS_SECONDS = 30.0
 
@@ -43,6 +46,8 @@ def destroy(folder: DaemonFolder, cgroups: Cgroups, process: Process | None = No
             time.sleep(0.05)
     finally:
         alarm.cancel()
+    if time.monotonic() >= deadline:
+        log.warning("daemon did not exit after its last unmount, and is killed", daemon=folder.id)
     cgroups.remove(folder.id)
     remove_tree(folder.cache)
     remove_tree(folder.credentials)  # Unmounting alone would leave them to whoever has a copy.

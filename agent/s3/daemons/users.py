@@ -35,5 +35,4 @@ def unexplained_targets(table: list[Mount]) -> list[Mount]:
 
 
 def sources_under(root: str, table: list[Mount]) -> list[Mount]:
-    """Every source in a driver's folder: ours, and those of the driver that had its name."""
     return [m for m in table if m.path.startswith(f"{root}/") and m.fstype == "fuse"]

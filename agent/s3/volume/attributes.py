@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from agent.base.units import GIB, MIB, format_bytes, parse_bytes, parse_quantity
 from agent.s3.model import Resources, VolumeError
-from agent.s3.volume import values
+from agent.s3.volume import catalog, values
 
 DEFAULT_CACHE_BYTES = {"disk": 2 * GIB, "memory": 256 * MIB}
 CACHE_FILL = 0.95
@@ -41,6 +41,11 @@ def _folded(name: str) -> str:
 
 
 _BY_FOLDED = {_folded(name): name for name in KNOWN}
+_OPTIONS_BY_FOLDED = {_folded(name): name for name in catalog.RULES}
+
+
+def proper_name(typed: str) -> str | None:
+    return _BY_FOLDED.get(_folded(typed))
 
 
 def read_attributes(
@@ -55,7 +60,7 @@ def read_attributes(
                 f"volumeAttributes is too long: the limit is {_MOST_ATTRIBUTES} attributes of "
                 f"{_LONGEST_VALUE} characters"
             )
-        name, value = _BY_FOLDED.get(_folded(typed)), value.strip()
+        name, value = proper_name(typed), value.strip()
         if name is None:
             warnings.append(_unknown(typed))
         elif inline and name not in _FOR_INLINE:
@@ -78,8 +83,10 @@ def _unknown(typed: str) -> str:
     if typed.lower().startswith(PROXY_PREFIX.lower()):
         raise VolumeError(f"attribute {name} is refused: only HTTPS_PROXY and NO_PROXY can be set")
     meant = values.likely(typed, KNOWN)
-    if meant == "authenticationSource":
-        raise VolumeError(f"attribute {name} is not known; did you mean {meant}?")
+    if meant == "authenticationSource" or _folded(typed).startswith("auth"):
+        raise VolumeError(f"attribute {name} is not known; did you mean authenticationSource?")
+    if option := _OPTIONS_BY_FOLDED.get(_folded(typed)):
+        return f"attribute {name} is ignored; put {option} in mountOptions"
     advice = f"; did you mean {meant}?" if meant else ""
     return f"attribute {name} is not known and is ignored{advice}"
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from agent.s3.model import AccessMode, VolumeError, VolumeRequest
 from agent.s3.volume import values
+from agent.s3.volume.attributes import proper_name
 from agent.s3.volume.documents import Json, dig, scalar
 from agent.s3.volume.parse import CA_KEY, KUBELET_PREFIX
 
@@ -86,10 +87,15 @@ class Found:
 
     def _secret(self, context: Mapping[str, str]) -> dict[str, str]:
         """The Secret cannot be read offline, so it is taken to hold what the volume needs."""
-        if not _typed(self.csi, "nodePublishSecretRef", dict):
+        if not (reference := _typed(self.csi, "nodePublishSecretRef", dict)):
             return {}
-        if context.get("authenticationSource", "").strip().lower() in ("pod", "driver"):
-            return {CA_KEY: ""}
+        for field in ("name",) if self.inline else ("name", "namespace"):
+            if not reference.get(field):
+                raise VolumeError(f"nodePublishSecretRef needs a {field}")
+        for name, value in context.items():
+            is_source = proper_name(name) == "authenticationSource"
+            if is_source and value.strip().lower() in ("pod", "driver"):
+                return {CA_KEY: ""}
         return {"key_id": "", "access_key": ""}
 
 

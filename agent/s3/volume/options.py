@@ -37,6 +37,8 @@ def parse_options(
                 elif _is_on(name, typed):
                     _add(found, name, None)
     _check_together(found)
+    for prefix in found.get("prefix", ()):
+        warnings += _swallowed_by(prefix or "")
     return [(name, value) for name in sorted(found) for value in found[name]], warnings
 
 
@@ -54,6 +56,14 @@ def _split(entry: str) -> Iterator[tuple[str, str]]:
         if name or value or head[2]:
             yield name, value.strip()
         rest = rest.strip()
+
+
+def _swallowed_by(prefix: str) -> Iterator[str]:
+    """Only a warning: a folder may really have such a name."""
+    for part in prefix.split(",")[1:]:
+        name = _canonical(re.split(r"[\s=/]", part.strip())[0])
+        if name in catalog.RULES:
+            yield f"{name} is read as part of the prefix; give each option an entry of its own"
 
 
 def _canonical(typed: str) -> str:

@@ -124,6 +124,9 @@ def _bucket(
         advice = f"rename {values.shown(near)}" if misspelt else "add it to volumeAttributes"
         raise VolumeError(f"attribute bucketName is missing; {advice}")
     typed = attributes["bucketName"]
+    if re.match(r"[\w.-]{3,}/", typed):
+        address = values.shown(f"s3://{typed.rstrip('/')}/")
+        raise VolumeError(f"attribute bucketName holds a path; write {address}")
     if not typed.lower().startswith("s3://"):
         return checked(attributes, "bucketName", values.bucket), options
     name, _, prefix = typed[len("s3://") :].partition("/")
@@ -180,6 +183,11 @@ def _authentication(
         raise VolumeError(
             f"authenticationSource is {asked}, but nodePublishSecretRef names a Secret with more "
             f"than {CA_KEY} in it; remove one of the two"
+        )
+    if asked == "secret" and not spec.secret_keys:
+        raise VolumeError(
+            "authenticationSource is secret, but nodePublishSecretRef names no Secret, or an "
+            "empty one; name one with key_id and access_key"
         )
     if asked:
         return Authentication(asked)

@@ -1,0 +1,36 @@
+"""What a volume asks for, cut to what the node has."""
+
+import pytest
+
+from agent.base.units import GIB, MIB
+from agent.s3.budget import cuts, disk_cache_room, fit
+from tests.support.volumes import volume
+
+MEMORY = "mountpointContainerResourcesLimitsMemory"
+IN_MEMORY = {"cache": "emptyDir", "cacheEmptyDirMedium": "Memory"}
+ON_DISK = {"cache": "emptyDir"}
+
+
+@pytest.mark.parametrize(
+    ("attributes", "memory", "cache", "warnings"),
+    [
+        ({}, GIB, None, []),
+        ({MEMORY: "512Mi"}, 512 * MIB, None, []),
+        ({MEMORY: "8Gi"}, GIB, None, ["1Gi of memory, not 8Gi"]),
+        (IN_MEMORY | {"cacheEmptyDirSizeLimit": "256Mi"}, GIB, 256 * MIB, []),
+        (IN_MEMORY | {"cacheEmptyDirSizeLimit": "900Mi"}, GIB, 512 * MIB, ["512Mi, not 900Mi"]),
+        (ON_DISK | {"cacheEmptyDirSizeLimit": "10Gi"}, GIB, 10 * GIB, []),
+        (ON_DISK | {"cacheEmptyDirSizeLimit": "4Ti"}, GIB, 10 * GIB, ["10Gi, not 4Ti"]),
+    ],
+)
+def test_a_cut_is_made_and_told(attributes, memory, cache, warnings):
+    asked = volume(attributes=attributes)
+    given = fit(asked, default_memory=2 * GIB, budget=GIB, disk_room=10 * GIB).resources
+    assert (given.memory_limit, given.cache_bytes) == (memory, cache)
+    told = cuts(asked, memory, cache)
+    assert all(words in text for words, text in zip(warnings, told, strict=True))
+
+
+@pytest.mark.parametrize(("free", "room"), [(100, 85), (20, 5), (16, 2), (0, 2)])
+def test_a_disk_cache_stays_clear_of_kubelets_eviction(free, room):
+    assert disk_cache_room(total=100 * GIB, free=free * GIB) == room * GIB
