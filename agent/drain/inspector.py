@@ -50,22 +50,22 @@ def is_named_after(disk: Disk, handle: str) -> bool:
     )
 
 
+def _is_named(subject: Subject, disk: Disk) -> bool:
+    if subject.id:
+        return is_named_after(disk, subject.id.handle)
+    # The PV is gone, but the attachment's name is a hash of the handle that it had.
+    handles = {h for i in disk.identities for h in (i, re.sub("^vol", "vol-", i))}
+    stray = subject.attachment
+    return stray is not None and any(stray.is_for(VolumeId(stray.driver, h)) for h in handles)
+
+
 def disks_of(subject: Subject, disks: list[Disk], hinted: int | None) -> tuple[Disk, ...]:
     """Every disk that may be the volume. `hinted` is the device that its attachment names.
 
-    That name is what the controller asked for, not what the kernel gave. Alone, it is believed
-    only of a disk that has no serial number to contradict it.
+    That name is what the controller asked for, not what the kernel gave. Alone, it is searched
+    only if no serial number contradicts it, and proves nothing.
     """
-
-    def is_named(disk: Disk) -> bool:
-        if subject.id:
-            return is_named_after(disk, subject.id.handle)
-        # The PV is gone, but the attachment's name is a hash of the handle that it had.
-        handles = {h for i in disk.identities for h in (i, re.sub("^vol", "vol-", i))}
-        stray = subject.attachment
-        return stray is not None and any(stray.is_for(VolumeId(stray.driver, h)) for h in handles)
-
-    named = list(filter(is_named, disks))
+    named = [disk for disk in disks if _is_named(subject, disk)]
     at_hint = [disk for disk in disks if any(number == hinted for _, number in disk.parts)]
     return (*named, *(d for d in at_hint if d not in named and (named or not d.has_serial)))
 
@@ -123,6 +123,9 @@ class Inspector:
                 continue
             holders = {holder for s in subtrees[key] for holder in scan.holders.get(s, ())}
             claims, gaps = [], scan.gaps[:3]
+            if disks[key] and not any(_is_named(subject, disk) for disk in disks[key]):
+                name = disks[key][0].name
+                gaps.append(f"only the attachment's devicePath says that it is /dev/{name}")
             for disk in disks[key]:
                 try:
                     claims += self._claims(disk, probe=not holders and not subject.mounted)

@@ -194,6 +194,16 @@ def test_a_disk_is_found_by_the_attachments_name_when_its_pv_is_gone(inspector, 
     assert [d.name for d in verdict_on(inspector, Subject(None, stray)).disks] == [disk.name]
 
 
+def test_a_disk_known_only_by_its_device_path_is_searched_but_never_free(inspector, disk, start):
+    volume = VolumeId("disk.test", "vol-with-another-name")
+    subject = Subject(volume, Attachment("a", "n", volume.driver, "pv", device_path=disk.path))
+    verdict = verdict_on(inspector, subject)
+    assert not verdict.proven_free
+    assert "only the attachment's devicePath" in verdict.gaps[0]
+    holder = start(*shell(f"exec 3<{disk.path}"))
+    assert f"process {holder.pid}" in phrases(verdict_on(inspector, subject))
+
+
 def test_a_volume_whose_disk_cannot_be_found_is_not_free(inspector):
     verdict = verdict_on(inspector, Subject(VolumeId("disk.test", "vol-that-is-nowhere")))
     assert not verdict.proven_free

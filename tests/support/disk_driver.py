@@ -69,7 +69,8 @@ def _run(context, *command) -> None:
 
 
 def handle_of(pv: str) -> str:
-    return f"disk-of-{pv}"
+    """Every lab on the machine sees every loop device, so each test process has its own names."""
+    return f"disk-of-{pv}-{os.getpid()}"
 
 
 def disk_volume(name: str, driver: str, *, block: bool = False, handle: str = "") -> list[dict]:
@@ -148,8 +149,7 @@ class Attacher:
         if self._nodes.setdefault(pv, node) != node:
             return {"attachError": {"message": "VolumeInUse: already attached to an instance"}}
         if pv not in self.disks:
-            # Not named after the handle: every lab on the machine sees every loop device.
-            self.disks[pv] = LoopDisk(make_image(self._folder / f"{pv}.img"))
+            self.disks[pv] = LoopDisk(make_image(self._folder / f"{handle_of(pv)}.img"))
         metadata = {"devicePath": self.disks[pv].path}
         return {"attached": True, "attachError": None, "attachmentMetadata": metadata}
 
