@@ -93,7 +93,7 @@ admissionPolicy:
 
 serviceAccount:
   create: true
-  # Empty means the release's full name, or `default` when create is false.
+  # Empty means the release's full name. Required when create is false.
   name: ""
   # Like eks.amazonaws.com/role-arn, to give the driver an IAM role.
   annotations: {}

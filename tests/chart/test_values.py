@@ -124,6 +124,24 @@ def test_cleanup_changes_only_the_command(render):
     assert cli.get_command(None, name).make_context(name, flags).params["wait"]
 
 
+def test_cleanup_knows_the_drivers_name_with_s3_off(render):
+    release = render({"cleanup": True, "s3": {"enabled": False, "driverName": "s3.csi.aws.com"}})
+    assert "--s3-driver-name=s3.csi.aws.com" in release.container["args"]
+
+
+def test_ordinary_spellings_pass(render, settings_of):
+    release = render(
+        {
+            "image": {"repository": "example.com:5000/team/agent"},
+            "gate": {"drivers": ["a.test=unix:///run/a.sock"]},
+            "s3": {"mountBudget": "4GiB", "reserveBudget": True},
+            "stuckAfter": "0.5m",
+        }
+    )
+    assert settings_of(release).s3.budget == 4 * GIB
+    assert int(release.container["resources"]["requests"]["memory"].removesuffix("Mi")) > 4096
+
+
 def test_kubelet_does_not_expand_a_value_as_a_variable(render):
     release = render({"gate": {"drivers": ["a.example=/run/$(AWS_SECRET_ACCESS_KEY)"]}})
     assert "--driver=a.example=/run/$$(AWS_SECRET_ACCESS_KEY)" in release.container["args"]
@@ -145,6 +163,11 @@ def test_kubelet_does_not_expand_a_value_as_a_variable(render):
         ("extraArgs: [--taint-key=x]", "set the value gate.taintKey"),
         ("extraArgs: [--driver, ebs.csi.aws.com]", "set the value gate.drivers"),
         ("kubeletDir: var/lib/kubelet", "/kubeletDir"),
+        ("image: {repository: 'example.com/agent:1.0'}", "/image/repository"),
+        ("gate: {drivers: [a.test=csi.sock]}", "/gate/drivers"),
+        ("gate: {taintKey: node.kubernetes.io/not-ready}", "/gate/taintKey"),
+        ("stuckAfter: 0s", "/stuckAfter"),
+        ("serviceAccount: {create: false}", "needs serviceAccount.name"),
         ("image: {digest: abc}", "/image/digest"),
         ("image: {tag: 1.10}", "/image/tag"),
         ("tolerations: [{operator: Exists, tolerationSeconds: 300}]", "remove tolerationSeconds"),

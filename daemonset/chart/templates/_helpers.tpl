@@ -32,8 +32,8 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end -}}
 
 {{- define "csi-node-agent.serviceAccountName" -}}
-{{- $fallback := .Values.serviceAccount.create | ternary (include "csi-node-agent.fullname" .) "default" -}}
-{{- .Values.serviceAccount.name | default $fallback -}}
+{{- $fallback := .Values.serviceAccount.create | ternary (include "csi-node-agent.fullname" .) "" -}}
+{{- .Values.serviceAccount.name | default $fallback | required "serviceAccount.create=false needs serviceAccount.name: the default account must not get the agent's rights" -}}
 {{- end -}}
 
 {{- define "csi-node-agent.image" -}}

@@ -11,6 +11,7 @@
   "stuck-after" .Values.stuckAfter
   "gate" .Values.gate.mode
   "taint-key" .Values.gate.taintKey
+  "s3-driver-name" .Values.s3.driverName
   "driver" .Values.gate.drivers
   "register" .Values.gate.register -}}
 {{- if ne $repair "off" -}}
@@ -23,7 +24,6 @@
 {{- with .Values.s3 -}}
 {{- $flags = merge $flags (dict
   "s3-backend" .backend
-  "s3-driver-name" .driverName
   "mount-budget" .mountBudget
   "mount-memory-limit" .mountMemoryLimit
   "max-volumes" .maxVolumes
@@ -127,7 +127,7 @@ http://169.254.170.23/v1/credentials
 {{- end -}}
 
 {{- define "csi-node-agent.bytes" -}}
-{{- $text := include "csi-node-agent.text" . -}}
+{{- $text := include "csi-node-agent.text" . | trimSuffix "B" -}}
 {{- if not (regexMatch "^[0-9]+(\\.[0-9]+)?([KMGT]i|[kMGT])?$" $text) -}}
 {{- fail (printf "resources: cannot add s3.mountBudget to %q; write it like 96Mi" $text) -}}
 {{- end -}}
