@@ -7,7 +7,6 @@ _METADATA = (
     "namespace",
     "uid",
     "resourceVersion",
-    "creationTimestamp",
     "deletionTimestamp",
     "deletionGracePeriodSeconds",
     "finalizers",
@@ -37,7 +36,7 @@ def trim_node(node: Json) -> Json:
 
 def trim_csinode(csinode: Json) -> Json:
     return {
-        "metadata": _pick(csinode["metadata"], *_METADATA, "annotations"),
+        "metadata": _pick(csinode["metadata"], *_METADATA),
         "spec": {"drivers": (csinode.get("spec") or {}).get("drivers") or []},
     }
 
@@ -52,6 +51,6 @@ def trim_pod(pod: Json) -> Json:
     ]
     return {
         "metadata": _pick(pod["metadata"], *_METADATA),
-        "spec": _pick(spec, "tolerations") | {"volumes": volumes},
+        "spec": {"volumes": volumes},
         "status": _pick(status, "phase") | {"containerStatuses": containers},
     }

@@ -35,13 +35,13 @@ class Watched:
         self._trim = trim
         self._objects: dict[str, Json] = {}
         self._listeners: list[Callable[[], None]] = []
-        self._version = ""
-        self._listed_at = 0.0
+        self._version = "0"
+        self._list_due = 0.0
         self.synced = threading.Event()
         """Set once the first list has arrived. Until then an empty cache means "unknown"."""
         self.error: str | None = None
         """Why the cache may be stale, or None while the watch is healthy."""
-        self.loop = Loop(f"watch-{path.rsplit('/', 1)[1]}", self._step, stuck_after=float("inf"))
+        self.loop = Loop(f"watch-{path.rsplit('/', 1)[1]}", self.step, stuck_after=float("inf"))
 
     def subscribe(self, listener: Callable[[], None]) -> None:
         """`listener` runs on the watch's thread, so it should only wake a loop."""
@@ -53,10 +53,11 @@ class Watched:
     def one(self) -> Json | None:
         return next(iter(self._objects.values()), None)
 
-    def _step(self) -> float:
+    def step(self) -> float:
+        """One watch, with whatever it takes to get one. Returns the seconds until the next."""
         retrying(self._after_failure)(self._follow)
         # An API server that restarts ends every node's watch at once. A list costs it the most.
-        return random.uniform(0.1, 1 if self._version else _RELIST_SPREAD)
+        return random.uniform(0.1, 1 if self._list_due else _RELIST_SPREAD)
 
     def _after_failure(self, error: ApiError, state: tenacity.RetryCallState) -> float:
         if self.error is None and error.status != 403:  # The client names a missing permission.
@@ -66,7 +67,7 @@ class Watched:
 
     def _follow(self) -> None:
         """One list if due, then one watch. One that breaks after a while is simply resumed."""
-        if not self._version or time.monotonic() - self._listed_at > _RELIST_SECONDS:
+        if time.monotonic() >= self._list_due:
             self._list()
         started = time.monotonic()
         events = self._api.watch(
@@ -80,20 +81,25 @@ class Watched:
                 self._apply(event["type"], event["object"])
         except ApiError as error:
             if error.status == 410:
-                self._version = ""
+                self._list_due = 0
             elif time.monotonic() - started < _HEALTHY_AFTER:
-                self._version = ""
+                self._list_due = 0
                 raise
 
     def _list(self) -> None:
-        # Version 0 is served from the API server's cache, which spares etcd when a whole fleet
-        # starts. Later lists must not go back in time, so they ask for the newest.
-        fresh = {} if self.synced.is_set() else {"resourceVersion": "0"}
-        objects: dict[str, Json] = {}
-        for page in self._api.pages(self._path, fieldSelector=self._selector, **fresh):
-            objects |= {item["metadata"]["uid"]: self._trim(item) for item in page["items"] or ()}
-            version = page["metadata"]["resourceVersion"]
-        self._objects, self._version, self._listed_at = objects, version, time.monotonic()
+        """From the API server's cache, which spares etcd. Paging would bypass it."""
+        cached = {"resourceVersion": self._version, "resourceVersionMatch": "NotOlderThan"}
+        try:
+            page = self._api.get(
+                self._path, fieldSelector=self._selector, **(cached if self._version else {})
+            )
+        except ApiError as error:
+            if error.status == 504:  # The server has not reached our version, and may never.
+                self._version = ""
+            raise
+        self._objects = {item["metadata"]["uid"]: self._trim(item) for item in page["items"] or ()}
+        self._version = page["metadata"]["resourceVersion"]
+        self._list_due = time.monotonic() + _RELIST_SECONDS
         self.error = None
         self.synced.set()
         self._notify()

@@ -1,0 +1,50 @@
+"""What a watch asks of the API server after each kind of failure."""
+
+import pytest
+
+from agent.kube import watch
+from agent.kube.client import ApiError
+
+
+class Api:
+    """Each request takes the next status. A watch that succeeds brings one bookmark."""
+
+    def __init__(self, *statuses):
+        self.statuses, self.lists = list(statuses), []
+
+    def _answer(self):
+        if (status := self.statuses.pop(0)) != 200:
+            raise ApiError(status, "no")
+
+    def get(self, path, *, fieldSelector, **query):
+        self.lists.append(query)
+        self._answer()
+        return {"metadata": {"resourceVersion": "7"}, "items": None}
+
+    def watch(self, path, seconds, **query):
+        self._answer()
+        yield {"type": "BOOKMARK", "object": {"metadata": {"resourceVersion": "9"}}}
+
+
+FIRST = {"resourceVersion": "0", "resourceVersionMatch": "NotOlderThan"}
+CACHED = FIRST | {"resourceVersion": "9"}
+
+
+@pytest.mark.parametrize(
+    ("statuses", "lists"),
+    [
+        pytest.param([200], [], id="a-watch-that-ends-is-resumed"),
+        pytest.param([429, 200, 200], [CACHED], id="throttled"),
+        pytest.param([0, 0, 200, 200], [CACHED, CACHED], id="an-outage"),
+        pytest.param([410, 200, 200], [CACHED], id="too-old"),
+        pytest.param([504, 504, 200, 200], [CACHED, {}], id="etcd-was-restored"),
+    ],
+)
+def test_a_list_is_served_from_the_cache_and_never_goes_back_in_time(monkeypatch, statuses, lists):
+    monkeypatch.setattr(watch, "_BACKOFF", lambda _: 0)
+    api = Api(200, 200, *statuses)
+    watched = watch.Watched(api, "/api/v1/pods", "x", lambda item: item)
+    while api.statuses:
+        watched.step()
+    assert api.lists == [FIRST, *lists]
+    assert watched.error is None
