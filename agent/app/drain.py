@@ -7,7 +7,6 @@ from pathlib import Path
 from prometheus_client.core import Metric
 
 from agent.app.context import Context, OwnDriver
-from agent.base.sockets import is_listening
 from agent.drain import export as drain_export
 from agent.drain.attachments import Attachments
 from agent.drain.explain import Explainer
@@ -15,8 +14,9 @@ from agent.drain.inspector import Inspector
 from agent.drain.linger import Linger
 from agent.drain.monitor import Monitor
 from agent.drain.notes import Notes
-from agent.drain.observer import Observer
+from agent.drain.observer import Observer, driver_problem
 from agent.drain.repair import Repairer
+from agent.gate.registry import Registry
 from agent.host.disks import Disks
 from agent.inventory import export as inventory_export
 from agent.inventory.model import Snapshot
@@ -35,7 +35,7 @@ def start(context: Context, own: OwnDriver | None) -> None:
     attachments = Attachments(
         cluster.api, cluster.node_name, Notes(kubelet_dir), first_reread=min(15, patience / 2)
     )
-    driver_problem = partial(_driver_problem, context)
+    problem_of = partial(_driver_problem, context)
     repairer = Repairer(
         cluster,
         context.events,
@@ -49,7 +49,7 @@ def start(context: Context, own: OwnDriver | None) -> None:
         cluster,
         context.findings,
         Tracker(cluster, kubelet_dir, spread=min(_START_UP_SPREAD, patience / 4)),
-        Observer(attachments, inspector, driver_problem, patience=patience, repair=settings.repair),
+        Observer(attachments, inspector, problem_of, patience=patience, repair=settings.repair),
         attachments,
         inspector,
         repairer,
@@ -90,9 +90,6 @@ def _driver_problem(context: Context, driver: str, snapshot: Snapshot) -> str | 
     """The gate knows a required driver's socket. Another's is looked for by convention."""
     required = (_gate(context) or {}).get("drivers", ())
     known = next((entry["socket"] for entry in required if entry["name"] == driver), None)
-    socket = Path(known or context.settings.node.kubelet_dir / "plugins" / driver / "csi.sock")
-    if (known or socket.is_socket()) and not is_listening(socket):
-        return f"the driver's socket {socket} is dead"
-    if snapshot.node.exists and driver not in snapshot.limits and driver != "unknown":
-        return "the driver is not registered with kubelet"
-    return None
+    usual = Registry(context.settings.node.kubelet_dir).default_socket(driver)
+    socket = Path(known) if known else usual if usual.is_socket() else None
+    return driver_problem(driver, socket, snapshot)

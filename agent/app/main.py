@@ -34,7 +34,7 @@ from agent.settings.option import SettingError
 
 log = logs.Log(__name__)
 
-_TRIM_EVERY = 60.0
+_CHORES_EVERY = 60.0
 
 
 class _StopSignal:
@@ -73,19 +73,20 @@ def run(settings: Settings) -> NoReturn:
     metrics.register_agent_metrics(context.registry, cluster.api, context.ready)
     metrics.register(context.registry, findings.collect)
 
-    lock, serving = NodeLock(settings.node.kubelet_dir), False
+    lock, outlets = NodeLock(settings.node.kubelet_dir), [_serve_web, _serve_control]
     if not lock.acquire():
         starting = "another agent holds this node; waiting for it to exit"
         log.warning(starting)
-        with suppress(SettingError):  # On the host's network, the other agent has our port too.
-            serving = _serve_web(context)
+        for serve in outlets.copy():
+            with suppress(SettingError):  # The other agent may have our port and socket too.
+                serve(context)
+                outlets.remove(serve)
         while not lock.acquire():
             if stop.wait(0.5):
                 _exit(context)
         time.sleep(0.5)  # Its lock may go a moment before its sockets.
-    if not serving:
-        _serve_web(context)
-    _serve_control(context)
+    for serve in outlets:
+        serve(context)
     log.info("starting", version=__version__, node=cluster.node_name)
     context.run_loop(events.loop)
     _start_watches(context)
@@ -95,7 +96,8 @@ def run(settings: Settings) -> NoReturn:
     starting = None
 
     gc.freeze()  # What is here by now lives for ever, so collections need not walk it.
-    while not stop.wait(_TRIM_EVERY):
+    while not stop.wait(_CHORES_EVERY):
+        findings.remind()
         memory.return_free_memory()
     _linger(context, stop)
     _exit(context)
@@ -109,9 +111,8 @@ def serve_web(settings: Settings, live: Checks, ready: Checks, registry: Collect
         raise SettingError(f"--listen: cannot listen on {host}:{port}: {error.strerror}") from error
 
 
-def _serve_web(context: Context) -> bool:
+def _serve_web(context: Context) -> None:
     serve_web(context.settings, context.live, context.ready, context.registry)
-    return True
 
 
 def _start_watches(context: Context) -> None:

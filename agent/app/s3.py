@@ -8,6 +8,7 @@ import psutil
 
 from agent.app.context import Context, OwnDriver
 from agent.base.sockets import is_listening
+from agent.gate.registry import Registry
 from agent.host.cgroups import Cgroups
 from agent.host.probes import Prober
 from agent.s3.budget import plan_budget
@@ -72,7 +73,7 @@ def start(context: Context) -> OwnDriver | None:
     service = Service(name, node.node_name, budget.max_volumes, readiness.problem, publisher, pool)
 
     def rival() -> str | None:
-        socket = node.kubelet_dir / "plugins_registry" / f"{name}-reg.sock"
+        socket = Registry(node.kubelet_dir).sidecar_socket(name)
         return str(socket) if not socket.is_symlink() and is_listening(socket) else None
 
     def recover() -> None:

@@ -40,7 +40,7 @@ def command(pod: str | None, output: str, control: ControlSettings) -> None:
 def as_text(answer: Json, pod: str | None) -> str:
     parts = [_pod(entry, answer["node"]) for entry in answer["pods"]]
     if pod is None or any(entry["node"] is None for entry in answer["pods"]):
-        parts.insert(0, "\n".join(_gate(answer["gate"])))
+        parts.insert(0, "\n".join(_gate(answer["gate"], answer["node"])))
     if pod is None and answer["drain"]["by"]:
         summary = paragraph(f"The node is draining: {drain_summary(answer['drain'])}.")
         parts.append(f"{summary}\n{drain_table(answer['drain'])}".rstrip())
@@ -57,18 +57,22 @@ def as_text(answer: Json, pod: str | None) -> str:
     return sections(parts)
 
 
-def _gate(gate: Json | None) -> Iterator[str]:
+def _gate(gate: Json | None, node: str) -> Iterator[str]:
     if not gate:
         return
     waiting = [driver for driver in gate["drivers"] if not driver["ready"]]
-    if gate["tainted"]:
-        yield paragraph(f"Taint {gate['taintKey']} is on the node (--gate {gate['mode']}).")
+    keys = [gate["taintKey"]] * gate["tainted"] + gate["driverTaints"]
+    if keys:
+        for key in keys:
+            yield paragraph(f"Taint {key} is on the node (--gate {gate['mode']}).")
     elif waiting:
         yield paragraph(f"Taint {gate['taintKey']} is off the node, but storage is not ready.")
     else:
         return
     if not waiting or gate["mode"] == "observe":
         yield paragraph(gate["message"] or gate["reason"], "  ")
+    for key in keys if gate["mode"] == "observe" else ():
+        yield paragraph(f"To lift it yourself: kubectl taint node {node} {key}-", "  ")
     for driver in waiting:
         yield paragraph(f"{driver['name']} ({driver['step']}): {driver['message']}", "  - ")
 

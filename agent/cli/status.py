@@ -85,7 +85,8 @@ def _summary(status: Json) -> Iterator[tuple[str, str]]:
     )
     if gate := status.get("gate"):
         taint = f"taint {gate['taintKey']} is {'on' if gate['tainted'] else 'off'} the node"
-        yield "Gate", f"{gate['mode']}; {taint}. {gate['message'] or ''}"
+        theirs = "".join(f"; {key} is on" for key in gate["driverTaints"])
+        yield "Gate", f"{gate['mode']}; {taint}{theirs}. {gate['message'] or ''}"
     if inventory := status.get("inventory"):
         waiting = inventory["podsNotLookedUp"]
         note = f"; the volumes of {waiting} are not counted yet" if waiting else ""
@@ -129,7 +130,7 @@ def _drivers(status: Json) -> str:
     for name in sorted({*checked, *counted}):
         check, count = checked.get(name), counted.get(name)
         if check:
-            state = "ready" if check["ready"] else f"not ready: {check['message'] or check['step']}"
+            state = "ready" if check["ready"] else f"not ready ({check['step']})"
         else:
             state = "registered" if counted[name]["registered"] else "not registered"
         required = "yes" if check else "no"

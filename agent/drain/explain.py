@@ -48,7 +48,9 @@ class Explainer:
         findings, pods = self._findings.all(), []
         gaps = [f"attachments: {report.facts.api_error}"] if report.facts.api_error else []
         if not is_complete(report.facts.snapshot):
-            gaps.append("the claims of every pod here, so no volume is reported as left behind")
+            gaps.append(
+                "the claims of every pod here, so no more volumes are reported as left behind"
+            )
         gaps += {
             f"that the caches are current: {w.error}" for w in self._cluster.watches if w.error
         }

@@ -3,7 +3,9 @@
 import random
 import time
 from collections.abc import Callable, Collection, Hashable, Mapping
+from pathlib import Path
 
+from agent.base.sockets import is_listening
 from agent.drain.attachments import Attachment, Attachments
 from agent.drain.facts import Facts
 from agent.drain.inspector import Inspector, Subject, Verdict
@@ -29,6 +31,14 @@ DriverProblem = Callable[[str, Snapshot], str | None]
 """Why kubelet cannot reach that driver, or None if it can or nobody can tell."""
 
 
+def driver_problem(driver: str, socket: Path | None, snapshot: Snapshot) -> str | None:
+    if socket and not is_listening(socket):
+        return f"the driver's socket {socket} is dead"
+    if snapshot.node.exists and driver not in snapshot.limits and driver != "unknown":
+        return "the driver is not registered with kubelet"
+    return None
+
+
 class Observer:
     def __init__(
         self,
@@ -45,6 +55,8 @@ class Observer:
         self._patience = patience
         self._repair = repair
         self._suspected: Stopwatch[Suspect] = Stopwatch()
+        self._ages: Mapping[Suspect, float] = {}
+        self._strays: set[str] = set()
         self._draining: Stopwatch[bool] = Stopwatch()
         self._once_attached: set[VolumeId] = set()
         self._stalled_after = patience * random.uniform(1, 1.5)  # Nodes drain in batches.
@@ -66,7 +78,8 @@ class Observer:
         self.drain_seconds = self._draining.update([True] if by else []).get(True, 0)
         self._surveyed_drain &= by is not None
         self._once_attached |= node.attached | node.in_use
-        ages = self._suspected.update(find_suspects(snapshot, self._once_attached))
+        ages = self._suspected.update(find_suspects(snapshot, self._once_attached, self._ages))
+        self._ages = ages
         stuck = {suspect: age for suspect, age in ages.items() if age >= self._patience}
         try:
             self._read_attachments(snapshot, by, stuck, asked)
@@ -81,7 +94,10 @@ class Observer:
 
         now = time.time()
         settled = [a for a in here.values() if a and now - a.created >= self._patience]
-        strays = find_strays(snapshot, settled, {s.id for s in ages if s not in stuck})
+        strays = find_strays(
+            snapshot, settled, {s.id for s in ages if s not in stuck}, self._strays
+        )
+        self._strays = {stray.name for stray in strays}
         if is_complete(snapshot):
             self._attachments.note(find_strays(snapshot, settled, ()))
         unreleased = [s.id for s in stuck if s.stage in (Stage.UNMOUNTING, Stage.RELEASING)]

@@ -48,35 +48,42 @@ def leftover_mounts(snapshot: Snapshot) -> dict[VolumeId, list[LocalVolume]]:
 
 
 def is_complete(snapshot: Snapshot) -> bool:
-    """Until every pod's volumes are known, no volume can be called unwanted."""
+    """Until every pod's volumes are known, no further volume can be called unwanted."""
     return all(pod.resolved or pod.finished for pod in snapshot.pods)
 
 
-def find_suspects(snapshot: Snapshot, once_attached: Collection[VolumeId]) -> set[Suspect]:
+def find_suspects(
+    snapshot: Snapshot, once_attached: Collection[VolumeId], earlier: Collection[Suspect] = ()
+) -> set[Suspect]:
+    """While a pod's volumes are unknown, only the `earlier` suspects can be called unwanted."""
     node = snapshot.node
-    suspects = {
+    waiting = {
         Suspect(volume, Stage.ATTACHING)
         for pod in snapshot.pods
         if pod.phase == "Pending" and pod.deadline is None
         for volume in pod.volume_ids
         if volume in node.in_use and volume not in node.attached
     }
-    if not is_complete(snapshot):
-        return suspects
     leftovers = leftover_mounts(snapshot)
-    suspects.update(Suspect(volume, Stage.UNMOUNTING) for volume in leftovers)
+    suspects = {Suspect(volume, Stage.UNMOUNTING) for volume in leftovers}
     unwanted = {*node.in_use, *node.attached, *once_attached} - volumes_wanted(snapshot)
     for volume in unwanted.difference(leftovers):
         suspects.add(Suspect(volume, Stage.RELEASING if volume in node.in_use else Stage.DETACHING))
-    return suspects
+    return waiting | (suspects if is_complete(snapshot) else suspects.intersection(earlier))
 
 
 def find_strays(
-    snapshot: Snapshot, attachments: Iterable[Attachment], recent: Collection[VolumeId]
+    snapshot: Snapshot,
+    attachments: Iterable[Attachment],
+    recent: Collection[VolumeId],
+    earlier: Collection[str] = (),
 ) -> list[Attachment]:
-    """Attachments that nothing on the node accounts for. `recent` volumes may yet detach."""
+    """Attachments that nothing on the node accounts for. `recent` volumes may yet detach.
+
+    While a pod's volumes are unknown, only those with an `earlier` name can be strays.
+    """
     if not is_complete(snapshot):
-        return []
+        attachments = [attachment for attachment in attachments if attachment.name in earlier]
     mounted = {volume.id for volume in snapshot.local if volume.mounted}
     busy = {*volumes_wanted(snapshot), *mounted, *snapshot.node.in_use, *recent}
     names = {volume.attachment_name(snapshot.node.name) for volume in busy}

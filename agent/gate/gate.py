@@ -13,6 +13,7 @@ from agent.gate.linking import Move
 from agent.gate.model import Mode
 from agent.gate.taints import (
     Storage,
+    driver_taint_key,
     has_taint,
     is_lost_race,
     is_open,
@@ -43,6 +44,8 @@ class Snapshot:
     known: bool = False
     """Whether the API server has shown us the Node and its CSINode."""
     tainted: bool = False
+    driver_taints: tuple[str, ...] = ()
+    """The required drivers' own keys that are on the Node."""
     open: bool = False
     not_required: tuple[str, ...] = ()
     error: ApiError | None = None
@@ -82,12 +85,14 @@ class Gate:
     def snapshot(self) -> Snapshot:
         node, required = self.node.current(), {driver.name for driver in self.drivers}
         before, after = self._changed
+        theirs = sorted({driver_taint_key(name) for name in required} - {self._key})
         return Snapshot(
             self._mode,
             self._key,
             tuple(driver.state for driver in self.drivers),
             known=node is not None and self.csinode.known(),
             tainted=node is not None and has_taint(node, self._key),
+            driver_taints=tuple(key for key in theirs if node and has_taint(node, key)),
             open=node is not None and is_open(node),
             not_required=tuple(sorted(entries_of(self.csinode.current()).keys() - required)),
             error=self._error,

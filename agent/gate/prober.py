@@ -14,6 +14,7 @@ from agent.report.health import STARTING
 _CALL_TIMEOUT = 5.0
 _INFO_TIMEOUT = 30.0
 _FASTEST = 0.1
+_WHILE_PROVING = 1.0
 _INFO_RETRY = (1.0, 60.0)
 _LARGEST_COUNT = 2**31 - 1  # kubelet clamps to this.
 _NODE_ID_BYTES = 256
@@ -49,13 +50,17 @@ class Prober:
         *,
         interval: float,
         info_interval: float,
+        proving: float = 0,
         problem: Callable[[], str | None] = lambda: None,
     ) -> None:
+        """`proving` is how long a driver must work after a failure before it counts as back."""
         self._required = required
         self._registry = registry
         self._on_change = on_change
         self._interval = interval
         self._info_interval = info_interval
+        self._proving = proving
+        self._proven_at = 0.0
         self._problem = problem
         self._connection: _Connection | None = None
         self._socket = required.socket or registry.default_socket(required.name)
@@ -86,11 +91,14 @@ class Prober:
         # A registrar's files can change with no word from anyone, so they get a look each time.
         if self._required.register or before != (plugin, self.rival, doubts):
             self._on_change()
+        now = time.monotonic()
         if not plugin.fault:
-            self._failing_since = time.monotonic()
-            return self._interval
+            self._failing_since = now
+            if before[0].fault not in (None, Fault.UNCHECKED):
+                self._proven_at = now + self._proving + _WHILE_PROVING
+            return min(self._interval, _WHILE_PROVING) if now < self._proven_at else self._interval
         # A driver that is starting is seen at once; one that never comes costs little.
-        return min(self._interval, max(_FASTEST, (time.monotonic() - self._failing_since) / 100))
+        return min(self._interval, max(_FASTEST, (now - self._failing_since) / 100))
 
     def _probe(self, *, ask_again: bool) -> Plugin:
         if problem := self._problem():
@@ -121,10 +129,11 @@ class Prober:
         self.rival = registrar[0] if registrar and self._required.register else None
         if self._connection or self._required.socket:
             return
-        if registrar:
-            self._socket = registrar[1]
-        elif not socket_id(self._socket):
-            self._socket = self._registry.default_socket(self._required.name)
+        # A registrar names a path on the host, which may lead nowhere in our pod.
+        usual = self._registry.default_socket(self._required.name)
+        named = [registrar[1]] if registrar else []
+        present = filter(socket_id, (*named, self._socket, usual))
+        self._socket = next(present, named[0] if named else usual)
 
     def _connect(self) -> _Connection:
         socket, client = self._socket, None

@@ -7,6 +7,7 @@ from agent.gate.checks import limit_text
 from agent.gate.driver import DriverState
 from agent.gate.gate import Snapshot
 from agent.gate.model import OPEN_ANNOTATION, Fault, Mode
+from agent.gate.taints import driver_taint_key
 from agent.kube.client import ApiError, Json
 from agent.report.findings import Finding
 
@@ -74,6 +75,7 @@ def status(snapshot: Snapshot) -> Json:
         "mode": str(snapshot.mode),
         "taintKey": snapshot.taint_key,
         "tainted": snapshot.tainted,
+        "driverTaints": list(snapshot.driver_taints),
         "reason": reason,
         "message": message,
         "drivers": [_driver_status(driver) for driver in snapshot.drivers],
@@ -120,13 +122,16 @@ def _not_ready(snapshot: Snapshot, state: DriverState, fault: Fault) -> Finding:
     evidence, next_step = state.verdict.message, _FAULTS[fault][1]
     if state.registered_by_agent and not state.verdict.plugin.fault:
         next_step = _READ_KUBELET_LOG
-    if snapshot.tainted:
-        evidence += f" Taint {snapshot.taint_key} stays."
+    keys = [snapshot.taint_key] if snapshot.tainted else []
+    keys += {driver_taint_key(state.verdict.name)}.intersection(snapshot.driver_taints)
+    if keys:
+        evidence += "".join(f" Taint {key} stays." for key in keys)
         # A DaemonSet makes no pod for a node that it does not tolerate, so there is none to see.
         if fault in (Fault.NO_SOCKET, Fault.NO_ANSWER):
+            tolerations = " and ".join(f"{{key: {key}, operator: Exists}}" for key in keys)
             next_step += (
                 " If it has no pod here, it cannot start until its DaemonSet has the toleration "
-                f"{{key: {snapshot.taint_key}, operator: Exists}}."
+                f"{tolerations}."
             )
     return Finding(str(fault), state.verdict.name, evidence, next_step)
 

@@ -68,6 +68,7 @@ def slot_findings(slots: Slots, own_driver: str | None) -> Iterator[Finding]:
                 "or the limit has dropped; some may never get their volumes.",
                 "Delete the pods that wait in ContainerCreating so that they are scheduled "
                 "again, and have new nodes join with the agent's taint.",
+                once=True,
             )
         elif not usage.fits(1):
             yield Finding(

@@ -53,6 +53,7 @@ class Tracker:
         self._cluster = cluster
         self._kubelet_dir = kubelet_dir
         self._quiet_until = time.monotonic() + random.uniform(0, spread)
+        self._paused_until = 0.0
         self._entries: dict[str, _Entry] = {}
 
     @property
@@ -75,14 +76,15 @@ class Tracker:
             entry = entries[uid] = self._entries.get(uid) or _Entry(Backoff(5, 600))
             if entry.volumes is None:
                 entry.volumes = volumes_on_disk(pod, by_pod[uid])
-            due = not entry.settled and not self.warming_up and not _is_over(pod)
+            may_ask = time.monotonic() >= max(self._quiet_until, self._paused_until)
+            due = may_ask and not entry.settled and not _is_over(pod)
             if look_up_all or (due and entry.retry.take_turn()):
                 try:
                     entry.volumes = lookup.volumes(pod)
                 except ApiError as error:
                     log.debug("could not look up a pod's claims", error=error)
                     look_up_all = False  # Spare a failing server, and the person who waits.
-                    self._quiet_until = time.monotonic() + max(5, error.retry_after)
+                    self._paused_until = time.monotonic() + max(5, error.retry_after)
             pods.append(Pod.parse(pod, entry.volumes))
         self._entries = entries
 

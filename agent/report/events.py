@@ -31,29 +31,39 @@ class PodRef:
 
 
 class Events:
-    """An Event goes on `pod`, or else on this Node. Repeats within 10 minutes are dropped."""
+    """An Event goes on `pod`, or else on this Node.
+
+    Repeats within 10 minutes are dropped, unless `repeat` is set or good news follows new bad news.
+    """
 
     def __init__(self, api: Api, node_name: str) -> None:
         self._api = api
         self._node_name = node_name
         self._queue: deque[Json] = deque(maxlen=_QUEUE_LIMIT)
-        self._recent: dict[tuple[PodRef | None, str, str], float] = {}
+        self._recent: dict[tuple[PodRef | None, str, str, str], float] = {}
         self._allowance = float(_BURST)
         self._refilled = time.monotonic()
         self._retry_at = 0.0
         self.loop = Loop("events", self._step)
 
-    def normal(self, reason: str, message: str, pod: PodRef | None = None) -> None:
-        self._emit("Normal", reason, message, pod)
+    def normal(
+        self, reason: str, message: str, pod: PodRef | None = None, *, repeat: bool = False
+    ) -> None:
+        self._emit("Normal", reason, message, pod, repeat)
 
-    def warning(self, reason: str, message: str, pod: PodRef | None = None) -> None:
-        self._emit("Warning", reason, message, pod)
+    def warning(
+        self, reason: str, message: str, pod: PodRef | None = None, *, repeat: bool = False
+    ) -> None:
+        self._emit("Warning", reason, message, pod, repeat)
 
-    def _emit(self, kind: str, reason: str, message: str, pod: PodRef | None) -> None:
+    def _emit(self, kind: str, reason: str, message: str, pod: PodRef | None, repeat: bool) -> None:
         now = time.monotonic()
-        if now < self._recent.get((pod, reason, message), 0):
+        if not repeat and now < self._recent.get((pod, kind, reason, message), 0):
             return
-        self._recent[pod, reason, message] = now + _REPEAT_AFTER
+        self._recent[pod, kind, reason, message] = now + _REPEAT_AFTER
+        for key in self._recent.copy() if kind == "Warning" else ():
+            if key[:2] == (pod, "Normal"):
+                self._recent.pop(key, None)
         if pod:
             subject = {"kind": "Pod", "namespace": pod.namespace, "name": pod.name, "uid": pod.uid}
         else:  # kubelet's convention, which `kubectl describe node` looks for.

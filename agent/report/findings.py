@@ -1,6 +1,8 @@
 """What is wrong right now, for the log, Events, metrics and `explain` to show."""
 
+import random
 import threading
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -11,6 +13,8 @@ from agent.base.logs import Log
 from agent.report.events import Events, PodRef
 
 log = Log(__name__)
+
+_REMIND_AFTER = (40 * 60, 55 * 60)  # The API server keeps an Event for an hour by default.
 
 
 @dataclass(frozen=True)
@@ -24,24 +28,30 @@ class Finding:
     pod: PodRef | None = None
     """Where the Event goes; None is the Node."""
     warning: bool = True
+    once: bool = False
+    """A warning's Event is otherwise posted again for as long as it lasts."""
 
     @property
     def message(self) -> str:
         return f"{self.evidence} {self.next_step}".strip()
 
 
+_Key = tuple[str, str, PodRef | None]
+
+
 class Findings:
-    """A finding is logged and posted once, when it appears, however its evidence changes later."""
+    """A finding is logged and posted when it appears, and not again when its evidence changes."""
 
     def __init__(self, events: Events) -> None:
         self._events = events
         self._lock = threading.Lock()
-        self._by_source: dict[str, dict[tuple[str, str, PodRef | None], Finding]] = {}
+        self._by_source: dict[str, dict[_Key, Finding]] = {}
+        self._remind_at: dict[_Key, float] = {}
         self._reasons_seen: set[str] = set()
 
     def set(self, source: str, findings: Iterable[Finding]) -> None:
         """Replace all that `source` posted before."""
-        current = {(f.reason, f.subject, f.pod): f for f in findings}
+        current = {_key(finding): finding for finding in findings}
         with self._lock:
             before = self._by_source.pop(source, {})
             if current:
@@ -58,6 +68,16 @@ class Findings:
         with self._lock:
             return [f for posted in self._by_source.values() for f in posted.values()]
 
+    def remind(self) -> None:
+        """Call this about once a minute, from one thread."""
+        now, due = time.monotonic(), {}
+        for finding in (f for f in self.all() if f.warning and not f.once):
+            at = self._remind_at.get(_key(finding))
+            if at is not None and at <= now:
+                self._events.warning(finding.reason, finding.message, finding.pod)
+            due[_key(finding)] = at if at and at > now else now + random.uniform(*_REMIND_AFTER)
+        self._remind_at = due
+
     def collect(self) -> Iterator[Metric]:
         counts = Counter(finding.reason for finding in self.all())
         family = GaugeMetricFamily(
@@ -73,3 +93,7 @@ class Findings:
         where = {"pod": finding.pod} if finding.pod else {}
         write("finding", reason=finding.reason, **where, detail=finding.message)
         post(finding.reason, finding.message, finding.pod)
+
+
+def _key(finding: Finding) -> _Key:
+    return finding.reason, finding.subject, finding.pod

@@ -147,6 +147,8 @@ def test_each_broken_driver_is_named_and_delays_no_other(node):
 
     node.annotate("csi-node-agent/gate", "open")
     node.wait_taints(held[1])
+    wait_until(lambda: node.status()["gate"]["driverTaints"] == [held[1]["key"]])
+    node.wait_finding("DriverNotAnswering", "dead.test", "Taint dead.test/agent-not-ready stays")
 
 
 def test_a_limit_that_drifts_is_reported_and_holds_nothing(node):

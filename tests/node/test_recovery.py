@@ -15,6 +15,7 @@ import pytest
 from agent.host import mounts
 from agent.host.cgroups import Cgroups
 from agent.host.processes import Process
+from agent.report.control import ControlError, ask
 from agent.s3 import uninstall
 from tests.support.bare_node import DRIVER, is_running, refusal, until
 
@@ -247,12 +248,15 @@ def test_old_daemons_keep_their_backend_after_an_upgrade_removes_it(node):
 def test_a_second_agent_waits_until_the_first_has_gone(node):
     node.start()
     pod = node.pod().publish()
-    command = node.command()
+    control = node.folder / "second.sock"
+    command = node.command(f"--control-socket={control}")
     log = node.folder / "second.log"
     with log.open("w") as file:
         second = subprocess.Popen(command, env=node.environment(), stderr=file)
     try:
         until(lambda: "another agent holds this node" in log.read_text())
+        checks = until(lambda: ask(control, "status"), ignore=ControlError)["checks"]
+        assert "another agent holds this node" in checks["started"]
         pod.kill_daemon()
         assert "daemon" not in log.read_text()
         node.stop()

@@ -3,8 +3,10 @@
 import logging
 import socket
 import stat
+import time
 import urllib.error
 import urllib.request
+from unittest.mock import Mock
 
 import pytest
 from prometheus_client import CollectorRegistry
@@ -61,6 +63,33 @@ def test_an_event_outlasts_an_outage_but_a_refused_or_repeated_one_is_dropped(mo
     for reason in ("Refused", "Kept", "Kept", "Last"):
         events.warning(reason, "message")
     assert posted(api, events, 2) == [("Kept", "Node"), ("Last", "Node")]
+
+
+def test_the_last_event_is_never_a_warning_that_has_passed():
+    api = FlakyApi()
+    events = Events(api, "node1")
+    for cause in ("a crash", "no memory"):
+        events.warning("Died", cause)
+        events.normal("Healed", "It works.")
+    for _ in range(2):
+        events.warning("Down", "Down.", repeat=True)
+    reasons = [reason for reason, _ in posted(api, events, 6)]
+    assert reasons == ["Died", "Healed", "Died", "Healed", "Down", "Down"]
+
+
+def test_a_warning_that_lasts_is_posted_again_before_its_event_expires(monkeypatch):
+    clock, events = [0.0], Mock()
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    findings = Findings(events)
+    others = [Finding("Note", "", "", "", warning=False), Finding("Once", "", "", "", once=True)]
+    for minute in range(60):
+        clock[0] = minute * 60
+        findings.set("a", [Finding("Stuck", "pv", f"For {minute}m.", ""), *others])
+        findings.remind()
+    first, once, again = (call.args[:2] for call in events.warning.call_args_list)
+    assert (first, once[0], again[0]) == (("Stuck", "For 0m."), "Once", "Stuck")
+    assert 40 <= int(again[1].split()[1].removesuffix("m.")) <= 56
+    assert events.normal.call_count == 1
 
 
 def test_health_routes_answer_even_when_idle_connections_pile_up():

@@ -77,6 +77,23 @@ def test_no_volume_is_called_unwanted_while_a_pods_claims_cannot_be_read(rig):
     assert len(rig.api.requests) < 20
 
 
+def test_a_lookup_that_fails_neither_clears_findings_nor_holds_back_new_ones(rig):
+    rig.mount("left", pod="gone")
+    rig.cluster.add_attachment("leak")
+    rig.start()
+    rig.monitor.look_now()
+    rig.run(200)
+    before = rig.reasons()
+    assert before == ["AttachmentLeaked", "VolumeStillMounted"]
+    rig.api.broken = "persistentvolumeclaims"
+    for number in range(60):
+        rig.cluster.add_pod(f"new-{number}", "unknown", phase="Pending")
+    rig.cluster.node.one()["spec"]["unschedulable"] = True
+    rig.run(30)
+    assert rig.reasons() == sorted([*before, "NodeDraining"])
+    assert len([path for path in rig.asked("GET") if "claims" in path]) <= 7
+
+
 def test_a_volume_in_use_without_a_mount_names_the_namespace_that_kept_it(rig):
     rig.cluster.list_volumes(in_use=["pv"], attached=["pv"])
     rig.verdict = replace(rig.verdict, holders=(Holder("private mount", "/x", 7, "logger", None),))

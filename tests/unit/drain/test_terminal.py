@@ -25,7 +25,7 @@ def sample(text):
         "node": "node1",
         "version": "1",
         "checks": {"api": text},
-        "gate": gate | {"drivers": [driver]},
+        "gate": gate | {"drivers": [driver], "driverTaints": []},
         "inventory": {
             "pods": {"used": 3, "limit": 110},
             "drivers": [{"name": text, "registered": True, "mounts": 1, "used": 1, "limit": None}],
@@ -63,6 +63,18 @@ def test_tables_fit_the_terminal(monkeypatch, columns):
 def test_explain_says_why_the_taint_is_there():
     text = explain.as_text(sample("ebs"), None)
     assert "Taint k is on the node (--gate startup).\n  - ebs (Probe): ebs" in text
+
+
+def test_explain_names_a_drivers_own_taint():
+    answer = sample("ebs")
+    answer["gate"] |= {"tainted": False, "driverTaints": ["ebs/agent-not-ready"]}
+    assert "Taint ebs/agent-not-ready is on the node" in explain.as_text(answer, None)
+
+
+def test_explain_says_how_to_lift_a_taint_that_the_agent_only_observes():
+    answer = sample("ebs")
+    answer["gate"]["mode"] = "observe"
+    assert "kubectl taint node node1 k-" in explain.as_text(answer, None)
 
 
 def test_an_agent_that_is_still_starting_has_a_status():

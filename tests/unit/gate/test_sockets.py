@@ -1,6 +1,8 @@
 """The prober and the registrar, against a plugin on a real socket."""
 
 import shutil
+import time
+from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
@@ -95,6 +97,29 @@ def test_the_socket_is_learned_from_the_plugins_registrar(kubelet_dir, tmp_path)
     seen = probe(prober)
     plugin.stop()
     assert (seen.fault, seen.socket) == (None, plugin.socket)
+
+
+def test_a_registrars_path_that_only_the_host_can_follow_gives_way_to_the_usual_one(
+    kubelet_dir, plugin
+):
+    usual, plugin.socket = plugin.socket, Path("/no/such/kubelet/csi.sock")
+    plugin.start_registrar()
+    seen = probe(prober_for(kubelet_dir))
+    plugin.socket = usual
+    assert (seen.fault, seen.socket) == (None, usual)
+
+
+def test_a_driver_that_has_just_come_back_is_probed_often(kubelet_dir, plugin, monkeypatch):
+    """Or the taint would go on the word of one probe, made before the next crash."""
+    prober = prober_for(kubelet_dir, interval=600, proving=300)
+    assert prober.step() == 600
+    plugin.set(ready=False)
+    prober.step()
+    plugin.set(ready=True)
+    assert prober.step() == 1
+    later = time.monotonic() + 310
+    monkeypatch.setattr(time, "monotonic", lambda: later)
+    assert prober.step() == 600
 
 
 class Registered:
