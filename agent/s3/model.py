@@ -69,8 +69,8 @@ class Command:
     arguments: tuple[str, ...]
     """Without the program. The mount point is /dev/fd/FUSE_FD."""
     environment: Mapping[str, str]
-    preflight: tuple[str, ...] = ()
-    """Arguments of a run that must exit 0, for a backend that mounts even with wrong keys."""
+    preflight: "Command | None" = None
+    """A run that must exit 0, for a backend that mounts even with wrong keys."""
 
 
 class VolumeError(Exception):

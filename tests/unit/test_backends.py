@@ -98,7 +98,7 @@ def test_rclone_signs_nothing_for_an_anonymous_volume():
     for options, signs in ((["ro"], True), (["ro", "no-sign-request"], False)):
         run = command(volume(*options), "rclone")
         assert ("--s3-env-auth" in run.arguments) is signs
-        assert ("--s3-env-auth" in run.preflight) is signs
+        assert ("--s3-env-auth" in run.preflight.arguments) is signs
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,8 @@ _DIRECTORY_TTL = {"minimal": "1s", "indefinite": "87600h"}
 # Listing a folder that is not there proves the keys and the bucket in one small request.
 _ABSENT_FOLDER = ".csi-node-agent-preflight/"
 _FAIL_FAST = ("--retries=1", "--low-level-retries=1", "--contimeout=5s", "--timeout=15s")
+# For one request, Go's collector and threads only take CPU from the daemon that is starting.
+_SHORT_LIVED = {"GOGC": "off", "GOMAXPROCS": "1"}
 _LOG_PREFIX = re.compile(r"^(?:[\d/]+ [\d:]+ )?(?:[A-Z]+ *: )?")
 _REQUEST_IDS = re.compile(r"(?:RequestID|HostID): [^,]*, ")
 
@@ -51,7 +53,10 @@ class Rclone(Backend):
         return Command(
             arguments=("mount2", *store, *mount, "--", remote, MOUNT_POINT),
             environment=environment,
-            preflight=("lsf", *store, *_FAIL_FAST, "--", remote + _ABSENT_FOLDER),
+            preflight=Command(
+                ("lsf", *store, *_FAIL_FAST, "--", remote + _ABSENT_FOLDER),
+                environment | _SHORT_LIVED,
+            ),
         )
 
     def _reason(self, lines: list[str]) -> str:

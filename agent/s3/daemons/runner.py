@@ -4,7 +4,6 @@ import os
 import subprocess
 import threading
 import time
-from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,7 @@ from agent.s3.daemons.etc import ETC_DIR, write_etc
 from agent.s3.daemons.output import LOG_BYTES
 from agent.s3.daemons.removal import remove_source
 from agent.s3.layout import Layout
-from agent.s3.model import CACHE_DIR, CREDENTIALS_DIR, DAEMON_UID, FUSE_FD
+from agent.s3.model import CACHE_DIR, CREDENTIALS_DIR, DAEMON_UID, FUSE_FD, Command
 
 _STATE_BYTES = 16 << 20
 _EXIT_SECONDS = 3.0
@@ -56,7 +55,7 @@ class Runner:
     def refresh_etc(self, daemon: Daemon) -> None:
         write_etc(daemon.folder.etc, self._extra_ca)
 
-    def start(self, daemon: Daemon, preflight: Sequence[str] = ()) -> Run:
+    def start(self, daemon: Daemon, preflight: Command | None = None) -> Run:
         """Returns once it serves a new source. A failure leaves no process and no such source."""
         generation = daemon.next_generation()
         source = daemon.folder.source(generation)
@@ -71,7 +70,7 @@ class Runner:
         return run
 
     def _start(
-        self, daemon: Daemon, generation: int, preflight: Sequence[str], undo: ExitStack
+        self, daemon: Daemon, generation: int, preflight: Command | None, undo: ExitStack
     ) -> Run:
         recipe, source = daemon.record.recipe, daemon.folder.source(generation)
         deadline = time.monotonic() + self._timeout
@@ -96,7 +95,8 @@ class Runner:
             mounts.mount_fuse(fuse, source, name, read_only=recipe.read_only)
             send(launcher, job | {"argv": recipe.argv, "descriptors": {FUSE_FD: fuse}})
         if preflight:
-            send(checker, job | {"argv": [recipe.argv[0], *preflight], "descriptors": {}})
+            argv, environment = [recipe.argv[0], *preflight.arguments], dict(preflight.environment)
+            send(checker, job | {"argv": argv, "environment": environment, "descriptors": {}})
             check = Process(checker.pid, checker)
             if not check.wait(deadline - time.monotonic()) or check.exit_code:
                 raise StartError(self.explain_exit(daemon, check))
