@@ -5,7 +5,12 @@ import subprocess
 import sys
 
 from agent.host import mounts
+from agent.host.cgroups import find_hierarchies
+from agent.host.mountinfo import read_mountinfo
 from agent.host.syscalls import ping
+
+OWN_CGROUP = "own-cgroup"
+"""A mount point of this name gets a CPU cgroup with the default weight."""
 
 
 def start(argv: list[str], path: str, keys: dict[str, str]) -> subprocess.Popen:
@@ -23,5 +28,13 @@ def start(argv: list[str], path: str, keys: dict[str, str]) -> subprocess.Popen:
     return daemon
 
 
+def _enter_cpu_cgroup() -> None:
+    top = next(h.path for h in find_hierarchies(read_mountinfo(), "") if "cpu" in h.controllers)
+    (top / OWN_CGROUP).mkdir()
+    (top / OWN_CGROUP / "cgroup.procs").write_text("0")
+
+
 if __name__ == "__main__":
+    if os.path.basename(sys.argv[1]) == OWN_CGROUP:
+        _enter_cpu_cgroup()
     start(sys.argv[2:], sys.argv[1], {k: v for k, v in os.environ.items() if "ACCESS_KEY" in k})

@@ -17,6 +17,7 @@ _NODES = 5000
 _PODS, _CLAIMS = 10, 3
 _START_UP = 45
 _OUTAGE = 20
+_JITTER = 30
 
 
 def measure(options) -> Iterator[Row]:
@@ -28,8 +29,7 @@ def measure(options) -> Iterator[Row]:
         for name in names:
             _start(lab, name).process.stop()
         started = time.time()
-        for name in names:
-            _start(lab, name)
+        agents = [_start(lab, name) for name in names]
         time.sleep(_START_UP)
         resting = time.time()
         time.sleep(options.idle)
@@ -56,6 +56,19 @@ def measure(options) -> Iterator[Row]:
         after = [[(t - back, verb) for t, verb in each] for each in _requests(lab, back).values()]
         yield from _peaks(f"reconnect after a {_OUTAGE} s outage", after)
 
+        for agent in agents:
+            agent.process.stop()
+        stopped, up_at = time.time(), {}
+        for name in names:
+            _start(lab, name, f"--start-jitter={_JITTER}s", until="/livez")
+            up_at[name] = time.time()
+        time.sleep(_JITTER + _START_UP)
+        spread = [
+            [(t - up_at[name], verb) for t, verb in each]
+            for name, each in _requests(lab, stopped).items()
+        ]
+        yield from _peaks(f"restart together with --start-jitter={_JITTER}s", spread)
+
 
 def _peaks(situation: str, agents: list[list[tuple[float, str]]]) -> Iterator[Row]:
     seconds = Counter(int(offset) for each in agents for offset, verb in each if verb != "watch")
@@ -76,12 +89,12 @@ def _make_node(lab: Lab, name: str) -> None:
         )
 
 
-def _start(lab: Lab, name: str) -> AgentProcess:
+def _start(lab: Lab, name: str, *more: str, until: str = "/readyz") -> AgentProcess:
     folder = lab.machine.folder / name
     (folder / "plugins_registry").mkdir(parents=True, exist_ok=True)
     flags = ["--no-s3", f"--kubelet-dir={folder}", f"--control-socket={folder}/control.sock"]
-    agent = AgentProcess(lab, *flags, node=name, port=20000 + int(name[-4:]))
-    agent.wait_ready()
+    agent = AgentProcess(lab, *flags, *more, node=name, port=20000 + int(name[-4:]))
+    agent.wait_ready(until)
     return agent
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from agent.report.control import ask
+from hack.benchmark.by_hand import OWN_CGROUP
 from hack.benchmark.rows import MIB, Row, milliseconds
 from hack.lab import objects
 from hack.lab.agent import CHART, AgentProcess
@@ -21,8 +22,9 @@ from hack.lab.waiting import wait_until
 from tests.support.bare_node import call_driver, publish_request, unpublish_request
 
 _FLAGS = ("--s3-backend=rclone", "--max-volumes=40", "--mount-max-backoff=1ms")
-_IMPORTS = (
-    "import click, google.protobuf.message, grpc, kubernetes, prometheus_client, psutil, tenacity"
+_IMPORTS = (  # protobuf loads its runtime only with a first message.
+    "import click, google.protobuf.wrappers_pb2, grpc, kubernetes, prometheus_client, psutil, "
+    "tenacity"
 )
 _OBJECT_MIB = 256
 _USUAL, _FULL = (11, 3, 100), (110, 32, 1000)
@@ -41,7 +43,7 @@ def measure(options) -> Iterator[Row]:
             node.grow(*_USUAL)
             usual = node.costs()
             yield from node.idle(options.idle, *_USUAL[:2])
-            yield node.sequential_read()
+            yield from node.sequential_read()
             yield node.heal_of_twenty()
             node.grow(*_FULL)
             yield from node.memory()
@@ -131,7 +133,9 @@ class _Node:
         yield Row(name, "MiB", used, "the dependencies imported", bare, 1.3)
         yield Row("The same", "MiB", used, at_most=80)
 
-    def sequential_read(self) -> Row:
+    def sequential_read(self) -> Iterator[Row]:
+        """The store competes for the cores here, so it matters how the kernel groups a daemon."""
+
         def speed(file: Path) -> float:
             with file.open("rb", buffering=0) as stream:
                 os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -144,18 +148,24 @@ class _Node:
         lab.minio.put(self._bucket, "large", random.randbytes(MIB) * _OBJECT_MIB)
         environment = {"AWS_ACCESS_KEY_ID": keys.key_id, "AWS_SECRET_ACCESS_KEY": keys.access_key}
         argv = self._daemon("volume-1").cmdline()
-        command = [sys.executable, "-m", "hack.benchmark.by_hand", "/run/by-hand", *argv]
-        lab.spawn(*command, env=environment).wait()
-        files = [self._root_of("pod-1") / "data/large", lab.path("/run/by-hand/large")]
+        by_hand = {
+            "/run/by-hand": "mounted by hand",
+            f"/run/{OWN_CGROUP}": "mounted by hand in a CPU cgroup of its own, as under systemd",
+        }
+        for path in by_hand:
+            command = [sys.executable, "-m", "hack.benchmark.by_hand", path, *argv]
+            lab.spawn(*command, env=environment).wait()
+        files = [self._root_of("pod-1") / "data/large", *(lab.path(f"{p}/large") for p in by_hand)]
         wait_until(files[0].exists)
         speeds = {file: [] for file in files}
         for _ in range(30):
-            files.reverse()
+            files.append(files.pop(0))
             for file in files:
                 speeds[file].append(speed(file))
-        lab.run("umount", "/run/by-hand")
-        ours, theirs = speeds.values()
-        return Row("Sequential read in a pod", "MiB/s", ours, "mounted by hand", theirs, None, 0.97)
+        lab.run("umount", *by_hand)
+        ours, *baselines = speeds.values()
+        for name, theirs in zip(by_hand.values(), baselines, strict=True):
+            yield Row("Sequential read in a pod", "MiB/s", ours, name, theirs, at_least=0.97)
 
     def heal_of_twenty(self) -> Row:
         pods = ["pod-0", *(self._add_pod("volume-0") for _ in range(19))]
