@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -79,6 +80,7 @@ def _soak(node: BareNode, bucket: str) -> Iterator[Row]:
     agent, readings = psutil.Process(node.process.pid), []
     for _ in range(_CYCLES):
         node.pod(bucket).publish().unpublish()
+        time.sleep(0.01)  # Until the agent has closed the last call's connection.
         readings.append((agent.memory_info().rss / MIB, agent.num_fds(), agent.num_threads()))
     assert not node.leftovers()
     early, late = zip(*readings[100:200], strict=True), zip(*readings[-100:], strict=True)
