@@ -45,7 +45,6 @@ def _driver(
         gate.loop.wake,
         interval=context.settings.gate.probe_interval,
         info_interval=context.settings.gate.info_interval,
-        proving=context.settings.gate.debounce,
         problem=own.problem if own else lambda: None,
     )
     driver = Driver(required, registry, prober, gate.loop.wake)

@@ -23,7 +23,7 @@ from agent.host.lock import NodeLock
 from agent.kube.client import Api, ConfigError
 from agent.kube.cluster import Cluster
 from agent.report import metrics
-from agent.report.control import ControlServer
+from agent.report.control import ControlError, ControlServer
 from agent.report.events import Events
 from agent.report.findings import Findings
 from agent.report.health import STARTING, Checks
@@ -138,7 +138,10 @@ def _serve_control(context: Context) -> None:
             "findings": [asdict(finding) for finding in context.findings.all()],
         }
 
-    context.commands["status"] = status
+    def too_early(_: dict[str, Any]) -> NoReturn:
+        raise ControlError(f"the agent has not started: {context.ready.results()['started']}")
+
+    context.commands |= {"status": status, "explain": too_early}
     path = context.settings.control.socket
     try:
         ControlServer(path, context.commands).start()

@@ -87,7 +87,8 @@ def start(context: Context) -> OwnDriver | None:
         cgroups.apply_budget()
         publisher.forget_vanished()
         collector.collect()
-        collector.remove_inherited_sources()
+        if not readiness.problem():  # Or the driver that made them may be back.
+            collector.remove_inherited_sources()
         if readiness.copy:
             collector.remove_old_copies(readiness.copy.digest)
 

@@ -9,6 +9,7 @@ import click
 from agent.base.units import MIB, format_bytes
 from agent.cli.options import with_settings
 from agent.s3.backends import BACKENDS
+from agent.s3.budget import cuts, fit
 from agent.s3.credentials.redaction import redact
 from agent.s3.model import VolumeError
 from agent.s3.volume import Authentication, Volume, parse_volume, values
@@ -18,6 +19,7 @@ from agent.settings.s3 import VolumeSettings
 
 _AWS_DRIVER = "s3.csi.aws.com"
 _LARGEST_FILE = 64 * MIB
+_ANY = sys.maxsize
 _IDENTITIES = {
     Authentication.DRIVER: "the driver's identity",
     Authentication.POD: "the pod's identity",
@@ -88,7 +90,9 @@ def _report(
     try:
         request = found.request(fs_group)
         first = handles.setdefault((found.driver, request.volume_id), found.label)
-        volume = parse_volume(request, settings.policy)
+        asked = parse_volume(request, settings.policy)
+        # The node's size is not known here.
+        volume = fit(asked, default_memory=settings.memory_limit, budget=_ANY, disk_room=_ANY)
         memory_limit = volume.memory_limit(settings.memory_limit)
         run = backend.command(
             volume, identity_environment={}, memory_limit=memory_limit, help_text=""
@@ -97,7 +101,7 @@ def _report(
         _say(f"{found.label}: REFUSED", f"  {error}", "")
         return False
 
-    warnings = list(volume.warnings)
+    warnings = [*volume.warnings, *cuts(asked, memory_limit, volume.resources.cache_bytes)]
     if first != found.label:
         warnings.append(
             f"{first} has the same volumeHandle, and a pod that uses both never starts; give "

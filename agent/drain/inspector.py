@@ -123,7 +123,7 @@ class Inspector:
                 continue
             holders = {holder for s in subtrees[key] for holder in scan.holders.get(s, ())}
             claims, gaps = [], scan.gaps[:3]
-            if disks[key] and not any(_is_named(subject, disk) for disk in disks[key]):
+            if not subject.mounted and not any(_is_named(subject, disk) for disk in disks[key]):
                 name = disks[key][0].name
                 gaps.append(f"only the attachment's devicePath says that it is /dev/{name}")
             for disk in disks[key]:

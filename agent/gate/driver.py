@@ -51,9 +51,9 @@ class Driver:
         if in_doubt:
             move = Move.NONE if state.move is Move.NONE else Move.WAIT
             state = replace(state, verdict=replace(state.verdict, drift=False), move=move)
-        self.state = replace(
-            state, trend=follow(state.trend, state.verdict, time.monotonic(), debounce)
-        )
+        trend = follow(state.trend, state.verdict, time.monotonic(), debounce)
+        self.prober.set_probation(trend.down and trend.ready)
+        self.state = replace(state, trend=trend)
         return self.state
 
     def link(self) -> None:

@@ -58,12 +58,12 @@ class Outlets:
             self._changes["added"] += 1
             why = summary.readiness(snapshot).message
             log.warning("added taint", key=key, reason=why)
-            self._events.warning("TaintAdded", f"Added taint {key}:NoSchedule. {why}", repeat=True)
+            self._events.warning("TaintAdded", f"Added taint {key}:NoSchedule. {why}", topic=key)
         for key in snapshot.removed:
             self._changes["removed"] += 1
             log.info("removed taint", key=key)
             why = summary.status(snapshot)["message"] if key == snapshot.taint_key else ""
-            self._events.normal("TaintRemoved", f"Removed taint {key}. {why}".strip(), repeat=True)
+            self._events.normal("TaintRemoved", f"Removed taint {key}. {why}".strip(), topic=key)
 
     def collect(self) -> Iterator[Metric]:
         snapshot = self.snapshot

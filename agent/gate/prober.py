@@ -14,7 +14,7 @@ from agent.report.health import STARTING
 _CALL_TIMEOUT = 5.0
 _INFO_TIMEOUT = 30.0
 _FASTEST = 0.1
-_WHILE_PROVING = 1.0
+_ON_PROBATION = 1.0
 _INFO_RETRY = (1.0, 60.0)
 _LARGEST_COUNT = 2**31 - 1  # kubelet clamps to this.
 _NODE_ID_BYTES = 256
@@ -50,17 +50,14 @@ class Prober:
         *,
         interval: float,
         info_interval: float,
-        proving: float = 0,
         problem: Callable[[], str | None] = lambda: None,
     ) -> None:
-        """`proving` is how long a driver must work after a failure before it counts as back."""
         self._required = required
         self._registry = registry
         self._on_change = on_change
         self._interval = interval
         self._info_interval = info_interval
-        self._proving = proving
-        self._proven_at = 0.0
+        self._on_probation = False
         self._problem = problem
         self._connection: _Connection | None = None
         self._socket = required.socket or registry.default_socket(required.name)
@@ -81,6 +78,12 @@ class Prober:
         self._doubts += 1
         self.loop.wake()
 
+    def set_probation(self, on: bool) -> None:
+        """Probe often meanwhile, or the taint would go on a verdict from before the next crash."""
+        begins, self._on_probation = on and not self._on_probation, on
+        if begins:
+            self.loop.wake()
+
     def step(self) -> float:
         doubts, before = self._doubts, (self.plugin, self.rival, self._doubts_settled)
         try:
@@ -94,9 +97,7 @@ class Prober:
         now = time.monotonic()
         if not plugin.fault:
             self._failing_since = now
-            if before[0].fault not in (None, Fault.UNCHECKED):
-                self._proven_at = now + self._proving + _WHILE_PROVING
-            return min(self._interval, _WHILE_PROVING) if now < self._proven_at else self._interval
+            return min(self._interval, _ON_PROBATION) if self._on_probation else self._interval
         # A driver that is starting is seen at once; one that never comes costs little.
         return min(self._interval, max(_FASTEST, (now - self._failing_since) / 100))
 

@@ -123,9 +123,9 @@ class Upkeep:
         self._written_at = now
         self._heartbeat_due = now + self._heartbeat() * random.uniform(0.8, 1.2)
         if flipped and state.ready:
-            self._events.normal("StorageReady", state.message, repeat=True)
+            self._events.normal("StorageReady", state.message, topic=CONDITION)
         elif flipped and old:  # A new node that is not ready yet is no news.
-            self._events.warning("StorageNotReady", state.message, repeat=True)
+            self._events.warning("StorageNotReady", state.message, topic=CONDITION)
         return self._heartbeat_due
 
     def _heartbeat(self) -> float:

@@ -36,6 +36,7 @@ class Watched:
         self._objects: dict[str, Json] = {}
         self._listeners: list[Callable[[], None]] = []
         self._version = "0"
+        self._listed_version = ""
         self._list_due = 0.0
         self.synced = threading.Event()
         """Set once the first list has arrived. Until then an empty cache means "unknown"."""
@@ -88,17 +89,19 @@ class Watched:
 
     def _list(self) -> None:
         """From the API server's cache, which spares etcd. Paging would bypass it."""
+        if self._list_due and self._version == self._listed_version:
+            self._version = ""  # Not even a bookmark since the last one: that cache may be stuck.
         cached = {"resourceVersion": self._version, "resourceVersionMatch": "NotOlderThan"}
         try:
             page = self._api.get(
                 self._path, fieldSelector=self._selector, **(cached if self._version else {})
             )
         except ApiError as error:
-            if error.status == 504:  # The server has not reached our version, and may never.
+            if "Too large resource version" in error.message:  # As after a restore of etcd.
                 self._version = ""
             raise
         self._objects = {item["metadata"]["uid"]: self._trim(item) for item in page["items"] or ()}
-        self._version = page["metadata"]["resourceVersion"]
+        self._version = self._listed_version = page["metadata"]["resourceVersion"]
         self._list_due = time.monotonic() + _RELIST_SECONDS
         self.error = None
         self.synced.set()

@@ -33,7 +33,8 @@ class PodRef:
 class Events:
     """An Event goes on `pod`, or else on this Node.
 
-    Repeats within 10 minutes are dropped, unless `repeat` is set or good news follows new bad news.
+    Repeats within 10 minutes are dropped, but not good news after new bad news, nor a change back
+    in a `topic` that has states.
     """
 
     def __init__(self, api: Api, node_name: str) -> None:
@@ -41,24 +42,28 @@ class Events:
         self._node_name = node_name
         self._queue: deque[Json] = deque(maxlen=_QUEUE_LIMIT)
         self._recent: dict[tuple[PodRef | None, str, str, str], float] = {}
+        self._last_reason: dict[str, str] = {}
         self._allowance = float(_BURST)
         self._refilled = time.monotonic()
         self._retry_at = 0.0
         self.loop = Loop("events", self._step)
 
     def normal(
-        self, reason: str, message: str, pod: PodRef | None = None, *, repeat: bool = False
+        self, reason: str, message: str, pod: PodRef | None = None, *, topic: str = ""
     ) -> None:
-        self._emit("Normal", reason, message, pod, repeat)
+        self._emit("Normal", reason, message, pod, topic)
 
     def warning(
-        self, reason: str, message: str, pod: PodRef | None = None, *, repeat: bool = False
+        self, reason: str, message: str, pod: PodRef | None = None, *, topic: str = ""
     ) -> None:
-        self._emit("Warning", reason, message, pod, repeat)
+        self._emit("Warning", reason, message, pod, topic)
 
-    def _emit(self, kind: str, reason: str, message: str, pod: PodRef | None, repeat: bool) -> None:
+    def _emit(self, kind: str, reason: str, message: str, pod: PodRef | None, topic: str) -> None:
         now = time.monotonic()
-        if not repeat and now < self._recent.get((pod, kind, reason, message), 0):
+        changed = self._last_reason.get(topic, reason) != reason
+        if topic:
+            self._last_reason[topic] = reason
+        if not changed and now < self._recent.get((pod, kind, reason, message), 0):
             return
         self._recent[pod, kind, reason, message] = now + _REPEAT_AFTER
         for key in self._recent.copy() if kind == "Warning" else ():

@@ -54,7 +54,7 @@ def cuts(volume: Volume, memory: int, cache: int | None) -> list[str]:
         )
     if cache and asked.cache_bytes and asked.cache_bytes > cache:
         warnings.append(
-            f"its cache has {format_bytes(cache)}, not {format_bytes(asked.cache_bytes)}, as the "
-            f"node has no more {asked.cache} to spare"
+            f"its cache has {format_bytes(cache)}, not {format_bytes(asked.cache_bytes)}, as no "
+            f"more {asked.cache} can be spared"
         )
     return warnings

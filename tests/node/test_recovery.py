@@ -257,6 +257,8 @@ def test_a_second_agent_waits_until_the_first_has_gone(node):
         until(lambda: "another agent holds this node" in log.read_text())
         checks = until(lambda: ask(control, "status"), ignore=ControlError)["checks"]
         assert "another agent holds this node" in checks["started"]
+        with pytest.raises(ControlError, match="another agent holds this node"):
+            ask(control, "explain")
         pod.kill_daemon()
         assert "daemon" not in log.read_text()
         node.stop()

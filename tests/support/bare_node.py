@@ -169,6 +169,7 @@ class BareNode:
         self.flags, self.env = (), {}
         (folder / "kubeconfig").write_text(json.dumps(KUBECONFIG))
         # By this name the agent knows the sandbox's PID namespace for a node's.
+        (folder / "kubelet-name").unlink(missing_ok=True)
         (folder / "kubelet-name").symlink_to(shutil.which("sh"))
         self._named = subprocess.Popen([folder / "kubelet-name", "-c", "kill -STOP $$"])
 

@@ -3,6 +3,7 @@
 import json
 
 from agent.s3.backends import BACKENDS
+from agent.s3.budget import fit
 from agent.s3.model import AccessMode, Policy, VolumeRequest
 from agent.s3.volume import parse_volume
 
@@ -31,7 +32,7 @@ def volume(*options, policy=None, **fields):
 
 def command(parsed, backend="mountpoint", *, memory_limit=2 << 30, help_text="", environment=None):
     return BACKENDS[backend].command(
-        parsed,
+        fit(parsed, default_memory=memory_limit, budget=memory_limit, disk_room=1 << 62),
         identity_environment=environment or {},
         memory_limit=memory_limit,
         help_text=help_text,

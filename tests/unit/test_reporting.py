@@ -71,10 +71,15 @@ def test_the_last_event_is_never_a_warning_that_has_passed():
     for cause in ("a crash", "no memory"):
         events.warning("Died", cause)
         events.normal("Healed", "It works.")
-    for _ in range(2):
-        events.warning("Down", "Down.", repeat=True)
-    reasons = [reason for reason, _ in posted(api, events, 6)]
-    assert reasons == ["Died", "Healed", "Died", "Healed", "Down", "Down"]
+    assert [reason for reason, _ in posted(api, events, 4)] == ["Died", "Healed"] * 2
+
+
+def test_a_state_is_posted_each_time_that_it_changes_and_only_then():
+    api = FlakyApi()
+    events = Events(api, "node1")
+    for state in ("On", "On", "Off", "Off", "Off", "On"):
+        events.warning(state, "The taint.", topic="taint")
+    assert [reason for reason, _ in posted(api, events, 3)] == ["On", "Off", "On"]
 
 
 def test_a_warning_that_lasts_is_posted_again_before_its_event_expires(monkeypatch):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from agent.base.units import MIB
 from agent.s3.model import FUSE_FD, Command
 from agent.s3.volume import Volume
-from agent.s3.volume.attributes import CACHE_FILL, largest_memory_cache
+from agent.s3.volume.attributes import CACHE_FILL
 from agent.s3.volume.types import Option
 
 MOUNT_POINT = f"/dev/fd/{FUSE_FD}"
@@ -55,10 +55,7 @@ def as_flags(options: Iterable[Option]) -> list[str]:
     return [f"--{name}" if value is None else f"--{name}={value}" for name, value in options]
 
 
-def cache_mib(volume: Volume, memory_limit: int) -> int:
+def cache_mib(volume: Volume) -> int:
     """How much the daemon may cache."""
-    room = volume.resources.cache_bytes or 0
-    if volume.resources.cache == "memory":
-        room = min(room, largest_memory_cache(memory_limit))
-    most = int(room * CACHE_FILL) // MIB
+    most = int((volume.resources.cache_bytes or 0) * CACHE_FILL) // MIB
     return min(most, int(volume.value("max-cache-size") or most))

@@ -27,7 +27,7 @@ class Mountpoint(Backend):
     ) -> Command:
         options: list[Option] = [("foreground", None)]
         options += [o for o in volume.options if o[0] not in ("max-cache-size", "memory-target")]
-        cache = cache_mib(volume, memory_limit)
+        cache = cache_mib(volume)
         if volume.resources.cache:
             options += [("cache", CACHE_DIR), ("max-cache-size", str(cache))]
         free_mib = memory_limit // MIB - (cache if volume.resources.cache == "memory" else 0)

@@ -46,7 +46,7 @@ class Rclone(Backend):
         environment["SSL_CERT_FILE"] = environment.pop("AWS_CA_BUNDLE", CA_BUNDLE)
         environment["HOME"] = "/tmp"
         store = as_flags(_store(volume, environment.get("AWS_REGION")))
-        mount = as_flags(_mount(volume) + _ownership(volume) + _cache(volume, memory_limit))
+        mount = as_flags(_mount(volume) + _ownership(volume) + _cache(volume))
         if attempts := environment.pop("AWS_MAX_ATTEMPTS", None):
             mount.append(f"--low-level-retries={attempts}")
         remote = f":s3:{volume.bucket}/{volume.value('prefix')}"
@@ -140,8 +140,8 @@ def _ownership(volume: Volume) -> list[Option]:
     ]
 
 
-def _cache(volume: Volume, memory_limit: int) -> list[Option]:
-    size = cache_mib(volume, memory_limit)
+def _cache(volume: Volume) -> list[Option]:
+    size = cache_mib(volume)
     if not size:
         return []
     return [

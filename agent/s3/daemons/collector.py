@@ -4,6 +4,7 @@ It runs before the driver serves and then every minute, so it also finishes or u
 killed agent or a failed removal left.
 """
 
+import threading
 import time
 
 from agent.base.logs import Log
@@ -68,8 +69,8 @@ class Collector:
         table = read_mountinfo() if mounts.exists(str(self._layout.inherited)) else []
         for source in sources_under(str(self._layout.inherited), table):
             if not users_of([source], table):
-                remove_source(source.path)
-                log.info("removed a mount that the previous driver left", path=source.path)
+                # The last unmount can wait for its daemon, which is not ours to kill.
+                threading.Thread(target=_remove_inherited, args=(source.path,), daemon=True).start()
 
     def remove_old_copies(self, current: str) -> None:
         if not self._pool.strays:  # A stray may run from any of them.
@@ -124,6 +125,15 @@ class Collector:
                 self._pool.retire(daemon)
         finally:
             daemon.lock.release()
+
+
+def _remove_inherited(source: str) -> None:
+    try:
+        remove_source(source)
+    except OSError as error:
+        log.warning("could not remove a mount of the previous driver", path=source, error=error)
+    else:
+        log.info("removed a mount of the previous driver", path=source)
 
 
 def _stray(daemon_id: str, reason: str) -> Finding:

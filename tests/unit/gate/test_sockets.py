@@ -1,7 +1,6 @@
 """The prober and the registrar, against a plugin on a real socket."""
 
 import shutil
-import time
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -109,17 +108,17 @@ def test_a_registrars_path_that_only_the_host_can_follow_gives_way_to_the_usual_
     assert (seen.fault, seen.socket) == (None, usual)
 
 
-def test_a_driver_that_has_just_come_back_is_probed_often(kubelet_dir, plugin, monkeypatch):
-    """Or the taint would go on the word of one probe, made before the next crash."""
-    prober = prober_for(kubelet_dir, interval=600, proving=300)
-    assert prober.step() == 600
-    plugin.set(ready=False)
+def test_a_driver_is_probed_often_while_it_proves_that_it_is_back(kubelet_dir, plugin):
+    prober = prober_for(kubelet_dir, interval=600)
+    driver = Driver(Required(NAME), Registry(kubelet_dir), prober, lambda: None)
     prober.step()
-    plugin.set(ready=True)
-    assert prober.step() == 1
-    later = time.monotonic() + 310
-    monkeypatch.setattr(time, "monotonic", lambda: later)
-    assert prober.step() == 600
+
+    def gap_after(entry, debounce):
+        driver.assess(entry, may_taint=True, debounce=debounce)
+        return prober.step()
+
+    assert (gap_after(ENTRY, 3600), gap_after(None, 3600)) == (600, 600)
+    assert (gap_after(ENTRY, 3600), gap_after(ENTRY, 0)) == (1, 600)
 
 
 class Registered:
