@@ -82,12 +82,17 @@ def _pod(pod: Json, node: str) -> str:
     if pod["node"] == node:
         rows = ((volume["volume"], volume["driver"], volume["state"]) for volume in pod["volumes"])
         volumes = table(("VOLUME", "DRIVER", "STATE"), rows) or "It has no CSI volume."
-        return paragraph(f"{name} is {pod['phase']} on this node.") + f"\n{volumes}"
+        lines = [paragraph(f"{name} is {pod['phase']} on this node."), volumes]
+        if pod["phase"] == "Pending" and any(v["state"] != "mounted" for v in pod["volumes"]):
+            namespace, _, short = pod["pod"].partition("/")
+            where = f"kubectl -n {namespace} describe pod {short}"
+            lines.append(paragraph(f"If a driver refuses a mount, its reason is in `{where}`."))
+        return "\n".join(lines)
     if pod["node"]:
         return paragraph(f"{name} is on node {pod['node']}. Ask the agent there.")
     state = "is pinned to this node and" if pod["pinned"] else "is not pinned here and"
     obstacles = pod["obstacles"] or ["This node's taints, pod slots and volume slots allow it."]
     if pod["scheduler"]:
         obstacles = [*obstacles, f"The scheduler says: {pod['scheduler']}"]
-    lines = (paragraph(obstacle, "  - ") for obstacle in obstacles)
+    lines = [paragraph(obstacle, "  - ") for obstacle in obstacles]
     return "\n".join((paragraph(f"{name} {state} is not scheduled."), *lines))

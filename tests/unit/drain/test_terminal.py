@@ -77,6 +77,14 @@ def test_explain_says_how_to_lift_a_taint_that_the_agent_only_observes():
     assert "kubectl taint node node1 k-" in explain.as_text(answer, None)
 
 
+@pytest.mark.parametrize(("state", "pointed"), [("not mounted", True), ("mounted", False)])
+def test_explain_points_a_waiting_pod_to_its_drivers_reason(state, pointed):
+    volume = {"volume": "pv", "driver": "d", "state": state}
+    pod = {"pod": "team/web", "node": "node1", "phase": "Pending", "volumes": [volume]}
+    text = explain.as_text(sample("ebs") | {"pods": [pod]}, "team/web")
+    assert ("kubectl -n team describe pod web" in text) == pointed
+
+
 def test_an_agent_that_is_still_starting_has_a_status():
     early = {"node": "n", "version": "1", "checks": {"started": "starting"}, "findings": []}
     assert "not ready (started: starting)" in status.as_tables(early | {"inventory": None})
