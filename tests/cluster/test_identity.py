@@ -19,8 +19,7 @@ from tests.support.examples import example
 from tests.support.token_exchange import EKS, STS, TokenExchange, claims, pod_of
 from tests.support.volumes import TOKENS, pod_context
 
-# A claim that is seen before its PV waits for the binder's next pass.
-LAB = Options(minio=False, controller_flags=("--pvclaimbinder-sync-period=1s",))
+LAB = Options(minio=False)
 DRIVER = "s3.csi.aws.com"
 DRIVER_ROLE = "arn:aws:iam::111122223333:role/driver"
 EXAMPLE_ROLE = "arn:aws:iam::111122223333:role/example"

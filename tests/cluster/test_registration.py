@@ -14,7 +14,7 @@ from tests.support.csi_plugin import KUBELET_DIR, PluginProcess
 from tests.support.gated_node import taint
 from tests.support.node_history import history, limit, story
 
-LAB = Options(minio=False, max_pods=30, controller_flags=("--pvclaimbinder-sync-period=1s",))
+LAB = Options(minio=False, max_pods=30)
 QUICK = ("--no-s3", "--driver-probe-interval=200ms", "--gate-debounce=500ms")
 
 

@@ -16,7 +16,7 @@ from tests.support.csi_plugin import KUBELET_DIR, PluginProcess
 from tests.support.gated_node import taint
 from tests.support.node_history import history, limit, story
 
-LAB = Options(taints=(STARTUP_TAINT,), controller_flags=("--pvclaimbinder-sync-period=1s",))
+LAB = Options(taints=(STARTUP_TAINT,))
 DISK = "disk.test"
 
 

@@ -8,14 +8,11 @@ import pytest
 from hack.lab import dns, images, objects
 from hack.lab.agent import AgentRelease
 from hack.lab.network import NODE_IP
-from hack.lab.options import Options
 from hack.lab.waiting import wait_until
 from tests.support.examples import example
 
 pytestmark = pytest.mark.usefixtures("node_is_left_clean")
 
-# A claim that is seen before its PV waits for the binder's next pass.
-LAB = Options(controller_flags=("--pvclaimbinder-sync-period=1s",))
 NON_ROOT = {"runAsUser": 1234, "runAsGroup": 1234}
 
 
