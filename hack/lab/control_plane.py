@@ -66,10 +66,7 @@ class ControlPlane:
             *([] if options.node else ["--controllers=*,-node-lifecycle-controller"]),
             *options.controller_flags,
         )
-        # A pod that is tried just as its claim is bound can miss that news, and by default would
-        # then wait five minutes. With this it waits for the next sweep, at most 30 s.
-        patience = "--pod-max-in-unschedulable-pods-duration=1s"
-        self.scheduler = machine.spawn("kube-scheduler", *shared, patience)
+        self.scheduler = machine.spawn("kube-scheduler", *shared)
 
     def wait_ready(self) -> None:
         def ready() -> bool:
