@@ -2,7 +2,6 @@
 
 import hashlib
 import random
-from contextlib import suppress
 
 import pytest
 
@@ -42,10 +41,13 @@ def node_is_left_clean(lab, agent):
     """Every test also shows that nothing remains, sooner than the shared fixture asks."""
     yield
     lab.delete_pods()
-    with suppress(TimeoutError):  # The assertion says what is left.
-        wait_until(lambda: not leftovers(lab), timeout=60)
-    assert leftovers(lab) == []
-    assert agent.daemons() == []
+
+    # One look decides: kubelet may retry a failing mount for a moment after its pod has gone.
+    def is_clean():
+        assert leftovers(lab) + agent.daemons() == []
+        return True
+
+    wait_until(is_clean, "nothing to remain", timeout=60, ignore=AssertionError)
 
 
 def pods_created(lab):
