@@ -26,6 +26,7 @@ from agent.host.mountinfo import is_within, read_mountinfo
 from agent.report.control import ControlError, ask
 from agent.s3.layout import Layout
 from agent.s3.uninstall import remove_everything
+from hack.lab.images import default_backend
 from hack.lab.scrape import fetch, sample_values
 from hack.lab.waiting import SLOWDOWN, wait_until
 from hack.paths import REPO
@@ -180,7 +181,8 @@ class BareNode:
     def command(self, *flags):
         program = "tests.support.faulty_agent" if any("FAULT" in n for n in self.env) else "agent"
         return [
-            *(sys.executable, "-m", program, "run", "--node-name=node1", "--s3-backend=rclone"),
+            *(sys.executable, "-m", program, "run", "--node-name=node1"),
+            f"--s3-backend={default_backend()}",
             f"--kubeconfig={self.folder / 'kubeconfig'}",
             f"--kubelet-dir={self.kubelet}",
             f"--control-socket={self.control}",
