@@ -5,8 +5,8 @@ from pathlib import Path
 
 import click
 
-from hack.lab.keeper import MACHINES, is_running
 from hack.lab.machine import Machine
+from hack.lab.reaper import MACHINES, is_running
 from hack.lab.sandbox import run_attached, run_in_sandbox
 
 _PASS_THROUGH = {"ignore_unknown_options": True, "allow_interspersed_args": False}

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from hack import apt
-from hack.lab import keeper, network, tools
+from hack.lab import network, reaper, tools
 from hack.lab.process import Command, CommandError, Process, run
 from hack.lab.waiting import SLOWDOWN
 from hack.paths import REPO
@@ -28,7 +28,7 @@ _JOIN_CGROUPS = 'while [ "$1" != -- ]; do echo 0 >"$1" || exit; shift; done; shi
 class Machine:
     def __init__(self, folder: Path, owned: subprocess.Popen | None = None) -> None:
         """Attach to a running machine; `Machine.start()` makes a new one."""
-        self.folder, self._keeper = folder, owned
+        self.folder, self._reaper = folder, owned
         self._kept = False
         self._state = json.loads((folder / "machine.json").read_text())
         self.pid: int = self._state["init"]
@@ -41,12 +41,12 @@ class Machine:
             raise SystemExit("The lab needs root, to create namespaces and mounts. Use sudo.")
         with network.host_network():
             apt.install("iproute2", "procps", "util-linux")
-            keeper.MACHINES.mkdir(exist_ok=True)
-            folder = Path(tempfile.mkdtemp(prefix="m", dir=keeper.MACHINES))
+            reaper.MACHINES.mkdir(exist_ok=True)
+            folder = Path(tempfile.mkdtemp(prefix="m", dir=reaper.MACHINES))
             folder.chmod(0o755)
             with tempfile.TemporaryFile("w+") as errors:
                 process = subprocess.Popen(
-                    [sys.executable, "-m", keeper.__name__, folder],
+                    [sys.executable, "-m", reaper.__name__, folder],
                     cwd=REPO,
                     env=clean_environment(),
                     stdin=subprocess.PIPE,
@@ -70,11 +70,11 @@ class Machine:
 
     def stop(self) -> None:
         """Kill everything inside, and return when its cgroups and files are gone."""
-        if self._keeper:
-            self._keeper.terminate()
-            self._keeper.communicate()
+        if self._reaper:
+            self._reaper.terminate()
+            self._reaper.communicate()
         else:
-            handle = os.pidfd_open(self._state["keeper"])
+            handle = os.pidfd_open(self._state["reaper"])
             signal.pidfd_send_signal(handle, signal.SIGTERM)
             select.select([handle], [], [])
             os.close(handle)
@@ -83,8 +83,8 @@ class Machine:
 
     def keep(self) -> None:
         """Let the machine outlive this process."""
-        self._keeper.stdin.write(keeper.KEEP)
-        self._keeper.stdin.flush()
+        self._reaper.stdin.write(reaper.KEEP)
+        self._reaper.stdin.flush()
         self._kept = True
 
     def network(self) -> AbstractContextManager[None]:

@@ -4,6 +4,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 STARTUP_TAINT = "csi-node-agent/not-ready:NoSchedule"
+# Otherwise kubelet waits up to five minutes before it restarts a container that we keep killing.
+QUICK_RESTARTS = {
+    "feature_gates": {"KubeletCrashLoopBackOffMax": True},
+    "kubelet_config": {"crashLoopBackOff": {"maxContainerRestartPeriod": "1s"}},
+}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,7 @@
 """A short run of hack/chaos, long enough for every kind of fault."""
 
-from hack.lab.options import Options
-from hack.turmoil import QUICK_RESTARTS, Chaos
+from hack.chaos import Chaos
+from hack.lab.options import QUICK_RESTARTS, Options
 
 LAB = Options(**QUICK_RESTARTS)
 

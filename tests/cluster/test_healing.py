@@ -6,9 +6,8 @@ import pytest
 
 from hack.lab import objects
 from hack.lab.agent import AgentRelease
-from hack.lab.options import Options
+from hack.lab.options import QUICK_RESTARTS, Options
 from hack.lab.waiting import wait_until
-from hack.turmoil import QUICK_RESTARTS
 
 pytestmark = pytest.mark.usefixtures("node_is_left_clean")
 

@@ -12,15 +12,9 @@ from hack.lab.agent import AgentRelease
 from hack.lab.cluster import Lab, start_lab
 from hack.lab.diagnostics import diagnostics
 from hack.lab.leftovers import leftovers
-from hack.lab.options import Options
+from hack.lab.options import QUICK_RESTARTS, Options
 from hack.lab.waiting import wait_until
 from hack.paths import say
-
-# Otherwise kubelet waits up to five minutes before it restarts a container that we keep killing.
-QUICK_RESTARTS = {
-    "feature_gates": {"KubeletCrashLoopBackOffMax": True},
-    "kubelet_config": {"crashLoopBackOff": {"maxContainerRestartPeriod": "1s"}},
-}
 
 # A write is acknowledged only when dd has seen its close succeed.
 _WRITER = """

@@ -27,7 +27,7 @@ exec sleep 2147483647
 """
 
 
-class Tour:
+class Demo:
     def __init__(self, lab: Lab, backend: str) -> None:
         self.lab, self.backend, self.agent = lab, backend, AgentRelease(lab)
         self.text = f"hello {secrets.token_hex(4)}"
@@ -141,7 +141,7 @@ def seen(claim: str, holds: bool = True) -> None:
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
 @click.option("--keep", is_flag=True, help="Leave the cluster running, and say how to use it.")
-def demo(keep: bool) -> None:
+def command(keep: bool) -> None:
     """Gate a new node and serve an S3 volume, on a real one-node cluster with no route out.
 
     Needs root. The first run installs its tools and builds the image, and says what goes where.
@@ -150,10 +150,10 @@ def demo(keep: bool) -> None:
     click.echo(f"Volumes are served by {images.describe(backend)}; MinIO is the store.")
     archives(images.agent(backend))
     with start_lab(Options(max_pods=len(_WAITING) + 2, taints=(STARTUP_TAINT,))) as lab:
-        tour = Tour(lab, backend)
-        steps = [tour.node_joins, tour.gate_opens, tour.last_slot, tour.rollout, tour.heal]
+        demo = Demo(lab, backend)
+        steps = [demo.node_joins, demo.gate_opens, demo.last_slot, demo.rollout, demo.heal]
         try:
-            for step in steps if keep else [*steps, tour.nothing_left]:
+            for step in steps if keep else [*steps, demo.nothing_left]:
                 step()
         except Exception as error:
             for title, text in diagnostics(lab):
@@ -169,4 +169,4 @@ def demo(keep: bool) -> None:
 
 
 def main(arguments: list[str]) -> int:
-    return demo(arguments, prog_name="hack/demo")
+    return command(arguments, prog_name="hack/demo")

@@ -37,7 +37,7 @@ def main(folder: Path) -> None:
         cgroups.create(groups)
         pid = _start_init(folder, groups)
         lists = [str(path) for path in cgroups.process_lists(groups)]
-        state = {"keeper": os.getpid(), "init": pid, "cgroups": lists}
+        state = {"reaper": os.getpid(), "init": pid, "cgroups": lists}
         (folder / "machine.json").write_text(json.dumps(state))
         print("up", flush=True)
         watched = [0, wakeup, os.pidfd_open(pid)]
@@ -48,7 +48,7 @@ def main(folder: Path) -> None:
 
 
 def is_running(folder: Path) -> bool:
-    """Whether a keeper still holds the folder, so that the process IDs in it mean something."""
+    """Whether a reaper still holds the folder, so that the process IDs in it mean something."""
     if not (folder / "machine.json").exists():
         return False
     lock = os.open(folder, os.O_RDONLY)
@@ -87,7 +87,7 @@ def _start_init(folder: Path, groups: list[Path]) -> int:
 
 
 def _sweep() -> None:
-    """Remove what a keeper left when it was itself killed, or the host lost power."""
+    """Remove what a reaper left when it was itself killed, or the host lost power."""
     for record in MACHINES.glob("*/cgroups"):
         with suppress(OSError):
             lock = os.open(record.parent, os.O_RDONLY)
