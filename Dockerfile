@@ -25,7 +25,7 @@ RUN python3 -m venv /opt/build \
     && /opt/build/bin/pip --python /opt/agent/bin/python $install -r /locks/runtime.txt
 
 FROM builder AS mountpoint-release
-ARG MOUNTPOINT_VERSION=1.23.0
+ARG MOUNTPOINT_VERSION=1.24.0
 ARG MOUNTPOINT_URL=https://s3.amazonaws.com/mountpoint-s3-release
 # The fingerprints of Mountpoint's current and previous release keys. No other key is trusted.
 ARG MOUNTPOINT_KEYS="8AEFE705EBE329C0948C75A66F1C3B3AEF4B030B 673FE4061506BB469A0EF857BE397A52B086DA5A"
