@@ -43,10 +43,13 @@ def cli(kernel: str, cluster: bool, timeout: int, pytest_arguments: tuple[str, .
     if os.geteuid() != 0:
         raise SystemExit("Building the machine's disk needs root. Use sudo.")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that qemu ends with us.
+    say(f"Volumes are served by {images.describe(images.default_backend())}")
+    mount_s3 = images.real_mount_s3()
     statuses = qemu.run_boots(
         _boots(list(pytest_arguments), cluster=cluster),
         kernel=kernel,
         cached=_programs(_NODE_PROGRAMS) + (_cluster_parts() if cluster else []),
+        programs={"mount-s3": mount_s3} if mount_s3 else {},
         timeout=timeout,
     )
     say(f"{'Failed' if any(statuses) else 'Passed'} on Linux {kernel}")
@@ -69,7 +72,8 @@ def _programs(names: str) -> list[Path]:
 
 
 def _cluster_parts() -> list[Path]:
-    files = [file for image in (images.busybox(), images.agent()) for file in archives(image)]
+    needed = (images.busybox(), images.agent(images.default_backend()))
+    files = [file for image in needed for file in archives(image)]
     return [*_programs(_CLUSTER_PROGRAMS), *files, *(CACHE / "buildah/built").iterdir()]
 
 

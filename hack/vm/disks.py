@@ -5,7 +5,7 @@ import os
 import shutil
 import ssl
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from hack.paths import CACHE, REPO, fingerprint, locked, say
 # The Debian release that ships each kernel. The rest of the system is always Debian 12.
 KERNELS = {"6.1": "bookworm", "5.10": "bullseye"}
 SOURCE = Path("/src")
+PROGRAMS = SOURCE / "programs"
 VENV = Path("/opt/venv")
 
 _FOLDER = CACHE / "vm"
@@ -48,8 +49,21 @@ def system(kernel: str) -> System:
         _file_system(root, folder / "disk")
         shutil.rmtree(root)
 
-    folder = _once(f"linux-{kernel}", fingerprint(_PACKAGES, _LOCK), build)
+    folder = _once(f"linux-{kernel}", fingerprint(_PACKAGES), build)
     return System(folder / "disk", folder / "kernel", folder / "initrd")
+
+
+def python() -> Path:
+    """The locked packages, for the guest to mount at VENV. A new lock rebuilds only this disk."""
+
+    def build(folder: Path) -> None:
+        root = folder / "root"
+        run(["cp", "--archive", "--link", _debian() / "root", root])
+        _install_python_packages(root)
+        _file_system(root / VENV.relative_to("/"), folder / "disk")
+        shutil.rmtree(root)
+
+    return _once("python", fingerprint(_PACKAGES, _LOCK), build) / "disk"
 
 
 def cache(parts: Iterable[Path]) -> Path:
@@ -66,8 +80,8 @@ def cache(parts: Iterable[Path]) -> Path:
     return _once("cache", fingerprint(*names), build) / "disk"
 
 
-def source(folder: Path, extra: dict[str, str]) -> Path:
-    """The working tree as it is now, without what git ignores, and some more files."""
+def source(folder: Path, extra: dict[str, str], programs: Mapping[str, Path]) -> Path:
+    """The working tree without what git ignores, some more files, and `programs` in PROGRAMS."""
     root = folder / "source"
     listing = ["git", "-c", f"safe.directory={REPO}", "ls-files", "-z", "--exclude-standard"]
     names = run([*listing, "--cached", "--others"], cwd=REPO).stdout.split("\0")
@@ -78,6 +92,9 @@ def source(folder: Path, extra: dict[str, str]) -> Path:
     compileall.compile_dir(root, ddir=SOURCE, quiet=2)  # Far quicker here than under emulation.
     for name, text in extra.items():
         (root / name).write_text(text)
+    (root / PROGRAMS.name).mkdir()
+    for name, program in programs.items():
+        shutil.copy(program, root / PROGRAMS.name / name)
     _file_system(root, folder / "source.disk")
     return folder / "source.disk"
 
@@ -88,15 +105,15 @@ def _debian() -> Path:
         root = folder / "root"
         run([*_PRIVATE, "debootstrap", "--variant=minbase", "bookworm", root])
         _apt_install(root, *_PACKAGES.split())
-        _install_python_packages(root)
         (root / "etc/hostname").write_text("vm\n")
         (root / "etc/hosts").write_text("127.0.0.1 localhost vm\n")
-        (root / SOURCE.relative_to("/")).mkdir()
+        for mount_point in (SOURCE, VENV):
+            (root / mount_point.relative_to("/")).mkdir()
         # Reading and unpacking the initrd is most of an emulated boot.
         (root / "etc/initramfs-tools/conf.d/small").write_text("MODULES=list\n")
         (root / "etc/initramfs-tools/modules").write_text("virtio_pci\nvirtio_blk\next4\n")
 
-    return _once("debian", fingerprint(_PACKAGES, _LOCK), build)
+    return _once("debian", fingerprint(_PACKAGES), build)
 
 
 def _install_python_packages(root: Path) -> None:

@@ -4,7 +4,7 @@ import json
 import platform
 import subprocess
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from hack import apt
@@ -20,22 +20,26 @@ def run_boots(
     *,
     kernel: str,
     cached: Iterable[Path],
+    programs: Mapping[str, Path],
     timeout: float,
 ) -> list[int]:
-    """Each command's exit status. `cached` is what the guest needs from the lab's cache."""
+    """Returns each command's exit status.
+
+    `cached` is what the guest needs from the lab's cache, and `programs` go on its PATH.
+    """
     if platform.machine() != "x86_64":
         raise SystemExit("The virtual machine is built from this host's programs, for x86_64 only.")
     apt.install("qemu-system-x86")
-    system, cache = disks.system(kernel), disks.cache(cached)
+    system, cache, python = disks.system(kernel), disks.cache(cached), disks.python()
     console = CACHE / "vm/console.log"
     with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
         job = {"boots": boots, "cache": str(CACHE), "env": _environment()}
-        source = disks.source(Path(scratch), {guest.JOB: json.dumps(job)})
+        source = disks.source(Path(scratch), {guest.JOB: json.dumps(job)}, programs)
         verdict = Path(scratch, "verdict")
         command = ["qemu-system-x86_64", "-nodefaults", "-nic", "none", "-display", "none"]
         command += ["-accel", "tcg", "-smp", "1", "-m", "4G", "-device", "virtio-rng-pci"]
         command += ["-kernel", system.kernel, "-initrd", system.initrd, "-append", _boot_options()]
-        for disk in (system.disk, source, cache):
+        for disk in (system.disk, source, cache, python):
             file = str(disk).replace(",", ",,")
             command += ["-drive", f"file={file},format=raw,if=virtio,snapshot=on"]
         command += ["-serial", f"file:{console}", "-serial", "stdio", "-serial", f"file:{verdict}"]
@@ -56,6 +60,7 @@ def _boot_options() -> str:
             # QEMU translates code again for each address that it is loaded at.
             "norandmaps mitigations=off",
             f'systemd.run="/bin/mount /dev/vdb {disks.SOURCE}"',
+            f'systemd.run="/bin/mount /dev/vdd {disks.VENV}"',
             f'systemd.run="{disks.VENV}/bin/python -m {guest.__name__}"',
             "systemd.run_success_action=reboot systemd.run_failure_action=poweroff",
         ]
@@ -64,7 +69,7 @@ def _boot_options() -> str:
 
 def _environment() -> dict[str, str]:
     return {
-        "PATH": f"{CACHE}/bin:{disks.VENV}/bin:/usr/sbin:/usr/bin:/sbin:/bin",
+        "PATH": f"{CACHE}/bin:{disks.VENV}/bin:{disks.PROGRAMS}:/usr/sbin:/usr/bin:/sbin:/bin",
         "HOME": "/root",
         "LANG": "C.UTF-8",
         "PYTHONUNBUFFERED": "1",
