@@ -1,6 +1,7 @@
 """What `hack/test` runs."""
 
 import os
+import shlex
 import subprocess
 import sys
 from collections.abc import Callable
@@ -19,8 +20,9 @@ With no suite: lint, unit, chart, node and cluster. It goes on after a failure.
   node     real mounts, cgroups and daemons, in a sandbox (root)
   cluster  a real kubelet and scheduler, in a lab for each module (root)
   vm       node tests under systemd and cgroup v2, in QEMU (root; never run by default)
+
+Run whole, node and cluster use three sandboxes or labs at once. CSI_LAB_WORKERS sets how many.
 """
-_LABS_AT_ONCE = os.environ.get("CSI_LAB_WORKERS", "3")
 
 
 def lint(_arguments: list[str]) -> int:
@@ -50,7 +52,13 @@ def chart(arguments: list[str]) -> int:
 def node(arguments: list[str]) -> int:
     from hack.lab.sandbox import run_in_sandbox
 
-    return run_in_sandbox(_pytest("tests/node", arguments))
+    command, workers = _pytest("tests/node", arguments), 1 if arguments else _workers()
+    if workers == 1:
+        return run_in_sandbox(command)
+    # Tests of one node cannot overlap, so each of pytest's workers starts in its own sandbox.
+    sandboxed = shlex.join([sys.executable, "-m", "hack.lab", "sandbox", sys.executable])
+    parallel = [f"--tx={workers}*popen//python={sandboxed}", "--dist=worksteal", "--durations=10"]
+    return subprocess.run([*command, *parallel]).returncode
 
 
 def cluster(arguments: list[str]) -> int:
@@ -61,8 +69,15 @@ def cluster(arguments: list[str]) -> int:
     # Here, where progress shows and no test's time limit is running.
     for image in (images.busybox(), images.agent("rclone"), images.agent("mountpoint")):
         archives(image)
-    parallel = [] if arguments else [f"-n{_LABS_AT_ONCE}", "--dist=loadfile", "--durations=10"]
-    return subprocess.run([*_pytest("tests/cluster", arguments), *parallel]).returncode
+    command = _pytest("tests/cluster", arguments)
+    if not arguments:
+        command += [
+            f"-n{_workers()}",
+            "--dist=loadfile",
+            "--no-loadscope-reorder",
+            "--durations=10",
+        ]
+    return subprocess.run(command).returncode
 
 
 def vm(arguments: list[str]) -> int:
@@ -100,6 +115,13 @@ def main(arguments: list[str]) -> int:
         return _SUITES[name](rest)
     except KeyboardInterrupt:
         return 130
+
+
+def _workers() -> int:
+    text = os.environ.get("CSI_LAB_WORKERS") or "3"
+    if not text.isdecimal() or int(text) < 1:
+        raise SystemExit(f"CSI_LAB_WORKERS must be a whole number, 1 or more; it is {text!r}.")
+    return int(text)
 
 
 def _pytest(folder: str, arguments: list[str]) -> list[str]:

@@ -9,6 +9,21 @@ from hack.lab.diagnostics import diagnostics
 from hack.lab.leftovers import leftovers
 from hack.lab.waiting import wait_until
 
+# Several labs run at once, and a long module that starts last would finish alone. A module that is
+# in neither list runs between them.
+LONGEST = ("healing", "chaos", "gate", "volumes", "identity", "stuck_volumes", "main_path")
+SHORTEST = ("slots", "install", "lab", "releases", "image")
+
+
+def pytest_collection_modifyitems(items):
+    order = [*LONGEST, "", *SHORTEST]
+
+    def place(item):
+        name = item.path.stem.removeprefix("test_")
+        return order.index(name if name in order else "")
+
+    items.sort(key=place)
+
 
 @pytest.fixture(scope="module")
 def lab(request):
