@@ -1,4 +1,4 @@
-"""Publish and unpublish against real FUSE, rclone and MinIO."""
+"""Publish and unpublish against real FUSE, daemons and MinIO."""
 
 import errno
 import os
@@ -85,7 +85,7 @@ def test_a_failed_mount_gives_the_daemons_reason_and_leaves_nothing(node, minio)
 
 def test_a_target_that_kubelet_already_knows_never_gets_a_final_code(node):
     node.start()
-    pod = node.pod().publish()
+    pod = node.pod().seed().publish()
     pod.request.volume_capability.mount.mount_flags.append("no-such-option")
     pod.publish()  # The mount works, so a republish is OK.
     mounts.detach(str(pod.target))
@@ -93,7 +93,7 @@ def test_a_target_that_kubelet_already_knows_never_gets_a_final_code(node):
     assert pod.target.is_dir()
     del pod.request.volume_capability.mount.mount_flags[-1]
     pod.publish()
-    assert os.listdir(pod.target) == []
+    assert pod.reads_seed()
     pod.unpublish()
     assert node.leftovers() == []
 
@@ -189,12 +189,12 @@ def test_an_awkward_kubelet_folder_gives_one_mount_and_leaves_none(node, kind):
     else:
         node.kubelet = node.folder / ("k" * 120)
     node.start()
-    pod = node.pod().publish().publish()
+    pod = node.pod().seed().publish().publish()
     assert len([mount for mount in node.mounts() if mount.path.endswith("/mount")]) == 1
     data = pod.container().root / "data"
     node.restart()
     pod.kill_daemon()
-    assert os.listdir(data) == []
+    assert pod.reads_seed(data)
     pod.unpublish()
     assert node.leftovers() == []
 

@@ -10,7 +10,7 @@ import pytest
 from agent.base.sockets import is_listening, short_address
 from agent.csi.gen import csi_pb2 as pb
 from agent.host import mounts
-from tests.support.bare_node import is_running, refusal, until
+from tests.support.bare_node import PROGRAM, is_running, refusal, until
 
 OWN_PIDS = ["unshare", "-pf", "--mount-proc", "--kill-child", "--propagation=unchanged"]
 HIDE_FUSE = 'mount -t tmpfs none /dev; mknod /dev/null c 1 3; mknod /dev/urandom c 1 9; exec "$@"'
@@ -29,17 +29,17 @@ def assert_not_ready(node, words):
 
 def test_without_a_backend_old_mounts_are_still_healed_and_it_recovers_unaided(node):
     node.start()
-    old = node.pod().publish()
+    old = node.pod().seed().publish()
     (node.folder / "bin").mkdir()
     node.restart(env={"PATH": f"{node.folder}/bin"}, ready=False)
-    assert_not_ready(node, "rclone is not on PATH")
+    assert_not_ready(node, f"{PROGRAM} is not on PATH")
     assert refusal(lambda: node.call("Probe", pb.ProbeRequest()))[0] == "FAILED_PRECONDITION"
     new = node.pod(volume="new")
-    assert "rclone is not on PATH" in refusal(new.publish)[1]
+    assert f"{PROGRAM} is not on PATH" in refusal(new.publish)[1]
     old.kill_daemon()
-    assert os.listdir(old.target) == []
+    assert old.reads_seed()
 
-    for program in ("ldd", "rclone"):
+    for program in ("ldd", PROGRAM):
         (node.folder / "bin" / program).symlink_to(shutil.which(program))
     until(lambda: "[+]s3-driver ok" in node.http("/readyz?verbose")[1])
     new.publish()
@@ -98,6 +98,15 @@ def test_a_name_that_a_live_plugin_holds_is_not_taken(node, place):
     until(lambda: node.status()["s3"]["problem"] is None)
 
 
+def previous_daemon(bucket, endpoint):
+    """The command line of a daemon that the agent did not start, without its mount point."""
+    if PROGRAM == "mount-s3":
+        store = [f"--endpoint-url={endpoint}", "--force-path-style", "--region=us-east-1"]
+        return [PROGRAM, "--foreground", *store, bucket]
+    store = ["--config=", "--s3-env-auth", f"--s3-endpoint={endpoint}"]
+    return [PROGRAM, "mount2", "--allow-non-empty", *store, f":s3:{bucket}"]
+
+
 def test_targets_of_the_previous_driver_are_kept_healed_and_unpublished(node, minio):
     node.start()
     kept, dying = node.pod(), node.pod(volume="dying")
@@ -110,8 +119,7 @@ def test_targets_of_the_previous_driver_are_kept_healed_and_unpublished(node, mi
         with mounts.closing(os.open("/dev/fuse", os.O_RDWR)) as fuse:
             mounts.mount_fuse(fuse, str(source), "mountpoint-s3", read_only=False)
             mounts.bind(str(source), str(pod.target), read_only=False)
-            command = ["rclone", "mount2", f":s3:{pod.bucket}", f"/dev/fd/{fuse}", "--config="]
-            command += ["--allow-non-empty", "--s3-env-auth", f"--s3-endpoint={minio.endpoint}"]
+            command = [*previous_daemon(pod.bucket, minio.endpoint), f"/dev/fd/{fuse}"]
             daemons.append(subprocess.Popen(command, pass_fds=[fuse], env=node.environment()))
     try:
         data = dying.container().root / "data"

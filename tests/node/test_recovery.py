@@ -17,7 +17,7 @@ from agent.host.cgroups import Cgroups
 from agent.host.processes import Process
 from agent.report.control import ControlError, ask
 from agent.s3 import uninstall
-from tests.support.bare_node import DRIVER, is_running, refusal, until
+from tests.support.bare_node import DRIVER, PROGRAM, is_running, refusal, until
 
 
 class Countdown:
@@ -72,8 +72,9 @@ def test_an_unpublish_killed_at_any_step_is_finished(node):
 
 def test_a_heal_killed_at_any_step_is_finished(node):
     countdown = Countdown(node)
-    pod = node.pod().publish()
-    (pod.target / "sub").mkdir()
+    pod = node.pod().seed()
+    node.minio.put(pod.bucket, "sub/file", "x")
+    pod.publish()
     container = pod.container({}, {"path": "/sub", "source": pod.subpath("sub")})
 
     def kill_daemon():
@@ -88,7 +89,7 @@ def test_a_heal_killed_at_any_step_is_finished(node):
     for step in itertools.count(1):
         killed = countdown.killed_during(step, kill_daemon)
         until(lambda: (container.root / "sub/file").write_text("x"), f"a heal after step {step}")
-        until(lambda: pod.daemon["state"] == "running" and os.listdir(container.root / "data"))
+        until(lambda: pod.daemon["state"] == "running" and pod.reads_seed(container.root / "data"))
         assert len(container.mounts()) == 2
         assert len(Cgroups(None).pids(pod.daemon["id"])) == 1
         if not killed:
@@ -172,7 +173,7 @@ def test_a_full_disk_stops_neither_adoption_nor_a_heal_nor_unpublish(node):
 
 def test_a_pid_that_now_belongs_to_someone_else_is_never_signalled(node):
     node.start()
-    pod = node.pod().publish()
+    pod = node.pod().seed().publish()
     daemon = pod.daemon
     node.stop()
     os.kill(daemon["pid"], signal.SIGKILL)
@@ -187,7 +188,7 @@ def test_a_pid_that_now_belongs_to_someone_else_is_never_signalled(node):
         file.write_text(json.dumps(record))
         node.start()
         until(lambda: pod.daemon["restarts"])
-        assert os.listdir(pod.publish().target) == []
+        assert pod.publish().reads_seed()
         pod.unpublish()
         assert stranger.poll() is None
         stranger.kill()
@@ -224,7 +225,7 @@ def test_old_daemons_keep_their_backend_after_an_upgrade_removes_it(node):
     def image(name):
         folder = node.folder / name
         folder.mkdir()
-        with open(shutil.copy(shutil.which("rclone"), folder), "ab") as program:
+        with open(shutil.copy(shutil.which(PROGRAM), folder), "ab") as program:
             program.write(name.encode())
         return {"PATH": f"{folder}:{os.environ['PATH']}"}
 
@@ -271,12 +272,12 @@ def test_a_second_agent_waits_until_the_first_has_gone(node):
 
 def test_uninstalling_refuses_while_a_pod_has_a_mount(node):
     node.start()
-    pod = node.pod().publish()
+    pod = node.pod().seed().publish()
     pid = pod.daemon["pid"]
     node.stop()
     with pytest.raises(uninstall.InUse, match=f"default/{pod.name}"):
         uninstall.remove_everything(node.kubelet, DRIVER)
-    assert os.listdir(pod.target) == []
+    assert pod.reads_seed()
     mounts.detach(str(pod.target))
     uninstall.remove_everything(node.kubelet, DRIVER)
     assert not node.layout.root.exists()

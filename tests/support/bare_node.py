@@ -24,6 +24,7 @@ from agent.host.cgroups import TOP, Cgroups, find_hierarchies
 from agent.host.files import names_in
 from agent.host.mountinfo import is_within, read_mountinfo
 from agent.report.control import ControlError, ask
+from agent.s3.backends import BACKENDS
 from agent.s3.layout import Layout
 from agent.s3.uninstall import remove_everything
 from hack.lab.images import default_backend
@@ -34,6 +35,8 @@ from tests.support.bare_container import Container
 
 DRIVER = "s3.csi-node-agent"
 PORT = 9807
+BACKEND = default_backend()
+PROGRAM = BACKENDS[BACKEND].program
 # Nothing listens there. The driver has to work while the API server is down.
 KUBECONFIG = {
     "current-context": "none",
@@ -101,6 +104,15 @@ class Pod:
         self.request.volume_context["csi.storage.k8s.io/pod.name"] = self.name
         self.request.volume_context["csi.storage.k8s.io/pod.namespace"] = "default"
         node.pods.append(self)
+
+    def seed(self):
+        """Put an object in the bucket, for `reads_seed`. Call it before `publish`."""
+        self.node.minio.put(self.bucket, "seed", self.bucket)
+        return self
+
+    def reads_seed(self, folder=None):
+        """Whether `folder`, or else the target, serves the bucket. A bare folder lists too."""
+        return ((folder or self.target) / "seed").read_text() == self.bucket
 
     def publish(self):
         self.node.call("NodePublishVolume", self.request)
@@ -182,7 +194,7 @@ class BareNode:
         program = "tests.support.faulty_agent" if any("FAULT" in n for n in self.env) else "agent"
         return [
             *(sys.executable, "-m", program, "run", "--node-name=node1"),
-            f"--s3-backend={default_backend()}",
+            f"--s3-backend={BACKEND}",
             f"--kubeconfig={self.folder / 'kubeconfig'}",
             f"--kubelet-dir={self.kubelet}",
             f"--control-socket={self.control}",
