@@ -3,6 +3,8 @@
 import shlex
 import sys
 from collections import Counter
+from contextlib import suppress
+from typing import Literal
 
 import click
 
@@ -36,8 +38,11 @@ _IDENTITIES = {
     metavar="GID",
     help="Show the command for a pod with this fsGroup.",
 )
+@click.option("--strict", is_flag=True, help="Exit 1 on a warning too.")
 @with_settings(volumes=VolumeSettings)
-def command(files: tuple[str, ...], fs_group: int | None, volumes: VolumeSettings) -> None:
+def command(
+    files: tuple[str, ...], fs_group: int | None, volumes: VolumeSettings, strict: bool = False
+) -> None:
     """Print the command that each S3 volume would run, or what is wrong with it.
 
     FILE is YAML or JSON with PVs, pods or workloads, or - for standard input. The exit status is
@@ -47,7 +52,7 @@ def command(files: tuple[str, ...], fs_group: int | None, volumes: VolumeSetting
     unreadable = 0
     for file in dict.fromkeys(files):
         try:
-            found += [volume for item in read_objects(_read(file)) for volume in volumes_in(item)]
+            found += _volumes(file)
         except ManifestError as error:
             unreadable += 1
             _say(f"csi-node-agent: {'standard input' if file == '-' else file}: {error}", err=True)
@@ -56,17 +61,24 @@ def command(files: tuple[str, ...], fs_group: int | None, volumes: VolumeSetting
     ours = [volume for volume in found if volume.driver in drivers]
     group = "" if fs_group is None else str(fs_group)
     handles: dict[tuple[str, str], str] = {}
-    refused = sum(not _report(volume, volumes, group, handles) for volume in ours)
+    verdicts = Counter(_report(volume, volumes, group, handles) for volume in ours)
+    refused, warned = verdicts["refused"], verdicts["warned"]
 
     if ours:
-        _say(f"{len(ours)} checked, {refused} refused")
+        _say(f"{len(ours)} checked, {refused} refused" + (f", {warned} warned" if warned else ""))
     elif not unreadable:
         _say(f"no volume names the driver {' or '.join(drivers)}")
     if any(volume.driver != volumes.driver_name for volume in ours):
         _say(f"to serve volumes of {_AWS_DRIVER}, the agent needs --s3-driver-name {_AWS_DRIVER}")
     for driver, count in Counter(v.driver for v in found if v.driver not in drivers).items():
         _say(f"skipped {count} of driver {values.shown(driver)}")
-    sys.exit(2 if unreadable else 1 if refused else 0)
+    sys.exit(2 if unreadable else 1 if refused or (strict and warned) else 0)
+
+
+def _volumes(file: str) -> list[Found]:
+    with suppress(MemoryError):  # Refused below, once what was read so far has been freed.
+        return [volume for item in read_objects(_read(file)) for volume in volumes_in(item)]
+    raise ManifestError("it does not fit in this process's memory; split it, or raise the limit")
 
 
 def _read(file: str) -> bytes:
@@ -84,7 +96,7 @@ def _read(file: str) -> bytes:
 
 def _report(
     found: Found, settings: VolumeSettings, fs_group: str, handles: dict[tuple[str, str], str]
-) -> bool:
+) -> Literal["ok", "warned", "refused"]:
     """Print one volume's verdict. `handles` collects the first PV to use each handle."""
     backend = BACKENDS[settings.backend]
     try:
@@ -99,7 +111,7 @@ def _report(
         )
     except VolumeError as error:
         _say(f"{found.label}: REFUSED", f"  {error}", "")
-        return False
+        return "refused"
 
     warnings = [*volume.warnings, *cuts(asked, memory_limit, volume.resources.cache_bytes)]
     if first != found.label:
@@ -114,7 +126,7 @@ def _report(
         *(f"  warning: {warning}" for warning in warnings),
         "",
     )
-    return True
+    return "warned" if warnings else "ok"
 
 
 def _summary(volume: Volume, memory_limit: int) -> str:

@@ -79,7 +79,7 @@ def test_the_environment_is_built_from_scratch():
         (WRITABLE, cache("1Gi"), "before they reach the bucket"),
         (["ro", "sse AES256"], {}, "does not have mount option sse"),
         (["ro", "uid 7"], {}, "needs allow-other"),
-        (["ro"], {"bucketName": "arn:aws:s3:::x"}, "not an ARN"),
+        (["ro"], {"bucketName": "arn:aws:s3:x:1:accesspoint/a"}, "not an ARN"),
     ],
 )
 def test_rclone_refuses_what_would_widen_access_or_lose_data(options, attributes, message):

@@ -3,6 +3,8 @@
 import copy
 import json
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -60,6 +62,10 @@ def test_it_prints_a_command_that_a_shell_and_mount_s3_accept():
         pytest.param(f"---\n# note\n---\n{TEXT}---\nkind: Secret\n---\n", id="documents"),
         pytest.param(yaml.safe_dump({"kind": "List", "items": [PV]}), id="kubectl-list"),
         pytest.param(json.dumps({"kind": "List", "items": [PV]}, indent="\t"), id="json-tabs"),
+        pytest.param(
+            f"{TEXT}---\nkind: Job\na: x\na: 'x'\nb: {{c: [1]}}\nb:\n  c:\n  - 1\n", id="same-twice"
+        ),
+        pytest.param('{"kind": "Job", "a": [1], "a": [1]}' + json.dumps(PV), id="json-same-twice"),
         pytest.param(json.dumps([PV]), id="json-array"),
         pytest.param('{"kind": "Secret"}\n' + json.dumps(PV), id="json-stream"),
         pytest.param(
@@ -107,7 +113,8 @@ def test_a_refusal_is_explained_and_the_rest_is_still_checked(manifest, message)
         ("NAME CAPACITY\npv 1Gi\n", "not a Kubernetes object"),
         ("kind: Secret\nstringData: [hunter2\n", "line 3 is not YAML"),
         ("kind: X\nname: {{ .Values.x }}\n", "render templates first"),
-        (TEXT + TEXT, "put --- between objects"),
+        (TEXT + TEXT.replace("one", "two"), "put --- between objects"),
+        ('{"kind": "A", "kind": "B"}', "'kind' with two values"),
         (TEXT.encode("latin-1"), "is not UTF-8"),
         ("[" * 5000, "nested too deeply"),
         ("kind: \0", "does not allow"),
@@ -127,6 +134,23 @@ def test_a_secret_beside_the_pods_identity_is_taken_for_certificates_in_any_spel
     secret = {"name": "ca", "namespace": "team"}
     manifest = changed(csi={"volumeAttributes": attributes, "nodePublishSecretRef": secret})
     assert "ok (writable, the pod's identity" in check(json.dumps(manifest)).stdout
+
+
+def test_strict_fails_on_a_warning_and_only_then():
+    exposed = changed(mountOptions=[], csi={"volumeAttributes": {"bucketName": "abc", "dir": "a"}})
+    assert check(json.dumps(exposed)).exit_code == check(TEXT, "--strict").exit_code == 0
+    result = check(json.dumps(exposed), "--strict")
+    assert "the whole bucket is exposed" in result.stdout
+    assert ("0 refused, 1 warned" in result.stdout, result.exit_code) == (True, 1)
+
+
+def test_a_file_that_does_not_fit_in_memory_is_refused_and_the_next_is_checked(tmp_path):
+    (tmp_path / "big.json").write_text("[" + "[]," * 4_000_000 + "[]]")
+    limited = ["sh", "-c", 'ulimit -v 204800 && exec "$@"', "sh", sys.executable, "-m", "agent"]
+    arguments = [*limited, "check", tmp_path / "big.json", "-"]
+    result = subprocess.run(arguments, input=TEXT, capture_output=True, text=True, cwd=REPO)
+    assert "big.json: it does not fit in this process's memory" in result.stderr
+    assert ("one: ok" in result.stdout, result.returncode) == (True, 2)
 
 
 def test_a_missing_file_does_not_hide_the_others(tmp_path):

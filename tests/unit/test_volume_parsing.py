@@ -4,7 +4,7 @@ import pytest
 
 from agent.base.units import GIB, MIB
 from agent.s3.model import AccessMode, Policy, Resources, VolumeError
-from tests.support.volumes import INLINE, KEYS, TOKENS, tokens, volume
+from tests.support.volumes import INLINE, KEYS, TOKENS, command, tokens, volume
 
 LIMITS, REQUESTS = "mountpointContainerResourcesLimits", "mountpointContainerResourcesRequests"
 MEMORY_CACHE = {
@@ -39,6 +39,10 @@ def given(parsed):
         (["allow-delete=true", "allow-overwrite=False"], {"allow-delete": None}),
         (["file-mode=0640", "dir-mode 0o750"], {"file-mode": "640", "dir-mode": "750"}),
         (["part-size 8Mi", "metadata-ttl 5m"], {"part-size": "8388608", "metadata-ttl": "300"}),
+        (["part-size 5Mi", "aws-max-attempts 64"], {"part-size": "5242880"}),
+        (["write-part-size 5Gi"], {"write-part-size": "5368709120"}),
+        (["cache-xz s3://a--x-s3"], {"cache-xz": "a--x-s3"}),
+        (["cache-xz s3://a--x-s3/"], {"cache-xz": "a--x-s3"}),
         (["sse aes256", "-d"], {"sse": "AES256", "debug": None}),
         (["", "-f", "--foreground", "help", "-v", "rw,noatime", "user-agent-prefix a b"], {}),
         (["user-agent-prefix=x,prefix=a/"], {"prefix": "a/"}),
@@ -72,9 +76,18 @@ def test_options_mean_what_was_meant(entries, want):
         ([f"prefix {'é' * 512}/"], "1024 bytes"),
         (["uid 0"], "does not take 0"),
         (["dir-mode 2770"], "up to 777"),
-        (["part-size 1", "read-part-size 1"], "conflict"),
-        (["sse-kms-key-id arn:aws:kms:x"], "needs sse"),
-        (["sse AES256", "sse-kms-key-id arn:aws:kms:x"], "needs sse=aws:kms"),
+        (["part-size 8Mi", "read-part-size 8Mi"], "conflict"),
+        (["part-size 5242879"], "not from 5Mi to 5Gi; a bare number counts bytes"),
+        (["read-part-size 8"], "not from 5Mi to 5Gi"),
+        (["write-part-size 5368709121"], "not from 5Mi to 5Gi"),
+        (["aws-max-attempts 65"], "from 1 to 64"),
+        (["metadata-ttl 3153600001"], "write indefinite"),
+        (["endpoint-url http://host:65536"], "from 1 to 65535"),
+        (["endpoint-url http://host", "dual-stack"], "conflict"),
+        (["cache-xz s3://a--x-s3/cache/"], "name the bucket alone"),
+        (["sse aws:kms", "sse-kms-key-id arn:aws:kms:x:1:alias/key"], "an alias does not work"),
+        (["sse-kms-key-id arn:aws:kms:x:1:key/a"], "needs sse"),
+        (["sse AES256", "sse-kms-key-id arn:aws:kms:x:1:key/a"], "needs sse=aws:kms"),
         (["max-cache-size 10"], "needs the attribute cache"),
         (["debug"] * 101, "limit is 100 entries"),
     ],
@@ -169,12 +182,19 @@ def test_ownership(fs_group, entries, want):
             Resources(cache="disk", cache_bytes=5 * GIB),
             "node's disk instead",
         ),
+        (
+            {"cache": "enabled", "cacheEmptyDirSizeLimit": "1Gi"},
+            [],
+            Resources(cache="disk", cache_bytes=GIB),
+            "",
+        ),
+        ({"cache": "disabled"}, [], Resources(), ""),
+        ({"cache": "disabled"}, ["max-cache-size 9"], Resources(), "ignored with cache: disabled"),
         ({"cacheEmptyDirSizeLimit": "1Gi"}, [], Resources(), "ignored without cache: emptyDir"),
         ({"mountpointPodServiceAccountName": "x"}, [], Resources(), "not a pod"),
         ({"stsRegoin": "x"}, [], Resources(), "did you mean stsRegion"),
         ({"mountOptions": "ro"}, [], Resources(), "use spec.mountOptions"),
         ({"region": "x"}, [], Resources(), "put region in mountOptions"),
-        ({"readOnly": "true"}, [], Resources(), "put read-only in mountOptions"),
         ({}, ["prefix=a/,endpoint-url=http://x/"], Resources(), "endpoint-url is read as part"),
         ({}, ["prefix=a,b/"], Resources(), ""),
         ({}, ["auto-unmount"], Resources(), "auto-unmount is ignored"),
@@ -185,6 +205,53 @@ def test_resources_and_warnings(attributes, entries, want, warning):
     parsed = volume(*entries, attributes=attributes)
     assert parsed.resources == want
     assert [warning in text for text in parsed.warnings] == ([True] if warning else [])
+
+
+def test_an_ephemeral_cache_keeps_to_its_request_whatever_max_cache_size_says():
+    attributes = {"cache": "ephemeral", "cacheEphemeralStorageResourceRequest": "1Gi"}
+    parsed = volume("max-cache-size 2048", attributes=attributes)
+    assert "--max-cache-size=972" in command(parsed).arguments
+    assert "the cache keeps to the attribute" in parsed.warnings[-1]
+
+
+def test_a_cache_size_that_was_meant_in_bytes_is_pointed_out():
+    (warning,) = volume("cache /a", f"max-cache-size {10 * GIB}").warnings
+    assert warning.endswith("asks for 10240Ti; if bytes were meant, write 10Gi")
+
+
+EXPOSED = ", so the whole bucket is exposed; put 'prefix=team/' in mountOptions"
+FOLDERS = ["prefix", "directory", "subPath", "sub-dir", "Folder", "path", "bucket_prefix"]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "entries", "want"),
+    [
+        *((name, "/team", [], EXPOSED) for name in FOLDERS),
+        ("prefix", "a", ["prefix a/"], ", as the volume has prefix already; remove the attribute"),
+        ("path", "/", [], "; remove it"),
+        ("readOnly", "true", [], ", so the volume is writable; put read-only in mountOptions"),
+        ("readOnly", "true", ["ro"], ", as the volume has read-only already; remove the attribute"),
+        ("readOnly", "false", [], "; remove it"),
+        ("region", "x", ["region y"], ", as the volume has region already; remove the attribute"),
+        ("endpoint", "http://me:hunter2@x", [], "; put endpoint-url in mountOptions"),
+        (
+            "mountOptions",
+            "--prefix a/,ro",
+            [],
+            ", so the whole bucket is exposed and the volume is writable; use spec.mountOptions",
+        ),
+    ],
+)
+def test_an_option_given_as_an_attribute_says_what_the_pod_gets(name, value, entries, want):
+    parsed = volume(*entries, attributes={name: value})
+    assert parsed.warnings == (f"attribute {name!r} is ignored{want}",)
+    assert parsed.key == volume(*entries).key
+
+
+def test_no_harm_is_claimed_where_the_volume_has_the_setting_some_other_way():
+    attributes = {"bucketName": "s3://bucket/a/", "directory": "a", "readOnly": "true"}
+    warnings = volume(attributes=attributes, read_only=True).warnings
+    assert [text.endswith("already; remove the attribute") for text in warnings] == [True, True]
 
 
 @pytest.mark.parametrize(
@@ -314,7 +381,6 @@ def test_an_inline_volume_cannot_pose_as_a_pv():
         {"mountOptions": "endpoint-url http://s3.example.com"},
         {"mountOptions": "endpoint-url https://s3.example.com.example.org"},
         {"mountOptions": "endpoint-url https://s3.example.com:8443"},
-        {"mountOptions": "endpoint-url https://s3.example.com:99999"},
         {"mountOptions": "endpoint-url https://s3.example.com/other"},
         {"mountOptions": "bind eth0"},
         {"mountOptions": "cache /x"},

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping
 
 from agent.base.units import GIB, MIB, format_bytes, parse_bytes, parse_quantity
 from agent.s3.model import Resources, VolumeError
-from agent.s3.volume import catalog, values
+from agent.s3.volume import values
+from agent.s3.volume.strays import is_stray
 
 DEFAULT_CACHE_BYTES = {"disk": 2 * GIB, "memory": 256 * MIB}
 CACHE_FILL = 0.95
@@ -14,6 +15,7 @@ CACHE_FILL = 0.95
 PROXY_PREFIX = "mountpointEnv."
 _RESOURCES = "mountpointContainerResources"
 _FOR_INLINE = ("bucketName", "authenticationSource", "stsRegion", "mountOptions")
+_CACHE_KINDS = ("emptyDir", "ephemeral", "enabled", "disabled")
 _CACHE_SETTINGS = {
     "cacheEmptyDirSizeLimit": "emptyDir",
     "cacheEmptyDirMedium": "emptyDir",
@@ -34,24 +36,22 @@ _LONGEST_VALUE = 8192
 _LEAST_MEMORY = 32 * MIB
 _LEAST_CPU_MILLIS = 10  # The kernel's smallest quota is 1 ms in each period of 100 ms.
 _MOST_CPU_MILLIS = 4096 * 1000
-
-
-def _folded(name: str) -> str:
-    return name.strip().lower().replace("-", "").replace("_", "")
-
-
-_BY_FOLDED = {_folded(name): name for name in KNOWN}
-_OPTIONS_BY_FOLDED = {_folded(name): name for name in catalog.RULES}
+_IMPLAUSIBLE_CACHE_MIB = 32 * MIB
+"""32Ti. Such a max-cache-size was most likely meant in bytes."""
+_BY_FOLDED = {values.folded(name): name for name in KNOWN}
 
 
 def proper_name(typed: str) -> str | None:
-    return _BY_FOLDED.get(_folded(typed))
+    return _BY_FOLDED.get(values.folded(typed))
 
 
 def read_attributes(
     given: Iterable[tuple[str, str]], *, inline: bool
 ) -> tuple[dict[str, str], list[str]]:
-    """The known attributes that have a value, by their proper names, and warnings."""
+    """The known attributes that have a value, by their proper names, and warnings.
+
+    Those that should be mount options are left to `stray_warnings`, which knows the options.
+    """
     known: dict[str, str] = {}
     warnings = []
     for count, (typed, value) in enumerate(given, start=1):
@@ -61,12 +61,12 @@ def read_attributes(
                 f"{_LONGEST_VALUE} characters"
             )
         name, value = proper_name(typed), value.strip()
+        if is_stray(typed) and not (inline and name):
+            continue
         if name is None:
             warnings.append(_unknown(typed))
         elif inline and name not in _FOR_INLINE:
             raise VolumeError(f"attribute {name} is not allowed in an inline volume; use a PV")
-        elif name == "mountOptions" and not inline:
-            warnings.append("attribute mountOptions is ignored in a PV; use spec.mountOptions")
         elif value and known.setdefault(name, value) != value:
             raise VolumeError(f"attribute {name} is given in two spellings; keep one")
     if "mountpointPodServiceAccountName" in known:
@@ -83,10 +83,8 @@ def _unknown(typed: str) -> str:
     if typed.lower().startswith(PROXY_PREFIX.lower()):
         raise VolumeError(f"attribute {name} is refused: only HTTPS_PROXY and NO_PROXY can be set")
     meant = values.likely(typed, KNOWN)
-    if meant == "authenticationSource" or _folded(typed).startswith("auth"):
+    if meant == "authenticationSource" or values.folded(typed).startswith("auth"):
         raise VolumeError(f"attribute {name} is not known; did you mean authenticationSource?")
-    if option := _OPTIONS_BY_FOLDED.get(_folded(typed)):
-        return f"attribute {name} is ignored; put {option} in mountOptions"
     advice = f"; did you mean {meant}?" if meant else ""
     return f"attribute {name} is not known and is ignored{advice}"
 
@@ -142,15 +140,19 @@ def read_resources(
 def _cache(
     attributes: Mapping[str, str], cache_option: bool, max_cache_mib: int | None
 ) -> tuple[str, int | None, list[str]]:
-    kind = checked(attributes, "cache", values.one_of("emptyDir", "ephemeral"))
+    kind = checked(attributes, "cache", values.one_of(*_CACHE_KINDS))
     if kind and cache_option:
         raise VolumeError("cache is both a mount option and an attribute; keep the attribute")
-    kind = "emptyDir" if cache_option else kind
+    kind = "emptyDir" if cache_option or kind == "enabled" else kind
     warnings = [
         f"attribute {name} is ignored without cache: {needed}"
         for name, needed in _CACHE_SETTINGS.items()
         if name in attributes and kind != needed
     ]
+    if kind == "disabled":
+        if max_cache_mib is not None:
+            warnings.append("mount option max-cache-size is ignored with cache: disabled")
+        return "", None, warnings
     if not kind:
         if max_cache_mib is not None:
             raise VolumeError("mount option max-cache-size needs the attribute cache: emptyDir")
@@ -166,6 +168,12 @@ def _cache(
         in_memory = checked(attributes, "cacheEmptyDirMedium", values.one_of("Memory"))
         medium, size_name = "memory" if in_memory else "disk", "cacheEmptyDirSizeLimit"
 
+    if max_cache_mib and max_cache_mib >= _IMPLAUSIBLE_CACHE_MIB:
+        warnings.append(
+            f"mount option max-cache-size counts MiB, so it asks for "
+            f"{format_bytes(max_cache_mib * MIB)}; if bytes were meant, write "
+            f"{format_bytes(max_cache_mib)}"
+        )
     room = _bytes(attributes, size_name, 2 * MIB)
     if room is None and max_cache_mib is not None:
         room = math.ceil(max(max_cache_mib, 1) / CACHE_FILL) * MIB
@@ -175,10 +183,13 @@ def _cache(
             f"the cache has no size and is capped at {format_bytes(room)}; set {size_name}"
         )
     elif max_cache_mib is not None and max_cache_mib * MIB > room:
-        raise VolumeError(
+        excess = (
             f"mount option max-cache-size ({max_cache_mib} MiB) is more than attribute "
-            f"{size_name} ({format_bytes(room)}); lower it or leave it out"
+            f"{size_name} ({format_bytes(room)})"
         )
+        if kind != "ephemeral":  # That has a request, which is no limit.
+            raise VolumeError(f"{excess}; lower it or leave it out")
+        warnings.append(f"{excess}, so the cache keeps to the attribute")
     return medium, room, warnings
 
 

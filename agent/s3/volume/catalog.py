@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from agent.base.units import MIB
+from agent.base.units import GIB, MIB
 from agent.s3.volume import values
 
 
@@ -22,7 +22,7 @@ class Rule:
     audience: Audience = Audience.ANYONE
 
 
-_BYTES = values.size(1, "bytes", 1)
+_PART_SIZE = values.size(1, "bytes", 5 * MIB, 5 * GIB)
 
 RULES = {
     "read-only": Rule(),
@@ -50,19 +50,19 @@ RULES = {
     "metadata-ttl": Rule(values.time_to_live),
     "negative-metadata-ttl": Rule(values.time_to_live),
     "sse": Rule(values.one_of("aws:kms", "aws:kms:dsse", "AES256")),
-    "sse-kms-key-id": Rule(values.matching(r"arn:[A-Za-z0-9:/_-]+", "a KMS key's full ARN")),
+    "sse-kms-key-id": Rule(values.kms_key),
     "upload-checksums": Rule(values.one_of("crc32c", "crc64nvme", "off")),
-    "aws-max-attempts": Rule(values.integer(1, 1000)),
+    "aws-max-attempts": Rule(values.integer(1, 64)),
     # These spend the node's memory, disk or log.
     "max-threads": Rule(values.integer(1), Audience.PV),
     "maximum-throughput-gbps": Rule(values.integer(1), Audience.PV),
-    "part-size": Rule(_BYTES, Audience.PV),
-    "read-part-size": Rule(_BYTES, Audience.PV),
-    "write-part-size": Rule(_BYTES, Audience.PV),
+    "part-size": Rule(_PART_SIZE, Audience.PV),
+    "read-part-size": Rule(_PART_SIZE, Audience.PV),
+    "write-part-size": Rule(_PART_SIZE, Audience.PV),
     "memory-target": Rule(values.size(MIB, "MiB", 512), Audience.PV),
     "cache": Rule(values.text, Audience.PV),
     "max-cache-size": Rule(values.size(MIB, "MiB", 0), Audience.PV),
-    "cache-xz": Rule(values.bucket, Audience.PV),
+    "cache-xz": Rule(values.cache_bucket, Audience.PV),
     "debug": Rule(None, Audience.PV),
     "debug-crt": Rule(None, Audience.PV),
     "log-metrics": Rule(None, Audience.PV),
@@ -101,5 +101,9 @@ CONFLICTS = (
     ("no-log", "debug"),
     ("no-log", "debug-crt"),
     ("no-log", "log-metrics"),
+    ("endpoint-url", "dual-stack"),
+    ("endpoint-url", "transfer-acceleration"),
+    ("force-path-style", "transfer-acceleration"),
 )
+NOT_WITH_ARN = ("force-path-style", "transfer-acceleration")
 NEEDS = (("sse-kms-key-id", "sse"), ("otlp-export-interval", "otlp-endpoint"))

@@ -69,27 +69,30 @@ def _json_values(text: str) -> Iterator[Any]:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     mapping: dict[str, Any] = {}
     for key, value in pairs:
-        if key in mapping:
-            raise ManifestError(f"an object has the key {values.shown(key)} twice")
-        mapping[key] = value
+        if mapping.setdefault(key, value) is not value and mapping[key] != value:
+            raise ManifestError(f"an object has the key {values.shown(key)} with two values")
     return mapping
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key: two files joined without `---` would silently lose the first."""
+    """Refuses a key with two values: of two files joined without `---`, the first would be lost."""
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                if key.value in seen:
-                    raise ManifestError(
-                        f"line {key.start_mark.line + 1} repeats the key "
-                        f"{values.shown(key.value)}; remove one, or put --- between objects"
-                    )
-                seen.add(key.value)
+        seen: dict[str, yaml.Node] = {}
+        for key, value in node.value:
+            is_plain = isinstance(key, yaml.ScalarNode) and key.value != "<<"
+            if is_plain and not _same(seen.setdefault(key.value, value), value):
+                raise ManifestError(
+                    f"line {key.start_mark.line + 1} repeats the key {values.shown(key.value)} "
+                    "with another value; remove one, or put --- between objects"
+                )
         return node
+
+
+def _same(one: yaml.Node, other: yaml.Node) -> bool:
+    """Compares canonical text, which ignores quoting and does not expand aliases."""
+    return one is other or len({yaml.serialize(n, canonical=True) for n in (one, other)}) == 1
 
 
 # Kubernetes reads an unquoted date, and a bare `=`, as text.

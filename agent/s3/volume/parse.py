@@ -8,10 +8,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from agent.s3.model import AccessMode, Policy, VolumeError, VolumeRequest
-from agent.s3.volume import values
+from agent.s3.volume import catalog, values
 from agent.s3.volume.attributes import PROXY_PREFIX, checked, read_attributes, read_resources
 from agent.s3.volume.options import parse_options
 from agent.s3.volume.ownership import with_ownership
+from agent.s3.volume.strays import stray_warnings
 from agent.s3.volume.types import Authentication, Option, Volume
 
 KUBELET_PREFIX = "csi.storage.k8s.io/"
@@ -75,6 +76,9 @@ def _parse(spec: _Spec, policy: Policy) -> Volume:
     )
     bucket, options = _bucket(attributes, options, spec)
     given = dict(options)
+    for name in catalog.NOT_WITH_ARN:
+        if name in given and bucket.startswith("arn:"):
+            raise VolumeError(f"mount option {name} does not work with an ARN in bucketName")
     if spec.inline:
         _check_endpoint(given.get("endpoint-url"), policy)
     max_cache = given.get("max-cache-size")
@@ -86,6 +90,8 @@ def _parse(spec: _Spec, policy: Policy) -> Volume:
     environment, proxy_warnings = _environment(attributes, given)
     authentication = _authentication(attributes, spec, anonymous="no-sign-request" in given)
     read_only = spec.read_only or "read-only" in given
+    in_force = {*given, "read-only"} if read_only else set(given)
+    attribute_warnings[:0] = stray_warnings(spec.attributes, in_force, inline=spec.inline)
     passed_on = [option for option in options if option[0] not in _ACTED_ON_BY_AGENT]
     return Volume(
         key=_key(spec, attributes, options, read_only, authentication),

@@ -8,22 +8,31 @@ import re
 from collections.abc import Callable, Iterable
 from urllib.parse import urlsplit
 
-from agent.base.units import parse_bytes, parse_duration
+from agent.base.units import format_bytes, parse_bytes, parse_duration
 
 Check = Callable[[str], str]
 
 LARGEST_ID = 2**32 - 2
 _LONGEST_KEY = 1024
+_LONGEST_TTL = 100 * 365 * 86400
 _HOST = r"(?:[A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\])(?::[0-9]{1,5})?"
 _URL = re.compile(rf"(?i:https?)://{_HOST}(?:/[A-Za-z0-9._~%/-]*)?")
 _BUCKET = r"[0-9A-Za-z._-]{3,255}"
-_ARN = r"arn:[a-z0-9-]+:[a-z0-9-]+:[a-z0-9-]*:[0-9]*:[A-Za-z0-9._:/-]{1,512}"
+_ARN = (
+    r"(?=.{,255}$)arn:[a-z0-9-]+:s3[a-z-]*:[a-z0-9-]*:[0-9]+:"
+    r"(?:outpost[:/][A-Za-z0-9-]+[:/])?accesspoint[:/][A-Za-z0-9.-]+"
+)
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def shown(text: str) -> str:
     """Users' text for a message: quoted, on one line, and short."""
     return repr(text if len(text) <= 80 else text[:77] + "...")
+
+
+def folded(name: str) -> str:
+    """A name without what people spell in several ways: case, '-' and '_'."""
+    return name.strip().lower().replace("-", "").replace("_", "")
 
 
 def likely(name: str, known: Iterable[str], cutoff: float = 0.7) -> str:
@@ -61,7 +70,7 @@ def integer(least: int, most: int = 2**53) -> Check:
     return check
 
 
-def size(unit: int, unit_name: str, least: int) -> Check:
+def size(unit: int, unit_name: str, least: int, most: int | None = None) -> Check:
     """A bare number counts in the option's own unit. A quantity such as 8Mi is converted."""
 
     def check(value: str) -> str:
@@ -69,6 +78,11 @@ def size(unit: int, unit_name: str, least: int) -> Check:
             count = parse_bytes(value) // unit if value[-1:].isalpha() else int(integer(0)(value))
         except ValueError:
             count = -1
+        if most and not least <= count <= most:
+            raise ValueError(
+                f"{shown(value)} is not from {format_bytes(least * unit)} to "
+                f"{format_bytes(most * unit)}; a bare number counts {unit_name}"
+            )
         if count < least:
             raise ValueError(f"{shown(value)} is not a number of {unit_name}, {least} or more")
         return str(count)
@@ -98,6 +112,8 @@ def time_to_live(value: str) -> str:
         seconds = -1
     if seconds < 0 or seconds != int(seconds):
         raise ValueError(f"{shown(value)} is not whole seconds, indefinite or minimal")
+    if seconds > _LONGEST_TTL:
+        raise ValueError(f"{shown(value)} is more than 100 years; write indefinite")
     return str(int(seconds))
 
 
@@ -123,7 +139,20 @@ def url(value: str) -> str:
     """The value is never repeated: a URL that is refused may hold a password."""
     if not _URL.fullmatch(value):
         raise ValueError("write a URL like https://s3.example.com, with no user name or query")
-    return value
+    try:
+        if urlsplit(value).port != 0:
+            return value
+    except ValueError:
+        pass
+    raise ValueError("the URL needs a valid address, and a port from 1 to 65535 if it has one")
+
+
+def cache_bucket(value: str) -> str:
+    """A bucket, which may be written as s3://NAME."""
+    name, _, folder = re.sub(r"(?i)^s3://", "", value).partition("/")
+    if folder and not name.startswith("arn:"):
+        raise ValueError(f"{shown(value)} has a prefix; name the bucket alone")
+    return bucket(value if value.startswith("arn:") else name)
 
 
 def same_endpoint(one: str, other: str) -> bool:
@@ -141,5 +170,10 @@ def same_endpoint(one: str, other: str) -> bool:
 # A region and a bucket become part of a host name, so neither may hold a URL's punctuation.
 region = matching(r"[A-Za-z0-9_-]{1,63}", "a region, like us-east-1")
 bucket = matching(
-    f"{_BUCKET}|{_ARN}", "a bucket's name (3 to 255 letters, digits, '.', '_' or '-') or an ARN"
+    f"{_BUCKET}|{_ARN}",
+    "a bucket's name (3 to 255 letters, digits, '.', '_' or '-') or an access point's ARN",
+)
+kms_key = matching(
+    r"arn:[A-Za-z0-9:_-]+:key/[A-Za-z0-9/_-]+",
+    "a KMS key's full ARN, like arn:aws:kms:REGION:ACCOUNT:key/ID; an alias does not work",
 )
