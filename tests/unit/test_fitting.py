@@ -31,6 +31,6 @@ def test_a_cut_is_made_and_told(attributes, memory, cache, warnings):
     assert all(words in text for words, text in zip(warnings, told, strict=True))
 
 
-@pytest.mark.parametrize(("free", "room"), [(100, 85), (20, 5), (16, 2), (0, 2)])
+@pytest.mark.parametrize(("free", "room"), [(100, 85), (20, 5), (16, 1), (0, 0)])
 def test_a_disk_cache_stays_clear_of_kubelets_eviction(free, room):
     assert disk_cache_room(total=100 * GIB, free=free * GIB) == room * GIB

@@ -5,7 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 
 from agent.base.units import MIB
-from agent.s3.model import FUSE_FD, Command
+from agent.s3.buffers import Buffers, Crowd
+from agent.s3.model import FUSE_FD, Command, Resources
 from agent.s3.volume import Volume
 from agent.s3.volume.attributes import CACHE_FILL
 from agent.s3.volume.types import Option
@@ -37,6 +38,16 @@ class Backend(ABC):
         help_text: str,
     ) -> Command:
         """Raises VolumeError if this backend cannot do what the volume asks."""
+
+    def buffers(
+        self, asked: Volume, given: Resources, crowd: Crowd, help_text: str
+    ) -> Buffers | None:
+        """The sizes for a new daemon, or None if this backend's buffers are small and fixed."""
+        return None
+
+    def sized(self, command: Command, buffers: Buffers) -> Command:
+        """The command with these sizes in place of any that it had."""
+        return command
 
     def failure_reason(self, output: str) -> str:
         """The daemon's own reason on one line. Redact the output first: this may cut a word."""

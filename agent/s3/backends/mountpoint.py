@@ -1,15 +1,19 @@
 """Mountpoint for Amazon S3, on a FUSE descriptor that the agent has already mounted."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from agent import __version__
 from agent.base.units import MIB, format_bytes
 from agent.s3.backends.base import MOUNT_POINT, Backend, as_flags, cache_mib
-from agent.s3.model import CA_BUNDLE, CACHE_DIR, Command, VolumeError
+from agent.s3.buffers import LEAST_TARGET, Buffers, Crowd, size_buffers
+from agent.s3.model import CA_BUNDLE, CACHE_DIR, Command, Resources, VolumeError
 from agent.s3.volume import Volume
 from agent.s3.volume.types import TARGET_SHARE, Option
 
-_LEAST_TARGET_MIB = 512
+_LEAST_TARGET_MIB = LEAST_TARGET // MIB
+_WINDOW = "UNSTABLE_MOUNTPOINT_MAX_PREFETCH_WINDOW_SIZE"
+_THROUGHPUT = "maximum-throughput-gbps"
 
 
 class Mountpoint(Backend):
@@ -42,6 +46,30 @@ class Mountpoint(Backend):
                 **identity_environment,
             },
         )
+
+    def buffers(self, asked: Volume, given: Resources, crowd: Crowd, help_text: str) -> Buffers:
+        """With no help text, as in `check`, it assumes the image's release."""
+        strict = not help_text or "--memory-target" in help_text
+        return size_buffers(asked, given, crowd, strict=strict)
+
+    def sized(self, command: Command, buffers: Buffers) -> Command:
+        """A release with no --memory-target goes by the limit that the launcher shows it."""
+        end = command.arguments.index("--")
+        flags = command.arguments[:end]
+        given = dict(flag[2:].partition("=")[::2] for flag in flags)
+        sizes = {"memory-target": buffers.target // MIB} if buffers.strict else {}
+        if given.keys() & {"part-size", "read-part-size"}:
+            sizes |= {"read-part-size": buffers.read_part, "write-part-size": buffers.write_part}
+        if buffers.gbps:
+            sizes[_THROUGHPUT] = min(buffers.gbps, int(given.get(_THROUGHPUT, buffers.gbps)))
+        stale = tuple(f"--{name}=" for name in ("part-size", *sizes))
+        kept = (flag for flag in flags if not flag.startswith(stale))
+        options = [(name, str(size)) for name, size in sizes.items()]
+        environment = {k: v for k, v in command.environment.items() if k != _WINDOW}
+        if buffers.window:
+            environment[_WINDOW] = str(buffers.window)
+        arguments = (*kept, *as_flags(options), *command.arguments[end:])
+        return replace(command, arguments=arguments, environment=environment)
 
     def _reason(self, lines: list[str]) -> str:
         """A usage error is one line. Any other is `Error:` and then a numbered chain of causes."""

@@ -1,0 +1,25 @@
+"""Many readers or writers at once, each a process with a file of its own open."""
+
+import subprocess
+
+
+def _run(commands):
+    """The error messages of those that failed."""
+    processes = [subprocess.Popen(command, stderr=subprocess.PIPE) for command in commands]
+    outputs = [(process.communicate()[1], process.returncode) for process in processes]
+    return [text.decode().strip() for text, status in outputs if status]
+
+
+def read_at_once(paths):
+    """Past the page cache, so that readers of one object do not share what they have read."""
+    return _run(
+        ["dd", f"if={path}", "of=/dev/null", "iflag=direct", "bs=1M", "status=none"]
+        for path in paths
+    )
+
+
+def write_at_once(paths, mebibytes):
+    return _run(
+        ["dd", "if=/dev/zero", f"of={path}", "bs=1M", f"count={mebibytes}", "status=none"]
+        for path in paths
+    )
