@@ -47,8 +47,13 @@ class Context:
     """After SIGTERM the agent keeps running while one of these gives a reason to."""
     on_exit: list[Callable[[], None]] = field(default_factory=list)
     """Run in reverse order, just before the process ends."""
+    loops: list[Loop] = field(default_factory=list)
+
+    def loop_problem(self) -> str | None:
+        return next(filter(None, (loop.problem() for loop in self.loops)), None)
 
     def run_loop(self, loop: Loop) -> None:
+        self.loops.append(loop)
         self.live.add(loop.name, loop.problem)
         self.on_exit.append(loop.stop)
         loop.start()

@@ -70,8 +70,11 @@ def run(settings: Settings) -> NoReturn:
     starting: str | None = STARTING
     context.ready.add("started", lambda: starting)
     context.ready.add("api", cluster.problem)
+    context.ready.add("loops", context.loop_problem)
     metrics.register_agent_metrics(context.registry, cluster.api, context.ready)
     metrics.register(context.registry, findings.collect)
+    metrics.register(context.registry, lambda: metrics.loop_metrics(context.loops))
+    metrics.register(context.registry, lambda: metrics.event_metrics(events))
 
     lock, outlets = NodeLock(settings.node.kubelet_dir), [_serve_web, _serve_control]
     if not lock.acquire():

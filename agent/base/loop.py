@@ -3,21 +3,42 @@
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from agent.base.logs import Log
 
 log = Log(__name__)
 
 _DELAY_AFTER_CRASH = 5.0
+_FAILING_AFTER = 3
+
+
+class OutsideError(Exception):
+    """A failure of something that the agent calls. Restarting the agent would not cure it."""
 
 
 class Loop:
-    """`step` returns the seconds until its next run. Wake-ups during a step are not lost."""
+    """`step` returns the seconds until its next run. Wake-ups during a step are not lost.
 
-    def __init__(self, name: str, step: Callable[[], float], *, stuck_after: float = 300) -> None:
+    From the third pass in a row that raises, `on_failing` is told why after each one, so that the
+    loop's owner can withdraw the last good result.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        step: Callable[[], float],
+        *,
+        stuck_after: float = 300,
+        on_failing: Callable[[str], None] = lambda _: None,
+    ) -> None:
         self.name = name
         self._step = step
         self._stuck_after = stuck_after
+        self._on_failing = on_failing
+        self._crashes: str | None = None
+        self.failures = 0
+        """How many passes have raised."""
         self._wake = threading.Event()
         self._stopped = False
         self._busy_since: float | None = None
@@ -41,10 +62,10 @@ class Loop:
             return f"one pass has run for more than {self._stuck_after:g}s"
         if self._thread.ident is not None and not self._thread.is_alive() and not self._stopped:
             return "its thread has ended"
-        return None
+        return self._crashes
 
     def _run(self) -> None:
-        last_crash = ""
+        last_crash, in_a_row = "", 0
         while True:
             self._wake.clear()
             if self._stopped:
@@ -52,10 +73,21 @@ class Loop:
             self._busy_since = time.monotonic()
             try:
                 delay = self._step()
-                last_crash = ""
+                last_crash, in_a_row, self._crashes = "", 0, None
             except Exception as error:
                 if repr(error) != last_crash:
                     log.exception("loop pass failed", loop=self.name)
                 delay, last_crash = _DELAY_AFTER_CRASH, repr(error)
+                self.failures += 1
+                in_a_row += 1
+                if in_a_row >= _FAILING_AFTER:
+                    self._report(error)
             self._busy_since = None
             self._wake.wait(delay)
+
+    def _report(self, error: Exception) -> None:
+        """Names only the error's type: its text may name a pod, and the health routes are open."""
+        why = f"every pass of loop {self.name} ends in {type(error).__name__}"
+        self._crashes = None if isinstance(error, OutsideError) else why
+        with suppress(Exception):  # Most likely the fault that has just been logged.
+            self._on_failing(why)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from agent.gate.model import Entry, Fault, Plugin, Verdict
+from agent.gate.model import UNKNOWN, Entry, Fault, Plugin, Verdict
 from agent.kube.client import Json
 
 
@@ -16,6 +16,10 @@ def entries_of(csinode: Json | None) -> dict[str, Entry]:
 
 def disagree(plugin: Plugin, entry: Entry | None) -> bool:
     return not plugin.fault and entry is not None and entry != Entry(plugin.node_id, plugin.limit)
+
+
+def could_not_check(plugin: Plugin, why: str) -> Plugin:
+    return Plugin(Fault.CHECK_FAILED, f"the agent could not check it, as {why}", plugin.socket)
 
 
 def limit_text(limit: int | None) -> str:
@@ -62,7 +66,7 @@ def follow(trend: Trend, verdict: Verdict, now: float, debounce: float) -> Trend
 
     So does the first success: a new node should not wait.
     """
-    if verdict.fault is Fault.UNCHECKED:
+    if verdict.fault in UNKNOWN:
         return replace(trend, since=now, down=trend.down or verdict.entry is None)
     if verdict.ready != trend.ready:
         trend = replace(trend, ready=verdict.ready, since=now)

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from agent.gate.checks import Trend, disagree, follow, judge
+from agent.gate.checks import Trend, could_not_check, disagree, follow, judge
 from agent.gate.linking import Move, next_move
-from agent.gate.model import Entry, Fault, Required, Verdict
+from agent.gate.model import UNKNOWN, Entry, Fault, Required, Verdict
 from agent.gate.prober import Prober
 from agent.gate.registrar import Registrar
 from agent.gate.registry import Registry
@@ -40,7 +40,7 @@ class Driver:
 
     def assess(self, entry: Entry | None, *, may_taint: bool, debounce: float) -> DriverState:
         plugin = self.prober.plugin
-        failing = plugin.fault not in (None, Fault.UNCHECKED)
+        failing = plugin.fault not in (None, *UNKNOWN)
         if entry and entry != self.state.verdict.entry and (failing or disagree(plugin, entry)):
             self.prober.doubt()
         in_doubt = self.prober.in_doubt  # Read first: the prober clears it last.
@@ -61,6 +61,13 @@ class Driver:
         self.registrar.link(has_entry=self.state.verdict.entry is not None)
         # The gap that follows is our own doing, so the driver need not prove itself after it.
         self.state = replace(self.state, trend=replace(self.state.trend, has_worked=False))
+
+    def withdraw(self, why: str) -> DriverState:
+        """Replaces the last verdict, which can no longer be vouched for."""
+        old = self.state.verdict
+        verdict = judge(self.name, could_not_check(old.plugin, why), old.entry)
+        self.state = replace(self.state, verdict=verdict)
+        return self.state
 
     def restart_debounce(self) -> None:
         """A plugin may fail only because the API server does, so that time does not count."""

@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import tenacity
 
@@ -68,7 +69,10 @@ class Gate:
         self.drivers: list[Driver] = []
         self.listeners: list[Callable[[Snapshot], None]] = []
         self.lost_races = 0
-        self.loop = Loop("gate", self.step, stuck_after=3 * _PASS_SECONDS)
+        self.loop = Loop(
+            "gate", self.step, stuck_after=3 * _PASS_SECONDS, on_failing=self._withdraw
+        )
+        self._published = Snapshot(mode, taint_key, ())
         cluster.node.subscribe(self.loop.wake)
         cluster.csinode.subscribe(self.loop.wake)
 
@@ -158,9 +162,15 @@ class Gate:
         return max(error.retry_after, _ERROR_WAIT(state))
 
     def _publish(self) -> None:
-        snapshot, self._changed = self.snapshot(), (set(), set())
+        self._published, self._changed = self.snapshot(), (set(), set())
         for listener in self.listeners:
-            listener(snapshot)
+            listener(self._published)
+
+    def _withdraw(self, why: str) -> None:
+        drivers = tuple(driver.withdraw(why) for driver in self.drivers)
+        for listener in self.listeners:
+            with suppress(Exception):  # This one may be what fails. The rest must still hear.
+                listener(replace(self._published, drivers=drivers, added=(), removed=()))
 
     def _next_pass(self) -> float:
         now, delay = time.monotonic(), _IDLE if self._error is None else _WHILE_WAITING

@@ -18,6 +18,7 @@ class Fault(StrEnum):
     """Why a driver is not ready. The values are the reasons of findings and of the condition."""
 
     UNCHECKED = "DriverNotChecked"
+    CHECK_FAILED = "DriverCheckFailed"
     BUILT_IN = "BuiltInDriverUnavailable"
     NO_SOCKET = "DriverSocketMissing"
     NO_ANSWER = "DriverNotAnswering"
@@ -29,6 +30,10 @@ class Fault(StrEnum):
     NO_COUNT = "VolumeLimitMissing"
     NEW_LIMIT = "VolumeLimitChanging"
     UNCONFIRMED = "RegistrationUnconfirmed"
+
+
+UNKNOWN = (Fault.UNCHECKED, Fault.CHECK_FAILED)
+"""The faults that say nothing about the driver. They lift no taint, and add none."""
 
 
 @dataclass(frozen=True)

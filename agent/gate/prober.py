@@ -7,6 +7,7 @@ from pathlib import Path
 
 from agent.base.loop import Loop
 from agent.csi.client import CallError, NodeInfo, PluginClient
+from agent.gate.checks import could_not_check
 from agent.gate.model import Fault, Plugin, Required
 from agent.gate.registry import Registry, SocketId, socket_id
 from agent.report.health import STARTING
@@ -67,7 +68,7 @@ class Prober:
         self.plugin = Plugin()
         self.rival: Path | None = None
         """The plugin's own registration socket, if it is live though we should register it."""
-        self.loop = Loop(f"probe-{required.name}", self.step)
+        self.loop = Loop(f"probe-{required.name}", self.step, on_failing=self._withdraw)
 
     @property
     def in_doubt(self) -> bool:
@@ -100,6 +101,10 @@ class Prober:
             return min(self._interval, _ON_PROBATION) if self._on_probation else self._interval
         # A driver that is starting is seen at once; one that never comes costs little.
         return min(self._interval, max(_FASTEST, (now - self._failing_since) / 100))
+
+    def _withdraw(self, why: str) -> None:
+        self.plugin = could_not_check(self.plugin, why)
+        self._on_change()
 
     def _probe(self, *, ask_again: bool) -> Plugin:
         if problem := self._problem():

@@ -18,6 +18,7 @@ _READ_KUBELET_LOG = "If this lasts, look for the driver's name in kubelet's log.
 # For each fault, the check that failed and what to do about it.
 _FAULTS = {
     Fault.UNCHECKED: ("Socket", _READ_ITS_LOG),
+    Fault.CHECK_FAILED: ("Agent", "Read the agent's log, which has the traceback."),
     Fault.BUILT_IN: ("BuiltIn", "Put that right, or turn the driver off with --no-s3."),
     Fault.NO_SOCKET: (
         "Socket",
@@ -43,12 +44,16 @@ class Readiness:
     message: str
     settled: bool = True
     """False during a failure that is still too short to count."""
+    known: bool = True
+    """False if no driver is known to be down, but the agent's own check of one is broken."""
 
 
 def readiness(snapshot: Snapshot) -> Readiness:
     if failing := [state.verdict for state in snapshot.drivers if not state.verdict.ready]:
         message = " ".join(verdict.message for verdict in failing)
         settled = any(state.trend.down for state in snapshot.drivers)
+        if not settled and any(verdict.fault is Fault.CHECK_FAILED for verdict in failing):
+            return Readiness(False, str(Fault.CHECK_FAILED), message, known=False)
         return Readiness(False, str(failing[0].fault), message, settled)
     if back := ", ".join(state.verdict.name for state in snapshot.drivers if state.trend.down):
         message = f"Working again, but not yet for as long as --gate-debounce: {back}."
@@ -102,7 +107,8 @@ def findings(snapshot: Snapshot, failing_before: float) -> Iterator[Finding]:
     """A driver that began to fail after `failing_before` may just be starting."""
     for state in snapshot.drivers:
         fault = state.verdict.fault
-        if fault and fault is not Fault.UNCHECKED and state.trend.since <= failing_before:
+        lasting = fault is Fault.CHECK_FAILED or state.trend.since <= failing_before
+        if fault and fault is not Fault.UNCHECKED and lasting:
             yield _not_ready(snapshot, state, fault)
         yield from _about_registration(state)
     if snapshot.error:

@@ -37,7 +37,7 @@ def wanted_condition(state: Readiness, old: Json | None, now: str) -> Json:
     """A failure too short to count, such as the agent's own restart, changes nothing."""
     if old and not state.settled:
         return old | {"lastHeartbeatTime": now}
-    status = str(state.ready)
+    status = str(state.ready) if state.known else "Unknown"
     same = old is not None and old["status"] == status
     return {
         "type": CONDITION,

@@ -13,6 +13,7 @@ from kubernetes.client.rest import RESTClientObject
 
 from agent import __version__
 from agent.base.logs import Log
+from agent.base.loop import OutsideError
 
 log = Log(__name__)
 
@@ -29,7 +30,7 @@ class ConfigError(Exception):
     """There is no usable kubeconfig or in-cluster identity."""
 
 
-class ApiError(Exception):
+class ApiError(OutsideError):
     """A failed request. `status` is 0 when no answer came."""
 
     def __init__(self, status: int, message: str, retry_after: float = 0) -> None:
@@ -107,6 +108,9 @@ class Api:
         try:
             for line in response:
                 event = json.loads(line)
+                if not (isinstance(event, dict) and "type" in event):
+                    raise ValueError("it sent something that is not an event")
+                _require_object(event.get("object"))
                 if event["type"] == "ERROR":
                     raise ApiError(event["object"].get("code", 0), event["object"].get("message"))
                 yield event
@@ -129,6 +133,7 @@ class Api:
             answer: Json = json.loads(response.data)
         except ValueError as error:
             raise ApiError(0, "the API server's answer is not JSON") from error
+        _require_object(answer)
         return answer
 
     def _send(
@@ -179,6 +184,12 @@ class Api:
                 log.error("missing permission; add it to the agent's ClusterRole", agent=permission)
         wait = response.headers.get("Retry-After", "")
         return ApiError(response.status, message, min(int(wait), 60) if wait.isdecimal() else 0)
+
+
+def _require_object(answer: object) -> None:
+    """Refuses JSON of another shape, as from a proxy, which would make a loop raise."""
+    if not (isinstance(answer, dict) and isinstance(answer.get("metadata"), dict)):
+        raise ApiError(0, "the API server's answer is not a Kubernetes object")
 
 
 def _cause(error: BaseException) -> str:

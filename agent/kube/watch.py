@@ -42,7 +42,8 @@ class Watched:
         """Set once the first list has arrived. Until then an empty cache means "unknown"."""
         self.error: str | None = None
         """Why the cache may be stale, or None while the watch is healthy."""
-        self.loop = Loop(f"watch-{path.rsplit('/', 1)[1]}", self.step, stuck_after=float("inf"))
+        name = f"watch-{path.rsplit('/', 1)[1]}"
+        self.loop = Loop(name, self.step, stuck_after=float("inf"), on_failing=self._go_stale)
 
     def subscribe(self, listener: Callable[[], None]) -> None:
         """`listener` runs on the watch's thread, so it should only wake a loop."""
@@ -59,6 +60,9 @@ class Watched:
         retrying(self._after_failure)(self._follow)
         # An API server that restarts ends every node's watch at once. A list costs it the most.
         return random.uniform(0.1, 1 if self._list_due else _RELIST_SPREAD)
+
+    def _go_stale(self, why: str) -> None:
+        self.error, self._list_due = why, 0
 
     def _after_failure(self, error: ApiError, state: tenacity.RetryCallState) -> float:
         if self.error is None and error.status != 403:  # The client names a missing permission.

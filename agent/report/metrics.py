@@ -1,13 +1,15 @@
 """Metrics about the agent itself. Each feature registers its own beside these."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from prometheus_client import CollectorRegistry, ProcessCollector, disable_created_metrics
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from agent import __version__
+from agent.base.loop import Loop
 from agent.kube.client import Api
+from agent.report.events import Events
 from agent.report.health import Checks
 
 
@@ -49,3 +51,24 @@ def register_agent_metrics(registry: CollectorRegistry, api: Api, ready: Checks)
     disable_created_metrics()  # type: ignore[no-untyped-call]
     register(registry, collect)
     ProcessCollector(namespace="csi_node_agent", registry=registry)
+
+
+def loop_metrics(loops: Iterable[Loop]) -> Iterator[Metric]:
+    healthy = GaugeMetricFamily(
+        "csi_node_agent_loop_healthy", "Whether each loop passes /healthz.", labels=["loop"]
+    )
+    failures = CounterMetricFamily(
+        "csi_node_agent_loop_failures", "Passes that ended in an exception.", labels=["loop"]
+    )
+    for loop in loops:
+        healthy.add_metric([loop.name], loop.problem() is None)
+        failures.add_metric([loop.name], loop.failures)
+    yield from (healthy, failures)
+
+
+def event_metrics(events: Events) -> Iterator[Metric]:
+    yield CounterMetricFamily(
+        "csi_node_agent_events_dropped",
+        "Events that were lost to a full queue or refused by the API server.",
+        events.dropped,
+    )

@@ -49,6 +49,11 @@ CASES = {
     "NotReady": gauge(
         'ready{check="s3"}', 0, 1, 10, "The agent on sick fails its s3 check.", check="s3"
     ),
+    "LoopFailing": Case(
+        {'loop_failures_total{loop="gate"}': "0x20 12 24 0 12 24x40"},
+        {'loop_failures_total{loop="gate"}': "0x20 1 2x40"},
+        21, "Loop gate of the agent on sick keeps failing.", {"loop": "gate"},
+    ),
     "ApiRequestsFailing": Case(
         {'api_requests_total{code="403"}': "0+1x60"},
         {

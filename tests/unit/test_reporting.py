@@ -19,6 +19,7 @@ from agent.report.control import ControlError, ControlServer, ask
 from agent.report.events import Events, PodRef
 from agent.report.findings import Finding, Findings
 from agent.report.health import Checks
+from agent.report.metrics import loop_metrics
 from agent.report.web import WebServer
 from hack.lab.waiting import wait_until
 
@@ -50,8 +51,8 @@ def test_a_finding_is_posted_once_however_its_evidence_changes():
         )
     findings.set("b", [Finding("Full", "pods", "x" * 5000, "")])
     findings.set("a", [])
-    assert posted(api, events, 2) == [("Stuck", "Pod"), ("Full", "Node")]
-    assert len(api.created[1]["message"]) == 1024
+    assert posted(api, events, 2) == [("Full", "Node"), ("Stuck", "Pod")]
+    assert len(api.created[0]["message"]) == 1024
     [family] = findings.collect()
     assert {s.labels["reason"]: s.value for s in family.samples} == {"Full": 1, "Stuck": 0}
 
@@ -164,3 +165,83 @@ def test_users_text_cannot_forge_a_log_line(capsys, monkeypatch):
     logs.Log("agent.test").info("published", volume="a\nINFO forged\x1b[2J", pod="ns/web")
     [line] = capsys.readouterr().err.splitlines()
     assert line.endswith('INFO published volume="a\\nINFO forged\\u001b[2J" pod=ns/web')
+
+
+def drained(api, events):
+    """Posts as if time had no limit on the rate."""
+    while True:
+        events._allowance = 1
+        if events._step():
+            return [(e["reason"], e["involvedObject"]["name"]) for e in api.created]
+
+
+@pytest.mark.parametrize("noisy_pods", [1, 100])
+def test_a_noisy_pod_or_namespace_costs_nobody_else_an_event_or_a_turn(noisy_pods):
+    api = FlakyApi()
+    events = Events(api, "node1")
+    events.warning("MountDown", "before", PodRef("quiet", "early", "u1"))
+    events.warning("TaintAdded", "before")
+    for number in range(8 * 63 * 2):
+        name = f"noisy{number % noisy_pods}"
+        events.warning("VolumeAdjusted", f"attribute {number}", PodRef("loud", name, name))
+    events.warning("MountDown", "after", PodRef("quiet", "late", "u2"))
+    events.warning("StorageNotReady", "after")
+    sent = drained(api, events)
+    assert sent[:2] == [("TaintAdded", "node1"), ("StorageNotReady", "node1")]
+    assert {("MountDown", "early"), ("MountDown", "late")} <= set(sent[2:6])
+    assert len(sent) <= 500
+    assert events.dropped == 8 * 63 * 2 + 4 - len(sent)
+
+
+def test_a_pods_many_warnings_of_one_kind_cost_neither_it_nor_its_neighbour_another():
+    api = FlakyApi()
+    events, pod = Events(api, "node1"), PodRef("team", "noisy", "u1")
+    events.warning("MountDown", "It is down.", pod)
+    for number in range(600):
+        events.warning("VolumeAdjusted", f"attribute {number}", pod)
+    events.warning("MountDown", "It is down.", PodRef("team", "neighbour", "u2"))
+    assert drained(api, events)[:2] == [("MountDown", "noisy"), ("MountDown", "neighbour")]
+
+
+def test_a_namespace_whose_events_keep_failing_holds_up_no_other():
+    api = FlakyApi(500)
+    events = Events(api, "node1")
+    events.warning("MountDown", "It is down.", PodRef("broken", "first", "u1"))
+    events.warning("MountDown", "It is down.", PodRef("fine", "second", "u2"))
+    assert drained(api, events) == [("MountDown", "second")]
+    assert events.dropped == 0
+
+
+def test_the_last_event_is_never_good_news_that_has_passed():
+    api = FlakyApi()
+    events = Events(api, "node1")
+    events.warning("MountDown", "It is down.")
+    events.normal("MountHealed", "It works.")
+    events.warning("MountDown", "It is down.")
+    assert [reason for reason, _ in drained(api, events)][-1] == "MountDown"
+
+
+@pytest.mark.parametrize(
+    ("error", "problem"),
+    [
+        pytest.param(KeyError("ns/pod"), "every pass of loop test ends in KeyError", id="a-bug"),
+        pytest.param(ApiError(503, "down"), None, id="the-api-server-is-not-our-health"),
+    ],
+)
+def test_a_loop_that_always_raises_is_unhealthy_until_a_pass_works(error, problem):
+    told, errors = [], [error]
+
+    def step():
+        if errors:
+            raise errors[0]
+        return 60
+
+    loop = Loop("test", step, on_failing=told.append)
+    loop.start()
+    wait_until(lambda: loop.wake() or told, interval=0.01)
+    assert loop.problem() == problem
+    healthy, failures = (family.samples[0].value for family in loop_metrics([loop]))
+    assert (healthy, failures >= 3) == (problem is None, True)
+    errors.clear()
+    wait_until(lambda: loop.wake() or loop.problem() is None, interval=0.01)
+    loop.stop()

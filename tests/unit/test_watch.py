@@ -1,8 +1,10 @@
 """What a watch asks of the API server after each kind of failure."""
 
+from unittest.mock import MagicMock
+
 import pytest
 
-from agent.kube import watch
+from agent.kube import client, watch
 from agent.kube.client import ApiError
 
 AHEAD, SILENT = "ahead", "silent"
@@ -68,3 +70,13 @@ def test_the_periodic_list_passes_over_a_cache_that_has_not_moved(monkeypatch, f
     while api.statuses:
         watched.step()
     assert api.lists == [FIRST, relist]
+
+
+@pytest.mark.parametrize("body", [b"{}", b"[]", b"null", b'{"type": "ADDED", "object": 1}'])
+def test_json_that_is_no_object_is_the_api_servers_failure_and_not_ours(body):
+    api = object.__new__(client.Api)
+    api._send = lambda *_: MagicMock(data=body, __iter__=lambda _: iter([body]))
+    with pytest.raises(ApiError):
+        api.get("/api/v1/pods")
+    with pytest.raises(ApiError):
+        list(api.watch("/api/v1/pods", 1))

@@ -19,6 +19,14 @@ groups:
           summary: The agent on {{ $labels.node }} fails its {{ $labels.check }} check.
           runbook_url: docs/troubleshooting.md#agentnotready
 
+      # A failing loop is tried every 5 seconds, and its liveness probe restarts the agent.
+      - alert: CsiNodeAgentLoopFailing
+        expr: sum by (node, loop) (increase(csi_node_agent_loop_failures_total[15m])) > 10
+        labels: {severity: warning}
+        annotations:
+          summary: Loop {{ $labels.loop }} of the agent on {{ $labels.node }} keeps failing.
+          runbook_url: docs/troubleshooting.md#loopfailing
+
       # 404, 409, 410 and 422 are part of normal work: lookups, lost races and expired watches.
       - alert: CsiNodeAgentApiRequestsFailing
         expr: sum by (node) (rate(csi_node_agent_api_requests_total{code=~"0|401|403|429|5.."}[5m])) > 0
