@@ -14,7 +14,8 @@ CACHE_FILL = 0.95
 
 PROXY_PREFIX = "mountpointEnv."
 _RESOURCES = "mountpointContainerResources"
-_FOR_INLINE = ("bucketName", "authenticationSource", "stsRegion", "mountOptions")
+_FOR_IDENTITY = ("authenticationSource", "stsRegion", "roleArn", "externalId")
+_FOR_INLINE = ("bucketName", *_FOR_IDENTITY, "mountOptions")
 _CACHE_KINDS = ("emptyDir", "ephemeral", "enabled", "disabled")
 _CACHE_SETTINGS = {
     "cacheEmptyDirSizeLimit": "emptyDir",
@@ -85,6 +86,8 @@ def _unknown(typed: str) -> str:
     meant = values.likely(typed, KNOWN)
     if meant == "authenticationSource" or values.folded(typed).startswith("auth"):
         raise VolumeError(f"attribute {name} is not known; did you mean authenticationSource?")
+    if meant == "roleArn" or values.folded(typed).endswith(("role", "rolearn")):
+        raise VolumeError(f"attribute {name} is not known; did you mean roleArn?")
     advice = f"; did you mean {meant}?" if meant else ""
     return f"attribute {name} is not known and is ignored{advice}"
 

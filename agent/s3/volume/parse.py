@@ -21,6 +21,9 @@ CA_KEY = "ca.crt"
 _NOT_ATTRIBUTES = (KUBELET_PREFIX, "storage.kubernetes.io/")
 _READ_ONLY_MODES = (AccessMode.SINGLE_NODE_READER_ONLY, AccessMode.MULTI_NODE_READER_ONLY)
 _INLINE_HANDLE = re.compile(r"csi-[0-9a-f]{64}")
+# Both are one word, which cannot add a setting to the profile that they are written to.
+_ROLE_ARN = values.matching(r"arn:[!-~]{1,2044}", "an ARN, like arn:aws:iam::111122223333:role/a")
+_EXTERNAL_ID = values.matching(r"[A-Za-z0-9_+=,.@:/-]{2,1224}", "2 to 1224 of A-Za-z0-9_+=,.@:/-")
 _ACTED_ON_BY_AGENT = ("read-only", "cache", "aws-max-attempts")
 
 
@@ -102,6 +105,8 @@ def _parse(spec: _Spec, policy: Policy) -> Volume:
         resources=resources,
         authentication=authentication,
         sts_region=checked(attributes, "stsRegion", values.region),
+        role_arn=_role(attributes, authentication),
+        external_id=checked(attributes, "externalId", _EXTERNAL_ID),
         warnings=tuple(
             dict.fromkeys(attribute_warnings + option_warnings + cache_warnings + proxy_warnings)
         ),
@@ -171,6 +176,18 @@ def _environment(
             "the PV or the agent's records on the node can see"
         )
     return environment, warnings
+
+
+def _role(attributes: Mapping[str, str], authentication: Authentication) -> str:
+    role = checked(attributes, "roleArn", _ROLE_ARN)
+    if "externalId" in attributes and not role:
+        raise VolumeError("attribute externalId needs roleArn; add it, or remove externalId")
+    if role and authentication is Authentication.ANONYMOUS:
+        raise VolumeError(
+            "attribute roleArn needs an identity to assume the role from; remove it, or the "
+            "mount option no-sign-request"
+        )
+    return role
 
 
 def _authentication(

@@ -34,6 +34,9 @@ class Volume:
     authentication: Authentication
     sts_region: str
     warnings: tuple[str, ...]
+    role_arn: str = ""
+    """A role to assume from the identity that `authentication` names."""
+    external_id: str = ""
 
     def has(self, name: str) -> bool:
         return any(option == name for option, _ in self.options)
