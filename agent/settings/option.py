@@ -44,5 +44,10 @@ def option(
     )
 
 
+def same_option(group: type[Any], name: str) -> Any:
+    """A field that is another group's setting, for a command that needs only part of that group."""
+    return field(metadata={"option": options_of(group)[name]})
+
+
 def options_of(group: type[Any]) -> dict[str, Option]:
     return {entry.name: entry.metadata["option"] for entry in fields(group)}

@@ -15,6 +15,8 @@ VOLUME = "${pv.metadata.name}"
 DEFAULT_PATTERN = f"{NAMESPACE}/{VOLUME}/"
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,252}")
 """Every Kubernetes name, and nothing that is a path of its own: no slash, `.` or `..`."""
+PREFIX_OPTION = re.compile(r"(?:^|,)\s*-*prefix\b\s*=?", re.IGNORECASE)
+"""The option `prefix` in an entry of mountOptions. Its value is the rest of the entry."""
 
 _VARIABLES = (NAMESPACE, CLAIM, VOLUME)
 _VARIABLE = re.compile(r"\$\{[^${}]*\}")
@@ -26,7 +28,6 @@ _OWN = {
     "ondelete": "onDelete",
 }
 _FOLDER_WORDS = ("prefix", "subdir", "subpath", "path", "basepath", "pathpattern", "directory")
-_PREFIX_OPTION = re.compile(r"(?:^|,)\s*-*prefix\b", re.IGNORECASE)
 _MOST_PARAMETERS = 64
 _LONGEST_PREFIX = 768  # A key has 1024 bytes, and files need some of them.
 
@@ -88,7 +89,7 @@ class StorageClass:
         fs_group: str = "",
     ) -> VolumeRequest:
         """What kubelet will send for the claim's PV. Its context is the PV's attributes."""
-        if any(_PREFIX_OPTION.search(entry) for entry in mount_flags):
+        if any(PREFIX_OPTION.search(entry) for entry in mount_flags):
             raise VolumeError(
                 "mount option prefix would give every claim the same folder; put the folder at "
                 "the start of the parameter prefixPattern"

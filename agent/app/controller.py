@@ -1,0 +1,55 @@
+"""Wires the controller, and serves it until a signal comes."""
+
+import os
+import signal
+from collections.abc import Callable, Iterable
+from typing import NoReturn
+
+from agent import __version__
+from agent.base import logs
+from agent.csi.plugin import serve_plugin
+from agent.kube.client import Api, ConfigError, Json
+from agent.s3.claims.neighbours import persistent_volumes
+from agent.s3.claims.provisioning import Provisioner
+from agent.s3.claims.service import ControllerService
+from agent.s3.claims.store import Stores
+from agent.settings.controller import ControllerSettings
+from agent.settings.option import SettingError
+from agent.settings.s3 import VolumeSettings
+
+log = logs.Log(__name__)
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_GRACE = 2.0
+
+
+def run(settings: ControllerSettings, volumes: VolumeSettings) -> NoReturn:
+    logs.configure(settings.log_level, as_json=settings.log_format == "json")
+    signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)  # Before any thread starts.
+    stores = Stores(settings.ca_bundle)
+    provisioner = Provisioner(volumes.policy, stores.open, _volumes(settings.kubeconfig))
+    methods = ControllerService(volumes.driver_name, provisioner).methods()
+    try:
+        server = serve_plugin(settings.endpoint, methods, _log_call)
+    except OSError as error:
+        raise SettingError(f"--endpoint: {error}") from error
+    log.info("serving", version=__version__, driver=volumes.driver_name, socket=settings.endpoint)
+    signal.sigwait(_STOP_SIGNALS)
+    server.stop(_GRACE)
+    log.info("stopped")
+    os._exit(0)  # A deletion may still be at work. The next call for it carries on.
+
+
+def _volumes(kubeconfig: str | None) -> Callable[[], Iterable[Json]]:
+    if not kubeconfig and "KUBERNETES_SERVICE_HOST" not in os.environ:
+        log.warning("without --kubeconfig, a deletion cannot see whether another PV uses a folder")
+        return tuple
+    try:
+        api = Api(kubeconfig)
+    except ConfigError as error:
+        raise SettingError(f"--kubeconfig: cannot reach a cluster: {error}") from error
+    return lambda: persistent_volumes(api)
+
+
+def _log_call(method: str, code: str, seconds: float) -> None:
+    log.debug("answered a call", method=method, code=code, seconds=round(seconds, 3))

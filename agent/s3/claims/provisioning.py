@@ -1,0 +1,165 @@
+"""Makes and deletes claims' volumes. The only state that counts is in the bucket and the PVs."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+
+from agent.base.logs import Log
+from agent.csi.plugin import Code, CsiError
+from agent.kube.client import ApiError, Json
+from agent.s3.claims.folder import Folder, StoreError
+from agent.s3.claims.handle import Handle, settings_for_deletion
+from agent.s3.claims.neighbours import judge
+from agent.s3.model import Policy, VolumeError, VolumeRequest
+from agent.s3.volume import Volume, parse_volume
+from agent.s3.volume.options import parse_options
+from agent.s3.volume.parse import CA_KEY
+from agent.s3.volume.storageclass import Claim, parse_class
+
+log = Log(__name__)
+
+OpenFolder = Callable[[Volume, Mapping[str, str]], AbstractContextManager[Folder]]
+
+_SOURCE = "authenticationSource"
+_SECRET_PARAMETER = "csi.storage.k8s.io/provisioner-secret-name"
+
+
+class Provisioner:
+    """Its methods raise CsiError, or VolumeError for a class or Secret that cannot work."""
+
+    def __init__(
+        self, policy: Policy, open_folder: OpenFolder, volumes: Callable[[], Iterable[Json]]
+    ) -> None:
+        self._policy = policy
+        self._open_folder = open_folder
+        self._volumes = volumes
+
+    def plan(
+        self,
+        claim: Claim,
+        parameters: Mapping[str, str],
+        mount_flags: Sequence[str],
+        secret: Mapping[str, str],
+    ) -> tuple[Handle, VolumeRequest]:
+        """The claim's handle, and the request that nodes will get for it. Asks no server."""
+        storage_class = parse_class(parameters)
+        request = storage_class.request(claim, mount_flags, {})
+        # The nodes' Secret is not shown to the controller, so it is taken to hold keys.
+        keys = {"key_id": "", "access_key": ""} if _source(request) == "secret" else {}
+        parse_volume(replace(request, secrets=keys), self._policy)
+        if not storage_class.deletes:
+            return Handle(claim.volume), request
+
+        options, _ = parse_options(mount_flags, self._policy, inline=False)
+        attributes = {name: value for name, value in request.context.items() if name != _SOURCE}
+        if _has_keys(secret):
+            attributes[_SOURCE] = "secret"
+        settings = settings_for_deletion([*options, *attributes.items()])
+        prefix = storage_class.prefix(claim)
+        return Handle(claim.volume, storage_class.bucket, prefix, settings), request
+
+    def create(self, handle: Handle, request: VolumeRequest, secret: Mapping[str, str]) -> None:
+        """Check the folder and, if it is to be deleted later, mark it."""
+        address = request.context["bucketName"]
+        if not handle.prefix and _source(request) in ("pod", "secret") and not _has_keys(secret):
+            return  # The controller needs no access to a store in which it deletes nothing.
+        try:
+            with self._open(request, secret) as folder:
+                _take(folder, handle, address)
+        except StoreError as error:
+            if error.no_bucket:
+                message = f"parameter bucketName: the bucket of {address} does not exist; create it"
+                raise CsiError(Code.INVALID_ARGUMENT, message) from None
+            if handle.prefix:
+                raise _failure(f"cannot mark {address} for onDelete: delete", error) from None
+            log.warning("could not check a claim's folder", folder=address, reason=error)
+
+    def exists(self, handle: Handle, secret: Mapping[str, str]) -> bool:
+        """Whether the volume is there. One whose data is kept leaves no trace to tell by."""
+        if not handle.prefix:
+            return True
+        try:
+            with self._open(handle.request({}), secret) as folder:
+                return not folder.is_empty() and folder.mark() == handle.mark
+        except StoreError as error:
+            if error.no_bucket:
+                return False
+            raise _failure("cannot look at the volume", error) from None
+
+    def delete(self, handle: Handle, secret: Mapping[str, str]) -> None:
+        """Delete the folder, if the handle asks for that and is the one that it was marked for."""
+        if not handle.prefix:
+            return
+        address = f"s3://{handle.bucket}/{handle.prefix}"
+        try:
+            verdict = judge(handle, self._volumes())
+            if verdict.objection:
+                message = f"{address} is not deleted: {verdict.objection}"
+                raise CsiError(Code.FAILED_PRECONDITION, message)
+            with self._open(handle.request({}), secret) as folder:
+                if folder.is_empty():
+                    return
+                if folder.mark() == handle.mark:
+                    log.info("deleting a folder", volume=handle.name, folder=address)
+                    log.info("deleted a folder", folder=address, objects=folder.remove())
+                    return
+        except ApiError as error:
+            message = f"{address} is not deleted until the PVs can be listed: {error}"
+            raise CsiError(Code.UNAVAILABLE, message) from None
+        except StoreError as error:
+            if error.no_bucket:
+                return
+            raise _failure(address, error) from None
+        if verdict.listed:  # Its owner expects the data to go, and must hear that it stays.
+            raise CsiError(
+                Code.FAILED_PRECONDITION,
+                f"{address} is not deleted: it does not have this volume's mark. Empty it "
+                "yourself, or keep the data by setting the PV's reclaim policy to Retain",
+            )
+        log.warning("a folder without the volume's mark is kept", folder=address)
+
+    def _open(
+        self, request: VolumeRequest, secret: Mapping[str, str]
+    ) -> AbstractContextManager[Folder]:
+        """With the provisioner's Secret, or else as the controller. Never one for the other."""
+        if _source(request) == "secret" and not _has_keys(secret):
+            raise VolumeError(
+                f"onDelete: delete needs the keys of the Secret in parameter {_SECRET_PARAMETER}, "
+                "and got none; name one in the class, and keep it until its PVs have gone"
+            )
+        context = {**request.context, _SOURCE: "secret" if _has_keys(secret) else "driver"}
+        own = replace(request, context=context, secrets=secret)
+        return self._open_folder(parse_volume(own, self._policy), secret)
+
+
+def _take(folder: Folder, handle: Handle, address: str) -> None:
+    empty = folder.is_empty()
+    mark = "" if empty else folder.mark()
+    if mark == handle.mark:
+        return
+    if mark:
+        message = f"{address} belongs to a volume with other parameters, and is deleted with it"
+        raise CsiError(Code.ALREADY_EXISTS, message)
+    if parent := folder.marked_parent():
+        raise VolumeError(
+            f"parameter prefixPattern puts {address} inside {parent}, which is deleted with "
+            "another volume; give each class a folder of its own"
+        )
+    if handle.prefix and not empty:
+        message = f"{address} holds objects already, which onDelete: delete would remove"
+        raise CsiError(Code.ALREADY_EXISTS, message)
+    if handle.prefix:
+        folder.put_mark(handle.mark)
+
+
+def _source(request: VolumeRequest) -> str:
+    return request.context.get(_SOURCE, "").lower()
+
+
+def _has_keys(secret: Mapping[str, str]) -> bool:
+    return bool(secret.keys() - {CA_KEY})
+
+
+def _failure(what: str, error: StoreError) -> CsiError:
+    code = Code.PERMISSION_DENIED if error.denied else Code.UNAVAILABLE
+    return CsiError(code, f"{what}: {error}")

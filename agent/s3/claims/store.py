@@ -1,0 +1,184 @@
+"""Reaches a volume's store as its daemons do. Nothing else imports the S3 library."""
+
+import os
+import ssl
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
+
+import boto3
+from botocore import UNSIGNED
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
+
+from agent import __version__
+from agent.s3.claims.folder import Folder, StoreError
+from agent.s3.credentials import sources
+from agent.s3.credentials.redaction import redact
+from agent.s3.volume import Authentication, Volume
+
+_FALLBACK_REGION = "us-east-1"
+
+
+class Stores:
+    def __init__(self, ca_bundle: Path | None) -> None:
+        self._trusted = ca_bundle.read_text() if ca_bundle else ""
+        # One session, since each loads the S3 model anew. It is not safe for threads.
+        self._session = boto3.Session()
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def open(self, volume: Volume, secret: Mapping[str, str]) -> Iterator[Folder]:
+        """The volume's folder, with the Secret's keys or else the controller's own identity.
+
+        Whatever the library raises within the block comes out as StoreError, without secrets.
+        """
+        keys = None
+        if volume.authentication is Authentication.SECRET:
+            keys = sources.secret_keys(secret)
+        try:
+            with ExitStack() as cleanup:
+                trust = cleanup.enter_context(self._trust(sources.certificates(secret)))
+                client = self._client("s3", volume.value("endpoint-url"), volume, keys, trust)
+                cleanup.enter_context(closing(client))
+                yield Folder(_Bucket(client, volume), volume.value("prefix"))
+        except (BotoCoreError, ClientError) as error:
+            raise _store_error(error, keys.secrets if keys else ()) from None
+
+    def _client(
+        self, service: Any, endpoint: str, volume: Volume, keys: sources.Keys | None, trust: str
+    ) -> Any:
+        settings: dict[str, Any] = {
+            "s3": {"addressing_style": "path" if volume.has("force-path-style") else "virtual"},
+            "use_dualstack_endpoint": volume.has("dual-stack") and not endpoint,
+            "proxies": _proxies(endpoint, dict(volume.environment)),
+            # The volume alone says where the store is: its defaults have been applied.
+            "ignore_configured_endpoint_urls": True,
+            # Many other stores refuse the checksums that the library would add unasked.
+            "request_checksum_calculation": "when_required",
+            "connect_timeout": 3,
+            "read_timeout": 60,
+            "retries": {"mode": "standard", "total_max_attempts": 3},
+            "user_agent_extra": f"csi-node-agent/{__version__}",
+        }
+        if volume.authentication is Authentication.ANONYMOUS:
+            settings["signature_version"] = UNSIGNED
+        region = volume.value("region") or os.environ.get("AWS_REGION")
+        with self._lock:
+            return self._session.client(
+                service,
+                endpoint_url=endpoint or None,
+                region_name=region or self._session.region_name or _FALLBACK_REGION,
+                aws_access_key_id=keys.key_id if keys else None,
+                aws_secret_access_key=keys.access_key if keys else None,
+                aws_session_token=keys.session_token or None if keys else None,
+                verify=trust or None,
+                config=Config(**settings),
+            )
+
+    @contextmanager
+    def _trust(self, own: str) -> Iterator[str]:
+        """The path of the certificates to trust, or nothing for the usual ones."""
+        if not own and not self._trusted:
+            yield ""
+            return
+        usual = ssl.get_default_verify_paths().cafile
+        # As for a daemon, a Secret's certificates replace all others.
+        text = own or f"{Path(usual).read_text() if usual else ''}\n{self._trusted}"
+        with open(os.memfd_create("ca.crt"), "w") as file:  # The root file system is read-only.
+            file.write(text)
+            file.flush()
+            yield f"/proc/self/fd/{file.fileno()}"
+
+
+class _Bucket:
+    """The requests that a Folder makes."""
+
+    def __init__(self, client: Any, volume: Volume) -> None:
+        self._client = client
+        self._always = _present(
+            Bucket=volume.bucket,
+            ExpectedBucketOwner=volume.value("expected-bucket-owner"),
+            RequestPayer="requester" if volume.has("requester-pays") else "",
+        )
+        self._encryption = _present(
+            ServerSideEncryption=volume.value("sse"), SSEKMSKeyId=volume.value("sse-kms-key-id")
+        )
+        self._in_batches = True
+
+    def pages(self, prefix: str, size: int) -> Iterator[list[str]]:
+        listing = self._client.get_paginator("list_objects_v2")
+        for page in listing.paginate(**self._always, Prefix=prefix, MaxKeys=size):
+            yield [item["Key"] for item in page.get("Contents", ())]
+
+    def metadata(self, key: str, *, if_allowed: bool = False) -> Mapping[str, str]:
+        try:
+            found = self._client.head_object(**self._always, Key=key)["Metadata"]
+        except ClientError as error:
+            if _status(error) == 404 or (if_allowed and _status(error) == 403):
+                return {}
+            raise
+        return {name.lower(): value for name, value in found.items()}
+
+    def put_empty(self, key: str, metadata: Mapping[str, str]) -> None:
+        self._client.put_object(**self._always, **self._encryption, Key=key, Metadata=metadata)
+
+    def delete(self, keys: list[str]) -> dict[str, str]:
+        # A batch is XML, which cannot hold every key, and some stores take no batches.
+        batch = [key for key in keys if key.isprintable()] if self._in_batches else []
+        failures = {}
+        try:
+            if batch:
+                wanted = {"Objects": [{"Key": key} for key in batch], "Quiet": True}
+                answer = self._client.delete_objects(**self._always, Delete=wanted)
+                failures = {item["Key"]: item["Code"] for item in answer.get("Errors", ())}
+        except ClientError as error:
+            if _status(error) not in (400, 405, 501):
+                raise
+            self._in_batches, batch = False, []
+        for key in sorted(set(keys).difference(batch)):
+            if reason := self._delete_one(key):
+                failures[key] = reason
+        return {key: code for key, code in failures.items() if code != "NoSuchKey"}
+
+    def _delete_one(self, key: str) -> str:
+        if ".." in key.split("/"):  # In a URL, a proxy could resolve it to another folder.
+            return "its name holds '..'"
+        try:
+            self._client.delete_object(**self._always, Key=key)
+        except ClientError as error:
+            return error.response["Error"].get("Code", "refused")
+        return ""
+
+
+def _present(**arguments: str) -> dict[str, str]:
+    return {name: value for name, value in arguments.items() if value}
+
+
+def _proxies(endpoint: str, environment: Mapping[str, str]) -> dict[str, str]:
+    proxy, host = environment.get("HTTPS_PROXY"), urlsplit(endpoint).netloc or "s3.amazonaws.com"
+    if not proxy or proxy_bypass_environment(host, {"no": environment.get("NO_PROXY", "")}):
+        return {}
+    return {"https": proxy}
+
+
+def _status(error: ClientError) -> int:
+    return error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+
+
+def _store_error(error: BotoCoreError | ClientError, secrets: tuple[str, ...]) -> StoreError:
+    if isinstance(error, NoCredentialsError):
+        return StoreError(
+            "the controller has no identity; give it the driver's keys or a role, or name a "
+            "Secret in the parameter csi.storage.k8s.io/provisioner-secret-name",
+            denied=True,
+        )
+    text = redact(str(error), secrets)
+    if not isinstance(error, ClientError):
+        return StoreError(text)
+    no_bucket = error.response.get("Error", {}).get("Code") == "NoSuchBucket"
+    return StoreError(text, denied=_status(error) in (401, 403), no_bucket=no_bucket)
