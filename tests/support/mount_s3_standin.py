@@ -1,10 +1,13 @@
 #!/usr/bin/python3 -IS
 """A strict stand-in for mount-s3, for machines that cannot install the real one.
 
-It enforces mount-s3's documented flags, conflicts, descriptor rules and exit codes, lists the
-bucket once, and then lets rclone serve the mount. It imports nothing from the agent, so that it
-cannot share a mistake with it. It does not model mount-s3's file semantics or memory use: in
-particular a file can be deleted and overwritten without the allow flags.
+It enforces mount-s3's flags, ranges, conflicts, descriptor rules and exit codes, lists the
+bucket once, and then lets rclone serve the mount. tests/node/test_option_table.py holds its
+refusals to the real program's. It imports nothing from the agent, so that it cannot share a
+mistake with it.
+
+It does not model mount-s3's file semantics or memory use: in particular a file can be
+deleted and overwritten without the allow flags.
 
 Where it is stricter than the real program it says "stand-in:".
 """
@@ -15,13 +18,21 @@ import re
 import stat
 import subprocess
 import sys
+import time
 
-VERSION = "1.23.0"
+VERSION = "1.24.0"
 RCLONE = "/usr/local/bin/rclone"
 
 FUSE_DEVICE = os.makedev(10, 229)
 POSITIVE, WHOLE, TEXT = r"0*[1-9]\d*", r"\d+", r"(?s).+"
 TTL, MODE = r"\d+|indefinite|minimal", r"0*[0-7]{1,3}"
+BUCKET = r"[\w.-]{3,255}|arn:.{,251}|s3://[\w.-]{3,255}(/(.*/)?)?"
+ACCESS_POINT = r"arn:[^:]+:s3[^:]*:[^:]*:\w+:(outpost[:/][\w-]+[:/])?accesspoint[:/][\w.-]+"
+MIB = 1 << 20
+LARGEST = {
+    **dict.fromkeys(("uid", "gid"), 2**32 - 1),
+    **dict.fromkeys(("metadata-ttl", "negative-metadata-ttl"), 100 * 365 * 86400),
+}
 SWITCHES = {
     *("read-only", "allow-delete", "allow-overwrite", "incremental-upload", "auto-unmount"),
     *("force-path-style", "transfer-acceleration", "dual-stack", "requester-pays"),
@@ -40,11 +51,11 @@ VALUES = {
     "dir-mode": MODE,
     "file-mode": MODE,
     "max-cache-size": WHOLE,
-    "cache-xz": r"[\w.-]{3,255}|arn:.+",
+    "cache-xz": BUCKET,
     "metadata-ttl": TTL,
     "negative-metadata-ttl": TTL,
     "sse": "aws:kms|aws:kms:dsse|AES256",
-    "sse-kms-key-id": "arn:.+",
+    "sse-kms-key-id": "arn:.*:key.*",
     "upload-checksums": "crc32c|crc64nvme|off",
 }
 SHORT = {"-f": "--foreground", "-d": "--debug", "-l": "--log-directory", "-h": "--help"}
@@ -92,9 +103,12 @@ def script(*, python, rclone, version=VERSION):
     return f"#!{python} -IS\n" + re.sub(r"(?m)^RCLONE = .*", f"RCLONE = {str(rclone)!r}", text)
 
 
+def is_1_24(version):
+    return tuple(map(int, version.split(".")[:2])) >= (1, 24)
+
+
 def value_flags(version):
-    has_target = tuple(map(int, version.split(".")[:2])) >= (1, 24)
-    return VALUES | ({"memory-target": WHOLE} if has_target else {})
+    return VALUES | ({"memory-target": WHOLE} if is_1_24(version) else {})
 
 
 def help_text(version):
@@ -127,11 +141,15 @@ def parse(arguments, version=VERSION):
             if not equals and (not rest or rest[0].startswith("-")):
                 raise UsageError(f"a value is required for '{typed}' but none was supplied")
             value = value if equals else rest.pop(0)
-            if not re.fullmatch(patterns[name], value, re.ASCII):
+            is_number = patterns[name] != TEXT and re.fullmatch(WHOLE, value, re.ASCII)
+            too_large = is_number and int(value) > LARGEST.get(name, 2**64 - 1)
+            if too_large or not re.fullmatch(patterns[name], value, re.ASCII):
                 raise UsageError(f"invalid value '{value}' for '{typed}'")
         flags[name] = value
     if not {"help", "version"} & set(flags):
         check_together(flags, positional)
+        check_mount(flags, positional[1])
+        check_client(flags, positional[0])
     return flags, positional
 
 
@@ -146,15 +164,51 @@ def check_together(flags, positional):
         raise UsageError("invalid value for '--memory-target': it must be at least 512")
     if len(positional) != 2:
         raise UsageError(f"expected a bucket and a directory, but got {len(positional)} arguments")
-    if not re.fullmatch(r"[\w.-]{3,255}|arn:.+|s3://[\w.-]{3,255}(/(.*/)?)?", positional[0], re.A):
+    if not re.fullmatch(BUCKET, positional[0], re.ASCII):
         raise UsageError(f"invalid value '{positional[0]}' for '<BUCKET_NAME>'")
     if positional[0].startswith("s3://") and "prefix" in flags:
         raise StartError("explicit prefix option not allowed with S3 URI")
     if "sse-kms-key-id" in flags and flags["sse"] == "AES256":
         raise StartError("--sse-kms-key-id can not be used with --sse AES256")
+    if re.fullmatch(r"s3://[^/]+/.+", flags.get("cache-xz", "")):
+        raise StartError("cache-xz argument must not contain a prefix")
+
+
+def check_mount(flags, mount_point):
     for flag in ("read-only", "auto-unmount"):
-        if flag in flags and positional[1].startswith("/dev/fd/"):
+        if flag in flags and mount_point.startswith("/dev/fd/"):
             raise StartError(f"Mount options: --{flag} are ignored with FUSE fd mount point")
+
+
+def check_client(flags, bucket):
+    """What the real program finds wrong as it builds its client and its first request."""
+    read, write = (
+        int(flags.get(f"{kind}-part-size", flags.get("part-size", 8 * MIB)))
+        for kind in ("read", "write")
+    )
+    target = int(flags.get("memory-target", 0)) * MIB
+    if target and read > target - max(128 * MIB, target // 8):
+        raise StartError("read part size exceeds the memory available for data buffers")
+    url, is_arn = flags.get("endpoint-url"), bucket.startswith("arn:")
+    path_style, accelerate = "force-path-style" in flags, "transfer-acceleration" in flags
+    bad_part = not all(5 * MIB <= size <= 5120 * MIB for size in (read, write))
+    in_host = not path_style and re.fullmatch(r"[a-z0-9][a-z0-9-]{1,61}[a-z0-9]", bucket)
+    for is_wrong, cause in [
+        (in_host and "_" in flags.get("region", ""), "the region is not a valid DNS name"),
+        (bad_part, "a part size must be between 5MiB and 5GiB"),
+        (url and not re.fullmatch(r"https?://[^?]+", url), "the endpoint is not a valid URI"),
+        (url and "dual-stack" in flags, "dual-stack cannot be used with a custom endpoint"),
+        (accelerate and (url or path_style or is_arn), "S3 Accelerate cannot be used here"),
+        (is_arn and path_style, "path-style addressing cannot be used with an ARN"),
+        (is_arn and not re.fullmatch(ACCESS_POINT, bucket), "the ARN is no access point's"),
+    ]:
+        if is_wrong:
+            raise StartError("Failed to create S3 client", cause)
+
+
+def check_attempts(environ):
+    if int(environ.get("AWS_MAX_ATTEMPTS", 10)) > 64:
+        raise StartError("stand-in: mount-s3 panics if AWS_MAX_ATTEMPTS is over 64")
 
 
 def check_descriptor(path):
@@ -209,11 +263,16 @@ def serve(flags, bucket, mount_point):
 
     quick = ["--retries=1", "--low-level-retries=1", "--contimeout=5s"]
     listing = [RCLONE, "lsf", *store, *quick, "--", remote]
-    listed = subprocess.run(listing, env=environ, capture_output=True, text=True)
-    if listed.returncode:
-        cause = "The bucket does not exist" if listed.returncode == 3 else listed.stderr.strip()
+    print("INFO ThreadId(01) mountpoint_s3::cli: target network throughput 10 Gbps", flush=True)
+    for attempt in range(int(environ.get("AWS_MAX_ATTEMPTS", 10))):
+        time.sleep(min(attempt, 10))
+        listed = subprocess.run(listing, env=environ, capture_output=True, text=True)
+        if "request send failed" not in listed.stderr:  # Such failures are retried in silence.
+            break
+    if listed.returncode not in (0, 3):  # MinIO does not tell mount-s3 that a bucket is missing.
         step = f"initial ListObjectsV2 failed for bucket {bucket}"
-        raise StartError("Failed to create S3 client", step, cause.rpartition("\n")[2])
+        cause = listed.stderr.strip().rpartition("\n")[2]
+        raise StartError("Failed to create S3 client", step, cause)
 
     # The real program turns other users away itself. rclone can only leave that to the modes.
     mask = 0o777 if "allow-other" in flags else 0o700
@@ -235,6 +294,7 @@ def main(arguments):
             raise StartError("stand-in: without --foreground the daemon would leave its parent")
         check_descriptor(positional[1])
         check_environment(os.environ)
+        check_attempts(os.environ)
         check_folders(flags)
         serve(flags, *positional)
     except UsageError as error:
