@@ -28,7 +28,7 @@ def trim_node(node: Json) -> Json:
     ]
     return {
         "metadata": _pick(node["metadata"], *_METADATA, "labels", "annotations"),
-        "spec": _pick(node.get("spec"), "taints", "unschedulable"),
+        "spec": _pick(node.get("spec"), "taints", "unschedulable", "providerID"),
         "status": _pick(status, "allocatable", "volumesInUse", "volumesAttached")
         | {"conditions": conditions},
     }

@@ -24,23 +24,33 @@ DRIVER = "s3.csi.aws.com"
 DRIVER_ROLE = "arn:aws:iam::111122223333:role/driver"
 EXAMPLE_ROLE = "arn:aws:iam::111122223333:role/example"
 
-# On EKS a webhook adds the token and the first two variables.
+# On EKS a webhook adds one of these pairs, and its token.
+IRSA = {"AWS_ROLE_ARN": DRIVER_ROLE, "AWS_WEB_IDENTITY_TOKEN_FILE": "/run/tokens/sts.amazonaws.com"}
+POD_IDENTITY = {
+    "AWS_CONTAINER_CREDENTIALS_FULL_URI": token_exchange.POD_IDENTITY_URL,
+    "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE": "/run/tokens/pods.eks.amazonaws.com",
+}
 ENVIRONMENT = {
-    "AWS_ROLE_ARN": DRIVER_ROLE,
-    "AWS_WEB_IDENTITY_TOKEN_FILE": "/run/irsa/token",
-    "AWS_ENDPOINT_URL_STS": token_exchange.URL,
+    "AWS_ENDPOINT_URL_STS": token_exchange.STS_URL,
     "AWS_REGION": "us-east-1",
     "AWS_EC2_METADATA_DISABLED": "true",
 }
-TOKEN = {"serviceAccountToken": {"audience": STS, "path": "token"}}
-VALUES = {
-    "s3": {"driverName": DRIVER, "podIdentityEndpoint": token_exchange.POD_IDENTITY_URL},
-    "serviceAccount": {"name": "s3-csi-driver-sa"},
-    "log": {"level": "debug"},
-    "extraEnv": [{"name": name, "value": value} for name, value in ENVIRONMENT.items()],
-    "extraVolumes": [{"name": "irsa", "projected": {"sources": [TOKEN]}}],
-    "extraVolumeMounts": [{"name": "irsa", "mountPath": "/run/irsa"}],
-}
+
+
+def install(release, exchange, sources=IRSA | POD_IDENTITY):
+    tokens = [{"serviceAccountToken": {"audience": name, "path": name}} for name in (STS, EKS)]
+    environment = ENVIRONMENT | sources
+    s3 = {"driverName": DRIVER, "podIdentityEndpoint": token_exchange.POD_IDENTITY_URL}
+    return release.install(
+        {
+            "s3": s3 | {"caBundle": exchange.ca_file.read_text()},
+            "serviceAccount": {"name": "s3-csi-driver-sa"},
+            "log": {"level": "debug"},
+            "extraEnv": [{"name": name, "value": value} for name, value in environment.items()],
+            "extraVolumes": [{"name": "tokens", "projected": {"sources": tokens}}],
+            "extraVolumeMounts": [{"name": "tokens", "mountPath": "/run/tokens"}],
+        }
+    )
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +63,7 @@ def exchange(lab):
 
 @pytest.fixture(scope="module")
 def agent(lab, exchange):
-    return AgentRelease(lab).install(VALUES)
+    return install(AgentRelease(lab), exchange)
 
 
 def account(name, role=None):

@@ -116,6 +116,44 @@ def test_the_drivers_token_is_refreshed_and_kept_when_unreadable(reopen, tmp_pat
     assert reopen().redact("second") == "[redacted]"
 
 
+@pytest.mark.parametrize("by", ["refresh", "republish"])
+def test_what_the_driver_no_longer_has_leaves_the_folder(reopen, by):
+    keys = {"AWS_ACCESS_KEY_ID": "id", "AWS_SECRET_ACCESS_KEY": "driver-key"}
+    irsa = {"AWS_ROLE_ARN": "arn:x", "AWS_WEB_IDENTITY_TOKEN_FILE": __file__}
+    ca = {"ca.crt": "-----BEGIN CERTIFICATE-----\nQUJD\n-----END CERTIFICATE-----\n"}
+    asked = request(attributes={"authenticationSource": "driver"}, secrets=ca)
+
+    def files_with(environ):
+        folder = reopen()
+        if by == "refresh":
+            folder.refresh_driver(Identities(environ, lambda *_: None))
+        else:
+            folder.put("a", credentials(asked, environ))
+        return {file.name: file.read_text() for file in folder.visible.iterdir()}
+
+    reopen().put("a", credentials(asked, keys | irsa))
+    first = files_with(keys | irsa)
+    assert set(first) == {"credentials", "config", "sts-token", "ca.crt"}
+    left = files_with(irsa)
+    assert set(left) == {"config", "sts-token", "ca.crt"}
+    # With no keys at all, a daemon of the first release would go on to the node's role.
+    assert "aws_secret_access_key = withdrawn" in left["config"]
+    assert set(files_with({})) == {"config", "ca.crt"}
+    assert files_with(keys | irsa) == first
+
+
+def test_a_daemon_and_its_replacement_with_another_role_each_keep_their_profile(reopen):
+    asked, files = request(), {}
+    for role in ("arn:old", "arn:new"):
+        environ = {"AWS_ROLE_ARN": role, "AWS_WEB_IDENTITY_TOKEN_FILE": __file__}
+        identities = Identities(environ, lambda *_: None)
+        identity = identities.resolve(asked, parse_volume(asked, Policy()))
+        reopen().put("a", identity)
+        reopen().refresh_driver(identities)
+        files[role] = reopen().visible / os.path.basename(identity.environment["AWS_CONFIG_FILE"])
+    assert all(f"role_arn = {role}\n" in file.read_text() for role, file in files.items())
+
+
 def test_the_drivers_keys_never_reach_another_identitys_folder(reopen):
     reopen().put("a", secret("tenant"))
     environ = {"AWS_ACCESS_KEY_ID": "id", "AWS_SECRET_ACCESS_KEY": "driver"}

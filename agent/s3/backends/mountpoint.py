@@ -7,6 +7,7 @@ from agent import __version__
 from agent.base.units import MIB, format_bytes
 from agent.s3.backends.base import MOUNT_POINT, Backend, as_flags, cache_mib
 from agent.s3.buffers import LEAST_TARGET, Buffers, Crowd, size_buffers
+from agent.s3.credentials.providers import for_mount_s3
 from agent.s3.model import CA_BUNDLE, CACHE_DIR, Command, Resources, VolumeError
 from agent.s3.volume import Volume
 from agent.s3.volume.types import TARGET_SHARE, Option
@@ -29,7 +30,8 @@ class Mountpoint(Backend):
         memory_limit: int,
         help_text: str,
     ) -> Command:
-        options: list[Option] = [("foreground", None)]
+        identity_options, identity_variables = for_mount_s3(identity_environment)
+        options: list[Option] = [("foreground", None), *identity_options]
         options += [o for o in volume.options if o[0] not in ("max-cache-size", "memory-target")]
         cache = cache_mib(volume)
         if volume.resources.cache:
@@ -43,7 +45,7 @@ class Mountpoint(Backend):
             environment={
                 "AWS_CA_BUNDLE": CA_BUNDLE,
                 **dict(volume.environment),
-                **identity_environment,
+                **identity_variables,
             },
         )
 

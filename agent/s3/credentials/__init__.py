@@ -2,7 +2,15 @@
 
 from agent.s3.credentials.folder import CredentialFolder
 from agent.s3.credentials.identities import Identities
+from agent.s3.credentials.references import SecretReferences
 from agent.s3.credentials.roles import ServiceAccountRoles
 from agent.s3.credentials.types import Credentials, Identity
 
-__all__ = ["CredentialFolder", "Credentials", "Identities", "Identity", "ServiceAccountRoles"]
+__all__ = [
+    "CredentialFolder",
+    "Credentials",
+    "Identities",
+    "Identity",
+    "SecretReferences",
+    "ServiceAccountRoles",
+]

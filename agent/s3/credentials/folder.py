@@ -2,19 +2,31 @@
 
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 from agent.base.logs import Log
 from agent.host.files import write_atomic
 from agent.s3.credentials.identities import Identities
 from agent.s3.credentials.redaction import redact
-from agent.s3.credentials.types import Credentials
+from agent.s3.credentials.sources import Keys
+from agent.s3.credentials.types import (
+    CONFIG_FILE,
+    KEYS_FILE,
+    POD_IDENTITY_TOKEN_FILE,
+    STS_TOKEN_FILE,
+    Credentials,
+    Identity,
+)
 from agent.s3.model import IdentityUnavailable, VolumeError
 from agent.s3.volume import Authentication
 
 log = Log(__name__)
 
 _REMEMBERED_SECRETS = 12
+_DRIVER_SOURCES = (KEYS_FILE, STS_TOKEN_FILE, POD_IDENTITY_TOKEN_FILE)
+# A daemon that was started without `--profile` goes on to the node's role if it finds no keys.
+_WITHDRAWN = {CONFIG_FILE: Keys("withdrawn", "withdrawn", "").files[KEYS_FILE]}
 
 
 class CredentialFolder:
@@ -57,7 +69,12 @@ class CredentialFolder:
         if self._offers.get(target_id) != offer:
             self._refuse_other_keys(target_id, offer)
             self._save(offer.owner, self._offers | {target_id: offer}, offer.secrets)
-        self._show(offer if offer.owner == Authentication.DRIVER else self._chosen())
+        if isinstance(identity, Identity):
+            self._write(identity.profiles)
+        if offer.owner == Authentication.DRIVER:
+            self._show_driver(offer)
+        else:
+            self._show(self._chosen())
 
     def drop(self, target_id: str) -> None:
         """A token dies with its pod, so a remaining pod's takes over."""
@@ -78,7 +95,7 @@ class CredentialFolder:
             return
         if not set(current.secrets) <= set(self._secrets):
             self._save(self._owner, self._offers, current.secrets)
-        self._show(current)
+        self._show_driver(current)
 
     def redact(self, text: str) -> str:
         """Covers the last few replaced values too, which the daemon may still hold."""
@@ -107,7 +124,20 @@ class CredentialFolder:
         return max(offers, key=lambda offer: offer.expires)
 
     def _show(self, credentials: Credentials | None) -> None:
-        for name, content in credentials.files.items() if credentials else ():
+        self._write(credentials.files if credentials else {})
+
+    def _show_driver(self, current: Credentials) -> None:
+        """Also removes the keys and tokens that the driver no longer has."""
+        self._show(current)
+        for name in _DRIVER_SOURCES:
+            if name in self._shown and name not in current.files:
+                if name == KEYS_FILE:
+                    self._write(_WITHDRAWN)
+                (self.visible / name).unlink(missing_ok=True)
+                del self._shown[name]
+
+    def _write(self, files: Mapping[str, str]) -> None:
+        for name, content in files.items():
             if self._shown.get(name) != content:
                 write_atomic(self.visible / name, content.encode(), mode=0o640, gid=self._gid)
                 self._shown[name] = content

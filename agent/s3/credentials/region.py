@@ -1,24 +1,42 @@
-"""The node's AWS region, the last resort for a pod's role whose volume names none."""
+"""The node's AWS region, the last resort for a role whose volume names none."""
 
 import http.client
 import threading
 import time
 from collections.abc import Mapping
 from contextlib import closing
+from typing import Any
 from urllib.parse import urlsplit
 
 from agent.s3.volume import values
+
+NO_METADATA = "AWS_EC2_METADATA_DISABLED"
 
 _DEFAULT_ENDPOINT = "http://169.254.169.254"
 _TIMEOUT = 2.0
 _RETRY_AFTER = 60.0
 
 
+def metadata_is_off(environ: Mapping[str, str]) -> bool:
+    """Any value but `false` turns instance metadata off, as it does for mount-s3."""
+    return environ.get(NO_METADATA, "false").lower() != "false"
+
+
+def is_ec2(node: Mapping[str, Any] | None) -> bool:
+    return bool(node and node["spec"].get("providerID", "").startswith("aws://"))
+
+
+def labelled_region(node: Mapping[str, Any] | None) -> str:
+    """The region in an EC2 Node's labels. Empty elsewhere, where the label is no AWS region."""
+    labels = node["metadata"].get("labels", {}) if node and is_ec2(node) else {}
+    return str(labels.get("topology.kubernetes.io/region", ""))
+
+
 class InstanceRegion:
     """Asks instance metadata (IMDSv2) once, under the variables that AWS's own tools obey."""
 
     def __init__(self, environ: Mapping[str, str]) -> None:
-        self._disabled = environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true"
+        self._disabled = metadata_is_off(environ)
         self._endpoint = environ.get("AWS_EC2_METADATA_SERVICE_ENDPOINT", _DEFAULT_ENDPOINT)
         self._lock = threading.Lock()
         self._region = ""

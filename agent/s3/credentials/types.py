@@ -33,3 +33,7 @@ class Identity(Credentials):
     """Equal for identities that may share a daemon."""
     environment: Mapping[str, str]
     """Points at the files, and holds no secret."""
+    profiles: Mapping[str, str] = field(default_factory=dict)
+    """More files that `environment` points at. They name roles, and do not rotate."""
+    provider: str = ""
+    """Where the credentials come from, in words for an error message."""
