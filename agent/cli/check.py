@@ -16,7 +16,7 @@ from agent.s3.credentials.redaction import redact
 from agent.s3.model import VolumeError
 from agent.s3.volume import Authentication, Volume, parse_volume, values
 from agent.s3.volume.documents import ManifestError, read_objects
-from agent.s3.volume.manifests import Found, volumes_in
+from agent.s3.volume.manifests import Found, FoundClaim, FoundClass, found_in
 from agent.settings.s3 import VolumeSettings
 
 _AWS_DRIVER = "s3.csi.aws.com"
@@ -45,17 +45,23 @@ def command(
 ) -> None:
     """Print the command that each S3 volume would run, or what is wrong with it.
 
-    FILE is YAML or JSON with PVs, pods or workloads, or - for standard input. The exit status is
-    1 if a volume would be refused, and 2 if a file cannot be read.
+    FILE is YAML or JSON with PVs, StorageClasses, claims, pods or workloads, or - for standard
+    input. The exit status is 1 if a volume would be refused, and 2 if a file cannot be read.
     """
-    found: list[Found] = []
+    read: list[Found | FoundClass | FoundClaim] = []
     unreadable = 0
     for file in dict.fromkeys(files):
         try:
-            found += _volumes(file)
+            read += _found(file)
         except ManifestError as error:
             unreadable += 1
             _say(f"csi-node-agent: {'standard input' if file == '-' else file}: {error}", err=True)
+
+    claims = [item for item in read if isinstance(item, FoundClaim)]
+    found: list[Found | FoundClass] = [item for item in read if isinstance(item, Found)]
+    for item in read:
+        if isinstance(item, FoundClass):
+            found += item.with_claims(claims)
 
     drivers = list(dict.fromkeys((volumes.driver_name, _AWS_DRIVER)))
     ours = [volume for volume in found if volume.driver in drivers]
@@ -67,7 +73,7 @@ def command(
     if ours:
         _say(f"{len(ours)} checked, {refused} refused" + (f", {warned} warned" if warned else ""))
     elif not unreadable:
-        _say(f"no volume names the driver {' or '.join(drivers)}")
+        _say(f"no volume or class names the driver {' or '.join(drivers)}")
     if any(volume.driver != volumes.driver_name for volume in ours):
         _say(f"to serve volumes of {_AWS_DRIVER}, the agent needs --s3-driver-name {_AWS_DRIVER}")
     for driver, count in Counter(v.driver for v in found if v.driver not in drivers).items():
@@ -75,9 +81,9 @@ def command(
     sys.exit(2 if unreadable else 1 if refused or (strict and warned) else 0)
 
 
-def _volumes(file: str) -> list[Found]:
+def _found(file: str) -> list[Found | FoundClass | FoundClaim]:
     with suppress(MemoryError):  # Refused below, once what was read so far has been freed.
-        return [volume for item in read_objects(_read(file)) for volume in volumes_in(item)]
+        return [found for item in read_objects(_read(file)) for found in found_in(item)]
     raise ManifestError("it does not fit in this process's memory; split it, or raise the limit")
 
 
@@ -95,7 +101,10 @@ def _read(file: str) -> bytes:
 
 
 def _report(
-    found: Found, settings: VolumeSettings, fs_group: str, handles: dict[tuple[str, str], str]
+    found: Found | FoundClass,
+    settings: VolumeSettings,
+    fs_group: str,
+    handles: dict[tuple[str, str], str],
 ) -> Literal["ok", "warned", "refused"]:
     """Print one volume's verdict. `handles` collects the first PV to use each handle."""
     backend = BACKENDS[settings.backend]
@@ -114,6 +123,11 @@ def _report(
         return "refused"
 
     warnings = [*volume.warnings, *cuts(asked, memory_limit, volume.resources.cache_bytes)]
+    summary = _summary(volume, memory_limit)
+    if isinstance(found, FoundClass):
+        parsed = found.parsed()
+        warnings += parsed.warnings
+        summary += f", data {'deleted with' if parsed.deletes else 'kept after'} the claim"
     if first != found.label:
         warnings.append(
             f"{first} has the same volumeHandle, and a pod that uses both never starts; give "
@@ -121,7 +135,7 @@ def _report(
         )
     variables = [f"{name}={shlex.quote(redact(value))}" for name, value in volume.environment]
     _say(
-        f"{found.label}: ok ({_summary(volume, memory_limit)})",
+        f"{found.label}: ok ({summary})",
         "  " + " ".join([*variables, shlex.join([backend.program, *run.arguments])]),
         *(f"  warning: {warning}" for warning in warnings),
         "",

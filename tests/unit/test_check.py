@@ -136,6 +136,57 @@ def test_a_secret_beside_the_pods_identity_is_taken_for_certificates_in_any_spel
     assert "ok (writable, the pod's identity" in check(json.dumps(manifest)).stdout
 
 
+def storage_class(mount_options=(), **parameters):
+    return {
+        "kind": "StorageClass",
+        "metadata": {"name": "s3"},
+        "provisioner": "s3.csi-node-agent",
+        "parameters": {"bucket": "shared", **parameters},
+        "mountOptions": list(mount_options),
+    }
+
+
+def claim(**spec):
+    spec = {"storageClassName": "s3", "accessModes": ["ReadOnlyMany"], **spec}
+    metadata = {"name": "data", "namespace": "team"}
+    return {"kind": "PersistentVolumeClaim", "metadata": metadata, "spec": spec}
+
+
+def test_a_class_is_checked_and_so_is_each_claim_that_it_would_serve():
+    parameters = {
+        "onDelete": "delete",
+        "csi.storage.k8s.io/node-publish-secret-name": "keys",
+        "csi.storage.k8s.io/node-publish-secret-namespace": "${pvc.namespace}",
+    }
+    templates = {"volumeClaimTemplates": [claim(volumeMode="Block")]}
+    stateful = {"kind": "StatefulSet", "metadata": {"name": "db"}, "spec": templates}
+    not_its = [claim(storageClassName="gp3"), claim(storageClassName=None), claim(volumeName="a")]
+    objects = [claim(), *not_its, stateful, storage_class(["allow-delete"], **parameters)]
+    of_class, of_claim, of_template, total = check(json.dumps(objects)).stdout.split("\n\n")
+    assert of_class.startswith("StorageClass s3: ok (writable, the keys in its Secret")
+    assert "data deleted with the claim" in of_class
+    assert of_claim.startswith("PersistentVolumeClaim team/data: ok (read-only")
+    assert {"--allow-delete", "--prefix=team/PV/", "shared"} <= set(of_claim.split())
+    assert of_template.startswith("StatefulSet db, volume data: REFUSED\n  a bucket cannot be")
+    assert total == "3 checked, 1 refused\n"
+
+
+@pytest.mark.parametrize(
+    ("manifest", "message"),
+    [
+        (storage_class(prefixPatern="a/"), "did you mean prefixPattern"),
+        (storage_class(onDelete=True), "parameter onDelete must be text"),
+        (storage_class(["part-size 1"]), "from 5Mi to 5Gi"),
+        (storage_class(["prefix a/"]), "every claim the same folder"),
+        (storage_class(**{"csi.storage.k8s.io/node-publish-secret-name": "a"}), "go together"),
+        (storage_class(prefixPattern="${pvc.metadata.name}"), "namespaces share their files"),
+    ],
+)
+def test_a_bad_class_is_named_with_its_fix(manifest, message):
+    result = check(json.dumps(manifest), "--strict")
+    assert (message in result.stdout, result.exit_code) == (True, 1)
+
+
 def test_strict_fails_on_a_warning_and_only_then():
     exposed = changed(mountOptions=[], csi={"volumeAttributes": {"bucketName": "abc", "dir": "a"}})
     assert check(json.dumps(exposed)).exit_code == check(TEXT, "--strict").exit_code == 0

@@ -1,7 +1,7 @@
 """Finds CSI volumes in manifests, and says what kubelet would send for each."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from agent.s3.model import AccessMode, VolumeError, VolumeRequest
@@ -9,6 +9,7 @@ from agent.s3.volume import values
 from agent.s3.volume.attributes import proper_name
 from agent.s3.volume.documents import Json, dig, scalar
 from agent.s3.volume.parse import CA_KEY, KUBELET_PREFIX
+from agent.s3.volume.storageclass import Claim, StorageClass, parse_class
 
 _ACCESS_MODES = {
     "ReadWriteOnce": AccessMode.SINGLE_NODE_WRITER,
@@ -22,6 +23,7 @@ _POD_SPECS = (
     ("spec", "template", "spec"),
     ("spec", "jobTemplate", "spec", "template", "spec"),
 )
+_DEFAULT_CLASS = "storageclass.kubernetes.io/is-default-class"
 _INLINE_FIELDS = ("driver", "fsType", "readOnly", "volumeAttributes", "nodePublishSecretRef")
 _PV_FIELDS = (
     *_INLINE_FIELDS,
@@ -58,63 +60,160 @@ class Found:
             name=self.name,
             context=context,
             secrets=self._secret(context),
-            mount_flags=() if self.inline else self._mount_options(),
-            access_mode=AccessMode.SINGLE_NODE_WRITER if self.inline else self._access_mode(),
+            mount_flags=() if self.inline else _mount_options(self.spec, "spec"),
+            access_mode=AccessMode.SINGLE_NODE_WRITER if self.inline else _access_mode(self.spec),
             read_only=bool(_typed(self.csi, "readOnly", bool)),
             fs_group=fs_group,
         )
 
     def _handle(self) -> str:
-        if self.spec.get("volumeMode") == "Block":
-            raise VolumeError("a bucket cannot be a block device; remove volumeMode: Block")
         if not (handle := _text(self.csi.get("volumeHandle"), "volumeHandle")):
             raise VolumeError("volumeHandle is missing; give each PV a text of its own")
         return handle
 
-    def _mount_options(self) -> tuple[str, ...]:
-        for field in map(str, self.spec):
-            if field != "mountOptions" and values.likely(field, ["mountOptions"], cutoff=0.8):
-                raise VolumeError(f"spec has {values.shown(field)}; did you mean mountOptions?")
-        entries = _typed(self.spec, "mountOptions", list) or []
-        return tuple(_text(entry, f"mountOptions[{i}]") for i, entry in enumerate(entries))
-
-    def _access_mode(self) -> AccessMode:
-        """kubelet sends only the first."""
-        modes = [scalar(mode) for mode in _typed(self.spec, "accessModes", list) or []]
-        if not modes or not set(modes) <= set(_ACCESS_MODES):
-            raise VolumeError(f"accessModes must list some of {', '.join(_ACCESS_MODES)}")
-        return _ACCESS_MODES[modes[0]]
-
     def _secret(self, context: Mapping[str, str]) -> dict[str, str]:
-        """The Secret cannot be read offline, so it is taken to hold what the volume needs."""
         if not (reference := _typed(self.csi, "nodePublishSecretRef", dict)):
             return {}
         for field in ("name",) if self.inline else ("name", "namespace"):
             if not reference.get(field):
                 raise VolumeError(f"nodePublishSecretRef needs a {field}")
-        for name, value in context.items():
-            is_source = proper_name(name) == "authenticationSource"
-            if is_source and value.strip().lower() in ("pod", "driver"):
-                return {CA_KEY: ""}
-        return {"key_id": "", "access_key": ""}
+        return _assumed_secret(context)
+
+
+@dataclass(frozen=True)
+class FoundClaim:
+    """A PersistentVolumeClaim, or a template for one."""
+
+    label: str
+    names: Claim
+    spec: Json
+
+
+@dataclass(frozen=True)
+class FoundClass:
+    """A StorageClass of any provisioner. It stands for the PV of `claim`, or of any claim."""
+
+    label: str
+    manifest: Json
+    claim: FoundClaim | None = None
+
+    @property
+    def driver(self) -> str:
+        return scalar(self.manifest.get("provisioner"))
+
+    def parsed(self) -> StorageClass:
+        parameters = _typed(self.manifest, "parameters", dict) or {}
+        return parse_class({str(k): _text(v, f"parameter {k}") for k, v in parameters.items()})
+
+    def request(self, fs_group: str) -> VolumeRequest:
+        """Raises VolumeError for what the API server or the controller would not accept."""
+        parsed, parameters = self.parsed(), dig(self.manifest, "parameters")
+        name, namespace = (
+            parameters.get(f"{KUBELET_PREFIX}node-publish-secret-{part}")
+            for part in ("name", "namespace")
+        )
+        if bool(name) != bool(namespace):
+            raise VolumeError(
+                f"parameters {KUBELET_PREFIX}node-publish-secret-name and -namespace go together"
+            )
+        request = parsed.request(
+            self.claim.names if self.claim else Claim(),
+            _mount_options(self.manifest, "the class"),
+            _assumed_secret(parsed.attributes) if name else {},
+            fs_group,
+        )
+        mode = _access_mode(self.claim.spec) if self.claim else request.access_mode
+        return replace(request, volume_id=self.label, access_mode=mode)
+
+    def with_claims(self, claims: Iterable[FoundClaim]) -> Iterator["FoundClass"]:
+        """Itself, and then each claim that it would make a PV for."""
+        yield self
+        metadata = dig(self.manifest, "metadata")
+        is_default = dig(metadata, "annotations").get(_DEFAULT_CLASS) == "true"
+        for claim in claims:
+            asked = claim.spec.get("storageClassName")
+            is_mine = is_default if asked is None else asked == metadata.get("name")
+            if is_mine and not claim.spec.get("volumeName"):
+                yield replace(self, label=claim.label, claim=claim)
+
+
+def found_in(manifest: Json) -> Iterator[Found | FoundClass | FoundClaim]:
+    """The volumes, classes and claims in one object."""
+    yield from volumes_in(manifest)
+    kind, label = manifest["kind"], _label(manifest)
+    namespace = scalar(dig(manifest, "metadata").get("namespace")) or Claim.namespace
+    if kind == "StorageClass":
+        yield FoundClass(label, manifest)
+    elif kind == "PersistentVolumeClaim":
+        name = scalar(dig(manifest, "metadata").get("name")) or Claim.name
+        yield FoundClaim(label, Claim(namespace, name), dig(manifest, "spec"))
+    templates = [
+        (dig(template, "metadata").get("name"), template)
+        for template in _items(dig(manifest, "spec"), "volumeClaimTemplates")
+    ] + [
+        (dig(volume).get("name"), dig(volume, "ephemeral", "volumeClaimTemplate"))
+        for path in _POD_SPECS
+        for volume in _items(dig(manifest, *path), "volumes")
+    ]
+    for volume, template in templates:
+        if spec := dig(template, "spec"):
+            yield FoundClaim(f"{label}, volume {scalar(volume)}", Claim(namespace), spec)
 
 
 def volumes_in(manifest: Json) -> Iterator[Found]:
-    kind, metadata = manifest["kind"], dig(manifest, "metadata")
-    name = scalar(metadata.get("name") or metadata.get("generateName")) or "(no name)"
-    if kind == "PersistentVolume":
+    if manifest["kind"] == "PersistentVolume":
         if csi := dig(manifest, "spec", "csi"):
-            yield Found(f"{kind} {name}", name, False, csi, manifest["spec"])
+            yield Found(_label(manifest), _name(manifest), False, csi, manifest["spec"])
         return
-    if namespace := scalar(metadata.get("namespace")):
-        name = f"{namespace}/{name}"
     for path in _POD_SPECS:
         spec = dig(manifest, *path)
-        volumes = spec.get("volumes")
-        for volume in volumes if isinstance(volumes, list) else ():
+        for volume in _items(spec, "volumes"):
             if csi := dig(volume, "csi"):
-                volume_name = scalar(volume.get("name"))
-                yield Found(f"{kind} {name}, volume {volume_name}", volume_name, True, csi, spec)
+                name = scalar(volume.get("name"))
+                yield Found(f"{_label(manifest)}, volume {name}", name, True, csi, spec)
+
+
+def _name(manifest: Json) -> str:
+    metadata = dig(manifest, "metadata")
+    return scalar(metadata.get("name") or metadata.get("generateName")) or "(no name)"
+
+
+def _label(manifest: Json) -> str:
+    kind, namespace = manifest["kind"], scalar(dig(manifest, "metadata").get("namespace"))
+    has_namespace = namespace and kind not in ("PersistentVolume", "StorageClass")
+    return f"{kind} {namespace}/{_name(manifest)}" if has_namespace else f"{kind} {_name(manifest)}"
+
+
+def _items(holder: Json, field: str) -> list[Any]:
+    items = holder.get(field)
+    return items if isinstance(items, list) else []
+
+
+def _mount_options(holder: Json, where: str) -> tuple[str, ...]:
+    for field in map(str, holder):
+        if field != "mountOptions" and values.likely(field, ["mountOptions"], cutoff=0.8):
+            raise VolumeError(f"{where} has {values.shown(field)}; did you mean mountOptions?")
+    entries = _typed(holder, "mountOptions", list) or []
+    return tuple(_text(entry, f"mountOptions[{i}]") for i, entry in enumerate(entries))
+
+
+def _access_mode(spec: Json) -> AccessMode:
+    """Of a PV or a claim. kubelet sends only the first."""
+    if spec.get("volumeMode") == "Block":
+        raise VolumeError("a bucket cannot be a block device; remove volumeMode: Block")
+    modes = [scalar(mode) for mode in _typed(spec, "accessModes", list) or []]
+    if not modes or not set(modes) <= set(_ACCESS_MODES):
+        raise VolumeError(f"accessModes must list some of {', '.join(_ACCESS_MODES)}")
+    return _ACCESS_MODES[modes[0]]
+
+
+def _assumed_secret(attributes: Mapping[str, str]) -> dict[str, str]:
+    """A Secret cannot be read offline, so it is taken to hold what the volume needs."""
+    for name, value in attributes.items():
+        is_source = proper_name(name) == "authenticationSource"
+        if is_source and value.strip().lower() in ("pod", "driver"):
+            return {CA_KEY: ""}
+    return {"key_id": "", "access_key": ""}
 
 
 def _text(value: Any, what: str) -> str:

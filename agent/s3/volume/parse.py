@@ -79,9 +79,7 @@ def _parse(spec: _Spec, policy: Policy) -> Volume:
     )
     bucket, options = _bucket(attributes, options, spec)
     given = dict(options)
-    for name in catalog.NOT_WITH_ARN:
-        if name in given and bucket.startswith("arn:"):
-            raise VolumeError(f"mount option {name} does not work with an ARN in bucketName")
+    _check_addressing(bucket, given)
     if spec.inline:
         _check_endpoint(given.get("endpoint-url"), policy)
     max_cache = given.get("max-cache-size")
@@ -148,6 +146,15 @@ def _bucket(
         raise VolumeError("a prefix is both in bucketName and a mount option; keep one")
     prefix = checked({"bucketName": prefix}, "bucketName", values.prefix)
     return bucket, [*options, ("prefix", prefix)]
+
+
+def _check_addressing(bucket: str, given: Mapping[str, str | None]) -> None:
+    for name in catalog.NOT_WITH_ARN:
+        if name in given and bucket.startswith("arn:"):
+            raise VolumeError(f"mount option {name} does not work with an ARN in bucketName")
+    in_host = values.fits_host_name(bucket) and "force-path-style" not in given
+    if in_host and "_" in (given.get("region") or ""):
+        raise VolumeError("mount option region: a name with '_' needs force-path-style too")
 
 
 def _check_endpoint(endpoint: str | None, policy: Policy) -> None:

@@ -155,6 +155,11 @@ def cache_bucket(value: str) -> str:
     return bucket(value if value.startswith("arn:") else name)
 
 
+def fits_host_name(bucket: str) -> bool:
+    """Whether mount-s3 puts this bucket before the endpoint's name, unless told not to."""
+    return bool(re.fullmatch(r"[a-z0-9][a-z0-9-]{1,61}[a-z0-9]", bucket))
+
+
 def same_endpoint(one: str, other: str) -> bool:
     def parts(address: str) -> tuple[str, str | None, int, str]:
         split = urlsplit(address)
