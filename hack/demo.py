@@ -6,7 +6,7 @@ import time
 
 import click
 
-from hack.lab import images, objects
+from hack.lab import images, mountpoint, objects
 from hack.lab.agent import AgentRelease
 from hack.lab.archives import archives
 from hack.lab.cluster import Lab, start_lab
@@ -141,11 +141,14 @@ def seen(claim: str, holds: bool = True) -> None:
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
 @click.option("--keep", is_flag=True, help="Leave the cluster running, and say how to use it.")
-def command(keep: bool) -> None:
+@click.option("--mountpoint", "download", is_flag=True, help=mountpoint.HELP)
+def command(keep: bool, download: bool) -> None:
     """Gate a new node and serve an S3 volume, on a real one-node cluster with no route out.
 
     Needs root. The first run installs its tools and builds the image, and says what goes where.
     """
+    if download:
+        mountpoint.use_release()
     backend = images.default_backend()
     click.echo(f"Volumes are served by {images.describe(backend)}; MinIO is the store.")
     archives(images.agent(backend))

@@ -10,7 +10,7 @@ from pathlib import Path
 from hack import apt
 from hack.paths import say
 
-USAGE = """usage: hack/test [SUITE [PYTEST ARGUMENTS]]
+USAGE = """usage: hack/test [--mountpoint] [SUITE [PYTEST ARGUMENTS]]
 
 With no suite: lint, unit, chart, node and cluster. It goes on after a failure.
 
@@ -22,6 +22,9 @@ With no suite: lint, unit, chart, node and cluster. It goes on after a failure.
   vm       node tests under systemd and cgroup v2, in QEMU (root; never run by default)
 
 Run whole, node and cluster use three sandboxes or labs at once. CSI_LAB_WORKERS sets how many.
+
+Volumes are served by mount-s3 if it is on PATH, and otherwise by rclone. --mountpoint downloads
+the signed release of mount-s3 first, as `hack/demo --mountpoint` does (root).
 """
 
 
@@ -102,7 +105,8 @@ _SUITES: dict[str, Callable[[list[str]], int]] = {
 
 
 def main(arguments: list[str]) -> int:
-    name, *rest = arguments or ["all"]
+    download = arguments[:1] == ["--mountpoint"]
+    name, *rest = arguments[download:] or ["all"]
     if name in ("-h", "--help"):
         print(USAGE)
         return 0
@@ -112,6 +116,10 @@ def main(arguments: list[str]) -> int:
     if name not in ("lint", "unit", "chart") and os.geteuid() != 0:
         raise SystemExit("These tests need root. Use sudo, or run `hack/test unit`.")
     try:
+        if download:
+            from hack.lab import mountpoint
+
+            mountpoint.use_release()
         return _SUITES[name](rest)
     except KeyboardInterrupt:
         return 130

@@ -14,6 +14,11 @@ concurrency:
 
 jobs:
   test:
+    strategy:
+      fail-fast: false
+      matrix:
+        # On the signed release of mount-s3, and on rclone as a machine without it does.
+        command: [hack/test --mountpoint, hack/test]
     runs-on: ubuntu-24.04
     timeout-minutes: 45
     steps:
@@ -21,7 +26,7 @@ jobs:
         with:
           persist-credentials: false
       # The lab needs root for its namespaces, and installs its own tools.
-      - run: sudo hack/test
+      - run: sudo ${{ matrix.command }}
 
   image:
     strategy:

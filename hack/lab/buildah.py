@@ -56,6 +56,13 @@ def build_text(image: str, dockerfile: str, files: Mapping[str, Path]) -> None:
         build(image, Path(scratch))
 
 
+def extract(image: str, path: str, folder: Path) -> None:
+    """Copy one file of an image into `folder`."""
+    with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+        Path(scratch, "Dockerfile").write_text(f"FROM scratch\nCOPY --from={image} {path} /\n")
+        buildah("bud", "--pull-never", f"--output={folder}", scratch)
+
+
 def host_pip_settings() -> tuple[dict[str, str], list[str]]:
     """Build arguments and volumes that let pip use the host's index and trust what it trusts."""
     arguments = {name: os.environ[name] for name in ["PIP_INDEX_URL"] if name in os.environ}

@@ -86,8 +86,9 @@ def agent(backend: str = "rclone") -> Image:
         return replace(whole, base=base, top=_once("top-layer", tag, build_on(nothing)))
 
 
-def verify_release(image: str, site: Path, arguments: Mapping[str, str]) -> None:
-    """Build the stage that downloads mount-s3 from `site` and checks its signature."""
+def verify_release(image: str, arguments: Mapping[str, str]) -> None:
+    """Build the stage that downloads mount-s3 and checks its signature. The site may be file://."""
+    scheme, _, site = arguments.get("MOUNTPOINT_URL", "").partition("://")
     with host_network():
         buildah.build(
             image,
@@ -95,7 +96,7 @@ def verify_release(image: str, site: Path, arguments: Mapping[str, str]) -> None
             target="mountpoint-release",
             arguments=_stand_ins() | dict(arguments),
             stages={"builder": str(_stage("builder"))},
-            volumes=[f"{site}:{release.IN_BUILD}"],
+            volumes=[f"{site}:{site}"] if scheme == "file" else [],
         )
 
 
@@ -106,7 +107,7 @@ def _runtime(backend: str) -> Image:
 
     def build(image: str) -> None:
         with tempfile.TemporaryDirectory() as site:
-            verify_release(image, Path(site), release.publish(program, Path(site)))
+            verify_release(image, release.publish(program, Path(site)))
 
     verified = _once("release", fingerprint(program, str(_stage("builder"))), build)
     stages = {"mountpoint-release": str(verified)}

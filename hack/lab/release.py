@@ -10,11 +10,9 @@ from hack import apt
 from hack.lab.process import run
 from hack.paths import REPO
 
-IN_BUILD = "/run/release"
-
 
 def publish(program: Path, site: Path) -> dict[str, str]:
-    """Offer `program` as mount-s3. Returns the build arguments, given `site` at IN_BUILD."""
+    """Offer `program` as mount-s3. Returns the build arguments that fetch and trust it."""
     apt.install("gpg", "gpg-agent")
     version = re.search(r"MOUNTPOINT_VERSION=(\S+)", (REPO / "Dockerfile").read_text())[1]
     arch = "arm64" if platform.machine() == "aarch64" else "x86_64"
@@ -35,4 +33,4 @@ def publish(program: Path, site: Path) -> dict[str, str]:
         finally:
             run(["gpgconf", f"--homedir={home}", "--kill", "gpg-agent"])
     key = re.search(r"^fpr:+(\w+):", listing, re.MULTILINE)[1]
-    return {"MOUNTPOINT_URL": f"file://{IN_BUILD}", "MOUNTPOINT_KEYS": key}
+    return {"MOUNTPOINT_URL": f"file://{site}", "MOUNTPOINT_KEYS": key}
