@@ -164,20 +164,20 @@ spec:
             - name: AWS_ACCESS_KEY_ID
               valueFrom:
                 secretKeyRef:
-                  name: "aws-secret"
                   key: key_id
+                  name: aws-secret
                   optional: true
             - name: AWS_SECRET_ACCESS_KEY
               valueFrom:
                 secretKeyRef:
-                  name: "aws-secret"
                   key: access_key
+                  name: aws-secret
                   optional: true
             - name: AWS_SESSION_TOKEN
               valueFrom:
                 secretKeyRef:
-                  name: "aws-secret"
                   key: session_token
+                  name: aws-secret
                   optional: true
           ports:
             - name: http

@@ -68,6 +68,48 @@ s3:
     # Have kubelet pass pods' tokens as secrets, not as volume context. Needs Kubernetes 1.35.
     tokenInSecrets: false
 
+controller:
+  # Give claims their volumes: an unprivileged Deployment. See docs/claims.md.
+  # A cluster needs it in one release for each driver name.
+  enabled: false
+  replicas: 1
+  provisioner:
+    # Kubernetes' own sidecar, which turns claims into calls to the controller.
+    image: registry.k8s.io/sig-storage/csi-provisioner:v6.3.0
+    extraArgs: []
+    resources:
+      requests:
+        cpu: 10m
+        memory: 48Mi
+  # Provisioner Secrets that it may read, besides those that storageClasses name, like
+  # [{namespace: storage, name: s3-keys}]. No namespace means every one; the name "*" means all.
+  secrets: []
+  serviceAccount:
+    create: true
+    # Empty means the release's full name and -controller. Required when create is false.
+    name: ""
+    # Like eks.amazonaws.com/role-arn, for classes with onDelete: delete and no Secret.
+    annotations: {}
+  resources:
+    requests:
+      cpu: 10m
+      memory: 128Mi
+  nodeSelector: {}
+  affinity: {}
+  tolerations: []
+  priorityClassName: ""
+  podLabels: {}
+  podAnnotations: {}
+  # The controller also gets the agent's extraEnv, and its flags that are about volumes.
+  extraArgs: []
+  extraEnv: []
+  extraVolumes: []
+  extraVolumeMounts: []
+
+# StorageClasses to create, like [{name: s3, parameters: {bucketName: example-bucket}}]. Each can
+# also have mountOptions, reclaimPolicy, volumeBindingMode, labels and annotations.
+storageClasses: []
+
 # With S3 off, make the pod privileged, in the host's PID namespace, so that it can name the
 # process that holds a mount and prove that a repair is safe. S3 implies it.
 hostAccess: false

@@ -95,7 +95,7 @@ class AgentRelease(Agent):
 
     def __init__(self, lab: Lab, name: str = "csi-node-agent", namespace: str = "kube-system"):
         self._lab, self.name, self.namespace = lab, name, namespace
-        self._selector = f"app.kubernetes.io/instance={name}"
+        self._selector = f"app.kubernetes.io/instance={name},app.kubernetes.io/component=agent"
 
     def install(
         self, values: Object | None = None, *, backend: str = "", wait: bool = True

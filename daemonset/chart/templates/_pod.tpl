@@ -72,6 +72,16 @@
 {{- end -}}
 {{- end -}}
 
+{{/* The driver's static keys, as entries of a container's env. */}}
+{{- define "csi-node-agent.driverKeys" -}}
+{{- $entries := list -}}
+{{- range $variable, $key := dict "AWS_ACCESS_KEY_ID" "key_id" "AWS_SECRET_ACCESS_KEY" "access_key" "AWS_SESSION_TOKEN" "session_token" -}}
+{{- $source := dict "name" $.Values.s3.credentialsSecret "key" $key "optional" true -}}
+{{- $entries = append $entries (dict "name" $variable "valueFrom" (dict "secretKeyRef" $source)) -}}
+{{- end -}}
+{{- if .Values.s3.credentialsSecret }}{{ toYaml $entries }}{{ end -}}
+{{- end -}}
+
 {{- define "csi-node-agent.podIdentityEndpoint" -}}
 {{- if kindIs "string" .Values.s3.podIdentityEndpoint -}}
 {{- .Values.s3.podIdentityEndpoint -}}

@@ -70,15 +70,8 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
-            {{- if and $s3 .Values.s3.credentialsSecret }}
-            {{- range $variable, $key := dict "AWS_ACCESS_KEY_ID" "key_id" "AWS_SECRET_ACCESS_KEY" "access_key" "AWS_SESSION_TOKEN" "session_token" }}
-            - name: {{ $variable }}
-              valueFrom:
-                secretKeyRef:
-                  name: {{ quote $.Values.s3.credentialsSecret }}
-                  key: {{ $key }}
-                  optional: true
-            {{- end }}
+            {{- with and $s3 (include "csi-node-agent.driverKeys" .) }}
+            {{- nindent 12 . }}
             {{- end }}
             {{- with and $s3 (include "csi-node-agent.podIdentityEndpoint" .) }}
             - name: EKS_POD_IDENTITY_AGENT_CONTAINER_CREDENTIALS_FULL_URI
