@@ -157,6 +157,14 @@ class Lab:
         path = f"/api/v1/namespaces/{namespace}/pods/{pod}/log"
         return self.api.request("GET", path, params=query).content.decode(errors="replace")
 
+    def container_pid(self, pod: str, namespace: str = "default") -> int:
+        """The node's PID of the main process of a pod's first container, once that runs."""
+        self.wait_running(pod, namespace=namespace)
+        status = self.get("Pod", pod, namespace)["status"]["containerStatuses"][0]
+        search = 'grep -ls "$1" /proc/[0-9]*/cgroup'
+        found = self.run("sh", "-c", search, "-", status["containerID"][-64:], check=False).stdout
+        return min(map(int, re.findall(r"\d+", found)))
+
     def mounts(self) -> list[str]:
         """The lines of the node's mount table."""
         return Path(f"/proc/{self.machine.pid}/mountinfo").read_text(errors="replace").splitlines()
