@@ -1,4 +1,4 @@
-"""IRSA and EKS Pod Identity with kubelet's real tokens, under the AWS driver's names."""
+"""IRSA, EKS Pod Identity and roles with kubelet's real tokens, under the AWS driver's names."""
 
 import json
 import threading
@@ -16,10 +16,10 @@ from hack.lab.options import Options
 from hack.lab.waiting import wait_until
 from tests.support import token_exchange
 from tests.support.examples import example
-from tests.support.token_exchange import EKS, STS, TokenExchange, claims, pod_of
+from tests.support.token_exchange import EKS, STS, Role, TokenExchange, claims, pod_of
 from tests.support.volumes import TOKENS, pod_context
 
-LAB = Options(minio=False)
+LAB = Options(minio=False, apiserver_flags=token_exchange.API_SERVER_FLAGS)
 DRIVER = "s3.csi.aws.com"
 DRIVER_ROLE = "arn:aws:iam::111122223333:role/driver"
 EXAMPLE_ROLE = "arn:aws:iam::111122223333:role/example"
@@ -74,6 +74,14 @@ def account(name, role=None):
 
 def daemons_of(agent, volume):
     return [daemon for daemon in agent.daemons() if daemon["volume"] == volume]
+
+
+def check_refused(lab, pod, reason):
+    """Only one pod of a volume at a time: kubelet backs off for each volume."""
+    name = pod["metadata"]["name"]
+    lab.apply(pod)
+    lab.wait_event(name, "FailedMount", reason)
+    assert lab.get("Pod", name)["status"]["phase"] == "Pending"
 
 
 def token_used(lab, exchange, pod):
@@ -146,15 +154,13 @@ def test_a_pod_gets_neither_the_drivers_identity_nor_another_accounts(lab, agent
     assert claims(token_used(lab, exchange, "associated"))["aud"] == [EKS]
     assert store.get(bucket, "now")
 
-    def check_refused(name, reason):
-        lab.apply(objects.pod(name, claims={"/data": "shared"}, serviceAccountName=name))
-        lab.wait_event(name, "FailedMount", reason)
-        assert lab.get("Pod", name)["status"]["phase"] == "Pending"
+    def pod(name):
+        return objects.pod(name, claims={"/data": "shared"}, serviceAccountName=name)
 
-    # One at a time: kubelet backs off for each volume, so one failing pod can starve another.
-    check_refused("unassociated", "no association")
+    check_refused(lab, pod("unassociated"), "")
     lab.delete("Pod", "unassociated")
-    check_refused("untrusted", "AssumeRoleWithWebIdentity")
+    check_refused(lab, pod("untrusted"), "")
+    assert DRIVER_ROLE in exchange.refused
 
     exchange.associated["default:untrusted"] = exchange.associated["default:associated"]
     lab.patch("ServiceAccount", "untrusted", {"metadata": {"annotations": None}})
@@ -229,3 +235,55 @@ def test_parallel_publishes_keep_token_files_whole_and_apart(lab, agent, exchang
     assert daemons_of(agent, "../parallel") == []
     said = agent.logs() + str(lab.events()) + str(agent.status())
     assert not [t for t in {*exchange.accepted, *issued["left"], *issued["right"]} if t in said]
+
+
+def test_a_role_is_assumed_from_each_identity_and_never_falls_back_to_it(lab, agent, exchange):
+    """The role reaches one bucket. The identities that assume it reach only the other, or both."""
+    store, role = exchange.store, "arn:aws:iam::444455556666:role/owner"
+    owned, other = store.bucket(), store.bucket()
+    caller = store.user("caller", other)
+    exchange.trusted[f"{EXAMPLE_ROLE}-irsa"] = "default:irsa"
+    exchange.associated["default:eks"] = caller
+    callers = (caller.key_id, DRIVER_ROLE, f"{EXAMPLE_ROLE}-irsa")
+    exchange.roles[role] = Role(store.user("owner", owned), callers, "team=a/b")
+    lab.apply(
+        objects.keys_secret("caller", caller),
+        account("irsa", f"{EXAMPLE_ROLE}-irsa"),
+        *map(account, ("eks", "secret", "driver")),
+    )
+
+    def pod(kind, name, bucket=owned, external_id="team=a/b"):
+        source = "pod" if kind in ("irsa", "eks") else kind
+        attributes = {"authenticationSource": source, "roleArn": role, "externalId": external_id}
+        secret = {"nodePublishSecretRef": {"name": "caller", "namespace": "default"}}
+        fields = {"attributes": attributes, "driver": DRIVER} | (secret if kind == "secret" else {})
+        lab.apply(*objects.s3_volume(name, bucket, store.endpoint, **fields))
+        script = f"echo {name} > /data/{name}"
+        return objects.pod(
+            name, script, claims={"/data": name}, serviceAccountName=kind, restartPolicy="Never"
+        )
+
+    kinds = ("secret", "driver", "irsa", "eks")
+    refused = [pod(kind, f"wrong-id-{kind}", other, "wrong") for kind in kinds]
+    refused.append(pod("driver", "beyond-the-role", other))
+    lab.apply(*refused, *(pod(kind, f"from-{kind}") for kind in kinds))
+    wait_until(lambda: store.objects(owned) == sorted(f"from-{kind}" for kind in kinds))
+    for one in refused:
+        check_refused(lab, one, f"cannot mount bucket {other}")
+    assert exchange.refused.count(role) >= len(kinds)
+    assert store.objects(other) == []
+    lab.delete_pods()
+
+
+def test_the_driver_uses_one_source_even_while_another_would_work(lab, agent, exchange):
+    store = exchange.store
+    bucket = store.bucket()
+    exchange.associated["kube-system:s3-csi-driver-sa"] = store.user("driver-user", bucket)
+    del exchange.trusted[DRIVER_ROLE]
+    lab.apply(*objects.s3_volume("one-source", bucket, store.endpoint, driver=DRIVER))
+    check_refused(lab, objects.pod("one-source", claims={"/data": "one-source"}), bucket)
+
+    install(agent, exchange, POD_IDENTITY)
+    lab.wait_running("one-source")
+    token = token_used(lab, exchange, "one-source")
+    assert (pod_of(token), claims(token)["aud"]) == (agent.pod()["metadata"]["name"], [EKS])

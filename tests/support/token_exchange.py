@@ -22,16 +22,17 @@ from botocore.auth import SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 
-from hack.lab import certificates, dns
+from hack.lab import certificates
 from hack.lab.minio import REGION, Keys
-from hack.lab.network import NODE_IP
 
 PORT = 8700
 URL = f"http://127.0.0.1:{PORT}"
 POD_IDENTITY_URL = f"{URL}/v1/credentials"
-STS_HOST = dns.service_name("sts")
+STS_HOST = "127.0.0.2"
 STS_URL = f"https://{STS_HOST}"
 """mount-s3 reaches STS only with TLS, on port 443."""
+API_SERVER_FLAGS = ("--permit-port-sharing",)
+"""The API server has that port on every address, and this lets STS take it for one."""
 STS, EKS = "sts.amazonaws.com", "pods.eks.amazonaws.com"
 
 _DENIED = (
@@ -81,11 +82,8 @@ class TokenExchange:
         self.ca_file = certificates.issue(*pair, [STS_HOST])
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         tls.load_cert_chain(*pair)
-        self._servers = [
-            ThreadingHTTPServer(address, _Handler)
-            for address in (("127.0.0.1", PORT), (NODE_IP, 443))
-        ]
-        sts = self._servers[1]
+        sts = _Server((STS_HOST, 443), _Handler)
+        self._servers = [sts, _Server(("127.0.0.1", PORT), _Handler)]
         sts.socket = tls.wrap_socket(sts.socket, server_side=True, do_handshake_on_connect=False)
         for server in self._servers:
             server.exchange = self
@@ -126,6 +124,10 @@ class TokenExchange:
         if not status.get("authenticated"):
             return None
         return status["user"]["username"].removeprefix("system:serviceaccount:")
+
+
+class _Server(ThreadingHTTPServer):
+    allow_reuse_port = True
 
 
 class _Handler(BaseHTTPRequestHandler):
