@@ -130,6 +130,12 @@ def test_rclone_signs_nothing_for_an_anonymous_volume():
             "RequestID: 18F4, HostID: dd90, api error SignatureDoesNotMatch\n",
             "StatusCode: 403, api error SignatureDoesNotMatch",
         ),
+        ("rclone", "2026/01/02 03:04:05 INFO  : vfs cache: cleaned\n", ""),
+        ("mountpoint", "2026-01-02T03:04:05Z  INFO ThreadId(01) cli: throughput 10 Gbps\n", ""),
+        ("mountpoint", "2026-01-02T03:04:05Z  WARN ThreadId(09) open failed:\nCaused by: x\n", ""),
+        ("mountpoint", "bucket b is mounted at /dev/fd/3\n", ""),
+        ("mountpoint", "Error: no\n2026-01-02T03:04:05Z  INFO ThreadId(01) exiting\n", "no"),
+        ("mountpoint", "mount-s3: libfuse.so.2: not found\n", "mount-s3: libfuse.so.2: not found"),
     ],
 )
 def test_failure_reason(backend, output, want):

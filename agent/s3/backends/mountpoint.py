@@ -1,5 +1,6 @@
 """Mountpoint for Amazon S3, on a FUSE descriptor that the agent has already mounted."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -15,6 +16,7 @@ from agent.s3.volume.types import TARGET_SHARE, Option
 _LEAST_TARGET_MIB = LEAST_TARGET // MIB
 _WINDOW = "UNSTABLE_MOUNTPOINT_MAX_PREFETCH_WINDOW_SIZE"
 _THROUGHPUT = "maximum-throughput-gbps"
+_ROUTINE = re.compile(r"^(?:\S+ +)?(?:TRACE|DEBUG|INFO|WARN|ERROR) |.* is mounted at /dev/fd/")
 
 
 class Mountpoint(Backend):
@@ -74,16 +76,19 @@ class Mountpoint(Backend):
         return replace(command, arguments=arguments, environment=environment)
 
     def _reason(self, lines: list[str]) -> str:
-        """A usage error is one line. Any other is `Error:` and then a numbered chain of causes."""
+        """A usage error is one line. Any other is `Error:` and then a numbered chain of causes.
+
+        Its log is never the reason: a line there may be hours old, and it exits without one.
+        """
         for start in reversed(range(len(lines))):
             if lines[start].startswith("error: "):
                 return lines[start].removeprefix("error: ")
             if " panicked at " in lines[start]:  # Rust gives the place, and then the message.
                 return " ".join(lines[start : start + 2])
             if lines[start].startswith("Error: "):
-                causes = [line for line in lines[start:] if line != "Caused by:"]
+                causes = [c for c in lines[start:] if c != "Caused by:" and not _ROUTINE.match(c)]
                 return ": ".join(_without_label(line) for line in causes)
-        return lines[-1]
+        return "" if any(map(_ROUTINE.match, lines)) else lines[-1]
 
 
 def _without_label(line: str) -> str:

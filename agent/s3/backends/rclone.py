@@ -26,6 +26,7 @@ _FAIL_FAST = ("--retries=1", "--low-level-retries=1", "--contimeout=5s", "--time
 # For one request, Go's collector and threads only take CPU from the daemon that is starting.
 _SHORT_LIVED = {"GOGC": "off", "GOMAXPROCS": "1"}
 _LOG_PREFIX = re.compile(r"^(?:[\d/]+ [\d:]+ )?(?:[A-Z]+ *: )?")
+_ROUTINE = re.compile(r"[\d/]+ [\d:]+ (?:DEBUG|INFO|NOTICE) *:")
 _REQUEST_IDS = re.compile(r"(?:RequestID|HostID): [^,]*, ")
 
 
@@ -61,6 +62,8 @@ class Rclone(Backend):
 
     def _reason(self, lines: list[str]) -> str:
         marked = [line for line in lines if re.search(r"CRITICAL|ERROR|Failed|Fatal|^Error", line)]
+        if not marked and _ROUTINE.match(lines[-1]):
+            return ""
         reason = _REQUEST_IDS.sub("", _LOG_PREFIX.sub("", (marked or lines)[-1]))
         reason = re.sub(r"^Failed to lsf.*?error in ListJSON: ", "", reason)
         if reason == "directory not found":

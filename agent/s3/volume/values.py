@@ -160,6 +160,11 @@ def fits_host_name(bucket: str) -> bool:
     return bool(re.fullmatch(r"[a-z0-9][a-z0-9-]{1,61}[a-z0-9]", bucket))
 
 
+def is_aws(endpoint: str) -> bool:
+    host = urlsplit(endpoint).hostname or ""
+    return host.endswith((".amazonaws.com", ".amazonaws.com.cn"))
+
+
 def same_endpoint(one: str, other: str) -> bool:
     def parts(address: str) -> tuple[str, str | None, int, str]:
         split = urlsplit(address)
