@@ -1,0 +1,123 @@
+"""The controller as a process, against a real store."""
+
+import json
+from contextlib import contextmanager
+
+import pytest
+
+from hack.lab.minio import Minio
+from tests.support.controller import Controller
+
+
+@pytest.fixture(scope="module")
+def controller(minio, tmp_path_factory):
+    env = {"AWS_ACCESS_KEY_ID": minio.keys.key_id, "AWS_SECRET_ACCESS_KEY": minio.keys.access_key}
+    with Controller(tmp_path_factory.mktemp("controller"), env=env) as controller:
+        yield controller
+    assert minio.keys.access_key not in controller.process.output()
+
+
+@pytest.fixture
+def bucket(minio):
+    return minio.bucket()
+
+
+def create(controller, store, bucket, *, name="app", secrets=None, **parameters):
+    parameters = {"bucketName": bucket, "onDelete": "delete"} | parameters
+    options = [f"endpoint-url {store.endpoint}", "force-path-style"]
+    return controller.create(parameters, options, name=name, secrets=secrets).volume_id
+
+
+@contextmanager
+def refused(code, words):
+    with pytest.raises(Exception, match=f"(?s)StatusCode.{code}.*{words}"):
+        yield
+
+
+def test_deletion_takes_every_page_of_its_folder_and_nothing_else(controller, minio, bucket):
+    handle = create(controller, minio, bucket)
+    sibling = create(controller, minio, bucket, name="app2")
+    others = ["root", "team/app-notes", "team/app2/", "team/app2/file", "team/parent"]
+    odd = ["a b+c%20&<é>", "empty/", "line\nbreak", "bell\a"]
+    for key in [*others[:2], *others[3:], *(f"team/app/{name}" for name in odd)]:
+        minio.put(bucket, key, b"")
+    for number in range(1001):
+        minio.put(bucket, f"team/app/{number % 7}/{number}", b"")
+
+    for _ in range(2):
+        controller.delete(handle)
+        assert sorted(minio.objects(bucket)) == others
+    controller.delete(sibling)
+    assert sorted(minio.objects(bucket)) == ["root", "team/app-notes", "team/parent"]
+
+
+def test_no_handle_but_the_one_that_was_marked_deletes_anything(controller, minio, bucket):
+    handle = create(controller, minio, bucket, name="real")
+    kept = create(controller, minio, bucket, name="kept", onDelete="retain")
+    for folder in ("real", "real/inner", "kept", "static"):
+        minio.put(bucket, f"team/{folder}/file", b"data")
+    copy = {"Bucket": bucket, "Key": "team/real/"}
+    minio.put(bucket, "team/static/", b"")
+    mark = minio.s3.head_object(**copy)["Metadata"]
+    minio.s3.put_object(Bucket=bucket, Key="team/static/", Metadata=mark)
+    before = minio.objects(bucket)
+
+    forged = [handle.replace("#real#", f"#{name}#") for name in ("kept", "static", "rea")]
+    forged += [handle.replace("team/*/", folder) for folder in ("", "/", "team/", "team/*/inner/")]
+    forged += [handle.replace("#real#", "#team#").replace("team/*/", "*/"), f"{handle}#r=us-east-1"]
+    for other in (kept, bucket, f"s3://{bucket}/team/", *forged):
+        controller.delete(other)
+    assert minio.objects(bucket) == before
+
+
+@pytest.mark.parametrize("on_delete", ["retain", "delete"])
+def test_a_bucket_that_does_not_exist_is_refused_and_not_made(controller, minio, on_delete):
+    with refused("INVALID_ARGUMENT", "parameter bucketName: .*absent.* does not exist"):
+        create(controller, minio, "absent", name="nowhere", onDelete=on_delete)
+    assert "absent" not in [bucket["Name"] for bucket in minio.s3.list_buckets()["Buckets"]]
+
+
+def test_a_secret_is_used_alone_and_what_it_cannot_delete_is_named(controller, minio, bucket):
+    keys = vars(minio.user("tenant", bucket))
+    handle = create(controller, minio, bucket, name="own", secrets=keys)
+    for name in ("a", "held/b", "z"):
+        minio.put(bucket, f"team/own/{name}", b"")
+    with refused("FAILED_PRECONDITION", "provisioner-secret-name"):
+        controller.delete(handle)
+    with refused("PERMISSION_DENIED", "SignatureDoesNotMatch"):
+        controller.delete(handle, keys | {"access_key": "a-wrong-access-key"})
+    assert len(minio.objects(bucket)) == 4
+
+    deny = {"Effect": "Deny", "Action": ["s3:DeleteObject"]}
+    deny["Resource"] = [f"arn:aws:s3:::{bucket}/team/own/held/*"]
+    policy = minio.folder / "hold.json"
+    policy.write_text(json.dumps({"Version": "2012-10-17", "Statement": [deny]}))
+    minio.mc("admin", "policy", "create", "lab", "hold", str(policy))
+    minio.mc("admin", "policy", "attach", "lab", "hold", "--user=tenant")
+    with refused("UNAVAILABLE", r"could not delete 1 of its objects: .*held/b.* \(AccessDenied"):
+        controller.delete(handle, keys)
+    assert sorted(minio.objects(bucket)) == ["team/own/", "team/own/held/b"]
+
+    minio.mc("admin", "policy", "detach", "lab", "hold", "--user=tenant")
+    controller.delete(handle, keys)
+    assert minio.objects(bucket) == []
+    assert keys["access_key"] not in controller.process.output()
+
+
+def test_only_a_class_that_deletes_needs_the_right_to_write(controller, minio, bucket):
+    keys = vars(minio.user("stranger", minio.bucket()))
+    assert create(controller, minio, bucket, name="a", secrets=keys, onDelete="retain") == "v1#a"
+    with refused("PERMISSION_DENIED", "cannot mark .* for onDelete: delete.*AccessDenied"):
+        create(controller, minio, bucket, name="b", secrets=keys)
+
+
+def test_a_private_authority_is_trusted_from_the_secret(controller, tmp_path):
+    with Minio(tmp_path, port=9443, tls_names=("localhost",)) as store:
+        bucket, keys = store.bucket(), vars(store.keys)
+        with refused("UNAVAILABLE", "CERTIFICATE_VERIFY_FAILED"):
+            create(controller, store, bucket, name="tls", secrets=keys)
+        trusting = keys | {"ca.crt": store.ca_file.read_text()}
+        handle = create(controller, store, bucket, name="tls", secrets=trusting)
+        assert store.objects(bucket) == ["team/tls/"]
+        controller.delete(handle, trusting)
+        assert store.objects(bucket) == []

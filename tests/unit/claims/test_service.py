@@ -1,0 +1,299 @@
+"""The rules of CSI, and deletion under faults that a real store cannot be made to show."""
+
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from agent.csi.gen import csi_pb2 as pb
+from agent.csi.plugin import Code, CsiError
+from agent.kube.client import ApiError
+from agent.s3.claims.folder import Folder, StoreError
+from agent.s3.claims.provisioning import Provisioner
+from agent.s3.claims.service import ControllerService
+from agent.s3.model import Policy
+from tests.support.controller import capability, create_request
+
+KEEPING = {"bucketName": "bucket"}
+DELETING = KEEPING | {"onDelete": "delete"}
+
+
+class World:
+    """One bucket in memory, the cluster's PVs, and a controller. `fault` runs in each request."""
+
+    def __init__(self):
+        self.objects, self.volumes, self.locked = {}, [], set()
+        self.fault = lambda: None
+        self.restart()
+
+    def restart(self):
+        @contextmanager
+        def open_folder(volume, _secret):
+            yield Folder(self, volume.value("prefix"))
+
+        provisioner = Provisioner(Policy(), open_folder, lambda: self.volumes)
+        self.methods = ControllerService("driver", provisioner).methods()
+
+    def create(self, parameters=DELETING, name="pv", **fields):
+        return self.methods["CreateVolume"](create_request(parameters, name=name, **fields)).volume
+
+    def remove(self, handle):
+        self.methods["DeleteVolume"](pb.DeleteVolumeRequest(volume_id=handle))
+
+    def validate(self, handle, *capabilities):
+        return self.methods["ValidateVolumeCapabilities"](
+            pb.ValidateVolumeCapabilitiesRequest(volume_id=handle, volume_capabilities=capabilities)
+        )
+
+    def fill(self, count):
+        self.objects |= {f"team/pv/{number:05}": {} for number in range(count)}
+
+    def pages(self, prefix, size):
+        after = ""
+        while page := sorted(k for k in self.objects if k.startswith(prefix) and k > after)[:size]:
+            self.fault()
+            after = page[-1]
+            yield page
+
+    def metadata(self, key, *, if_allowed=False):
+        return self.objects.get(key, {})
+
+    def put_empty(self, key, metadata):
+        self.objects[key] = metadata
+
+    def delete(self, keys):
+        assert len(keys) <= 1000
+        self.fault()
+        for key in set(keys) - self.locked:
+            del self.objects[key]
+        return dict.fromkeys(sorted(self.locked.intersection(keys)), "AccessDenied")
+
+
+@pytest.fixture
+def world():
+    return World()
+
+
+@contextmanager
+def refused(code, words):
+    with pytest.raises(CsiError, match=words) as caught:
+        yield
+    assert caught.value.code is code
+
+
+def pv(name, handle="static", phase="Released", policy="Delete", options=(), **attributes):
+    csi = {"volumeHandle": handle, "volumeAttributes": attributes}
+    spec = {"csi": csi, "persistentVolumeReclaimPolicy": policy, "mountOptions": list(options)}
+    return {"metadata": {"name": name}, "spec": spec, "status": {"phase": phase}}
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"name": "../up"}, "name must be"),
+        ({"volume_capabilities": []}, "volume_capabilities is missing"),
+        ({"volume_capabilities": [{"block": {}, "access_mode": {"mode": 1}}]}, "block device"),
+        ({"volume_capabilities": [capability(mode=0)]}, "access mode"),
+        ({"capacity_range": {"required_bytes": 2, "limit_bytes": 1}}, "capacity_range"),
+        ({"volume_content_source": {}}, "dataSource"),
+        ({"mutable_parameters": {"a": "b"}}, "mutable"),
+        ({"namespace": ""}, "--extra-create-metadata"),
+        ({"options": ["alow-delete"]}, "mount option 'alow-delete'"),
+        ({"parameters": KEEPING | {"cache": "disk"}}, "cache: 'disk'"),
+        ({"parameters": DELETING | {"authenticationSource": "secret"}}, "provisioner-secret-name"),
+        ({"parameters": DELETING | {"mountpointEnv.HTTPS_PROXY": "http://a:b@c"}}, "password"),
+    ],
+)
+def test_a_request_that_cannot_work_is_invalid_and_makes_nothing(world, fields, words):
+    with refused(Code.INVALID_ARGUMENT, words):
+        world.create(**fields)
+    assert not world.objects
+
+
+def test_missing_fields_are_invalid(world):
+    for method in ("CreateVolume", "DeleteVolume", "ValidateVolumeCapabilities"):
+        with refused(Code.INVALID_ARGUMENT, "name must|volume_id is missing"):
+            world.methods[method](getattr(pb, f"{method}Request")())
+    with refused(Code.INVALID_ARGUMENT, "volume_capabilities"):
+        world.validate(world.create().volume_id)
+
+
+@pytest.mark.parametrize("parameters", [KEEPING, DELETING])
+def test_a_repeat_gets_the_same_volume_and_another_class_does_not(world, parameters):
+    first = world.create(parameters)
+    world.fill(2)
+    world.restart()
+    assert world.create(parameters) == first
+    with refused(Code.ALREADY_EXISTS, "other parameters"):
+        world.create(parameters | {"bucketName": "other"})
+
+
+def test_a_marked_folder_is_given_to_no_other_volume(world):
+    world.create()
+    with refused(Code.ALREADY_EXISTS, "belongs to a volume"):
+        world.create(KEEPING | {"prefixPattern": "team/${pvc.name}"}, name="other", claim="pv")
+    with refused(Code.INVALID_ARGUMENT, "prefixPattern puts .* inside team/pv/"):
+        world.create(DELETING | {"prefixPattern": "team/${pvc.name}/${pv.name}"}, "b", claim="pv")
+
+
+def test_a_folder_with_objects_is_not_taken_for_deletion(world):
+    world.fill(1)
+    with refused(Code.ALREADY_EXISTS, "holds objects already"):
+        world.create()
+    assert list(world.objects) == ["team/pv/00000"]
+
+
+def test_validation_knows_which_volumes_exist_and_what_they_can_do(world):
+    handle = world.create().volume_id
+    assert list(world.validate(handle, capability()).confirmed.volume_capabilities) == [
+        capability()
+    ]
+    answer = world.validate(handle, pb.VolumeCapability(block={}))
+    assert (answer.HasField("confirmed"), "block" in answer.message) == (False, True)
+    world.remove(handle)
+    for unknown in (handle, "static"):
+        with refused(Code.NOT_FOUND, "volume"):
+            world.validate(unknown, capability())
+
+
+def test_a_second_call_for_a_busy_volume_is_aborted(world):
+    handle, codes = world.create().volume_id, set()
+
+    def call_again():
+        with pytest.raises(CsiError) as caught:
+            world.remove(handle)
+        codes.add(caught.value.code)
+
+    world.fault = call_again
+    world.remove(handle)
+    assert (codes, world.objects) == ({Code.ABORTED}, {})
+
+
+@pytest.mark.parametrize("requests", range(9))
+def test_a_deletion_that_is_cut_short_at_any_request_is_finished_by_the_next(world, requests):
+    handle = world.create().volume_id
+    world.fill(2500)
+    left = iter(range(requests))
+
+    def fail_in_the_end():
+        if next(left, None) is None:
+            raise StoreError("connection lost")
+
+    world.fault = fail_in_the_end
+    with refused(Code.UNAVAILABLE, "connection lost"):
+        world.remove(handle)
+    world.fault = lambda: None
+    world.restart()
+    world.remove(handle)
+    assert not world.objects
+
+
+def test_a_store_that_refuses_everything_is_reported_early(world):
+    handle = world.create().volume_id
+    world.fill(5000)
+    world.locked = set(world.objects)
+    with refused(Code.UNAVAILABLE, r"delete 1999 or more of its objects: 'team/pv/00000' \(Access"):
+        world.remove(handle)
+
+
+def test_a_writer_that_does_not_stop_keeps_the_mark_and_the_volume(world):
+    handle = world.create().volume_id
+    world.fault = lambda: world.objects.update({f"team/pv/{len(written)}": written.append(1)})
+    written = [1] * 100
+    with refused(Code.UNAVAILABLE, "keep appearing"):
+        world.remove(handle)
+    assert "team/pv/" in world.objects
+
+
+def test_a_store_that_ignores_the_prefix_loses_nothing(world):
+    handle = world.create().volume_id
+    world.objects["other"] = {}
+    world.pages = lambda prefix, size: iter([sorted(world.objects)])
+    with refused(Code.UNAVAILABLE, "outside the folder"):
+        world.remove(handle)
+    assert len(world.objects) == 2
+
+
+@pytest.mark.parametrize(
+    ("volume", "words"),
+    [
+        (lambda handle: pv("pv", handle, phase="Bound"), "has not been released"),
+        (lambda handle: pv("pv", handle, policy="Retain"), "policy Retain"),
+        (lambda handle: pv("copy", handle), "PV copy uses it too"),
+        (lambda _: pv("same", bucketName="s3://bucket/team/pv/"), "PV same"),
+        (lambda _: pv("inner", bucketName="bucket", options=["--prefix team/pv/a/"]), "PV inner"),
+    ],
+)
+def test_a_folder_that_a_pv_still_needs_is_kept(world, volume, words):
+    handle = world.create().volume_id
+    world.fill(1)
+    world.volumes = [volume(handle)]
+    with refused(Code.FAILED_PRECONDITION, words):
+        world.remove(handle)
+    assert len(world.objects) == 2
+
+
+def test_pvs_of_a_parent_a_sibling_or_another_bucket_do_not_hold_a_folder(world):
+    handle = world.create().volume_id
+    addresses = ["bucket", "s3://bucket/team/", "s3://bucket/team/pv2/", "s3://bucket2/team/pv/"]
+    world.volumes = [pv("pv", handle), *(pv("other", bucketName=name) for name in addresses)]
+    world.volumes.append({"metadata": {"name": "nfs"}, "spec": {"nfs": {}}})
+    world.remove(handle)
+    assert not world.objects
+
+
+def test_nothing_is_deleted_while_the_pvs_cannot_be_listed(world):
+    def outage():
+        raise ApiError(0, "cannot reach the API server")
+        yield
+
+    handle = world.create().volume_id
+    world.volumes = outage()
+    with refused(Code.UNAVAILABLE, "until the PVs can be listed"):
+        world.remove(handle)
+    assert world.objects
+
+
+def test_the_owner_of_a_folder_that_lost_its_mark_is_told(world):
+    handle = world.create().volume_id
+    world.objects, world.volumes = {"team/pv/file": {}}, [pv("pv", handle)]
+    with refused(Code.FAILED_PRECONDITION, "does not have this volume's mark"):
+        world.remove(handle)
+    assert world.objects
+
+
+names = st.sampled_from(["a", "aa", "a-a", "b"])
+classes = st.sampled_from(
+    ["${pv.name}", "a/${pv.name}", "${pvc.name}/${pv.name}", "${pvc.name}${pv.name}", "${pvc.name}"]
+)
+
+
+@given(st.lists(st.tuples(classes, names, names, st.booleans()), max_size=6))
+def test_deleting_one_volume_never_costs_another_a_file_whatever_the_classes_and_names(claims):
+    world, made = World(), {}
+    for pattern, name, claim, deletes in claims:
+        parameters = (DELETING if deletes else KEEPING) | {"prefixPattern": pattern}
+        try:
+            volume = world.create(parameters, name, claim=claim)
+        except CsiError:
+            continue
+        file = f"{volume.volume_context['bucketName'].removeprefix('s3://bucket/')}of {name}"
+        world.objects[file] = {}
+        made[volume.volume_id] = file, deletes
+    for handle, (file, deletes) in made.items():
+        before = {key for key in world.objects if "of " in key}
+        world.remove(handle)
+        assert before - set(world.objects) == ({file} if deletes else set())
+
+
+def test_only_the_controller_loads_the_s3_library():
+    script = (
+        "import sys, agent.app.main, agent.cli.check, agent.cli.controller\n"
+        "print('botocore' in sys.modules)\n"
+        "import agent.app.controller\n"
+        "print('botocore' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script]).split() == [b"False", b"True"]
