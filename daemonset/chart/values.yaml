@@ -67,6 +67,9 @@ s3:
     create: true
     # Have kubelet pass pods' tokens as secrets, not as volume context. Needs Kubernetes 1.35.
     tokenInSecrets: false
+    # How long pods' tokens last, at least 600. kubelet renews none for a Terminating pod, so
+    # raise it for pods that use their own identity during a grace period of over 10 minutes.
+    tokenExpirationSeconds: 3600
 
 controller:
   # Give claims their volumes: an unprivileged Deployment. See docs/claims.md.

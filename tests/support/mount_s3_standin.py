@@ -233,7 +233,9 @@ def check_environment(environ):
     for one, other in PAIRS:
         if (one in environ) != (other in environ):
             raise StartError(f"stand-in: {one} and {other} go together")
-    for name in sorted(FILE_VARIABLES & set(environ)):
+    if re.search("[:/]", environ.get("AWS_ENDPOINT_URL_STS", "")):
+        raise StartError("stand-in: mount-s3 takes AWS_ENDPOINT_URL_STS for a host name")
+    for name in sorted(FILE_VARIABLES & set(environ) - {"AWS_SHARED_CREDENTIALS_FILE"}):
         if not os.access(environ[name], os.R_OK):
             raise StartError(f"cannot read {environ[name]} ({name})")
 
@@ -256,6 +258,8 @@ def serve(flags, bucket, mount_point):
         raise StartError("stand-in: tests must name their endpoint")
     if bundle := flags.get("ca-bundle", environ.pop("AWS_CA_BUNDLE", "")):
         environ["SSL_CERT_FILE"] = bundle
+    if sts := environ.get("AWS_ENDPOINT_URL_STS"):
+        environ["AWS_ENDPOINT_URL_STS"] = f"https://{sts}"
     remote = f":s3:{bucket.removeprefix('s3://').rstrip('/')}/{flags.get('prefix', '')}"
     store = ["--config=", "--s3-provider=Other", "--s3-no-check-bucket"]
     store += [f"--s3-endpoint={endpoint}", f"--s3-env-auth={'no-sign-request' not in flags}"]

@@ -58,6 +58,11 @@ class CredentialFolder:
         kind = self._owner.partition("/")[0]
         return next((known for known in Authentication if known == kind), None)
 
+    @property
+    def pod_tokens(self) -> Credentials | None:
+        """The tokens that the daemon has now, if its identity is a pod's."""
+        return self._chosen() if self.authentication is Authentication.POD else None
+
     def put(self, target_id: str, identity: Credentials) -> None:
         """Take what a publish or republish brought."""
         if self._owner not in ("", identity.owner):

@@ -24,11 +24,12 @@ spec:
     {{- if $inline }}
     - Ephemeral
     {{- end }}
+  {{- $tokenSeconds := .Values.s3.csiDriver.tokenExpirationSeconds | default 3600 | int64 }}
   tokenRequests:
     - audience: sts.amazonaws.com
-      expirationSeconds: 3600
+      expirationSeconds: {{ $tokenSeconds }}
     - audience: pods.eks.amazonaws.com
-      expirationSeconds: 3600
+      expirationSeconds: {{ $tokenSeconds }}
   {{- if .Values.s3.csiDriver.tokenInSecrets }}
   serviceAccountTokenInSecrets: true
   {{- end }}

@@ -1,0 +1,81 @@
+"""Warns a pod before the token that its volume uses expires without a successor."""
+
+import base64
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from agent.report.events import PodRef
+from agent.report.findings import Finding
+from agent.s3.credentials.types import Credentials
+
+_NOTICE = 15 * 60
+"""Most pods with a long grace period end early, and need no warning."""
+_RENEWED_WITH = 0.2
+"""The share of a token's life that is left when kubelet renews it."""
+_DELIVERY = 150
+"""How long the new token may take to arrive: an idle pod is republished every 60 to 90 s."""
+
+
+@dataclass(frozen=True)
+class TokenUse:
+    """One daemon that has a pod's identity."""
+
+    volume: str
+    tokens: Credentials
+    pods: Iterable[PodRef | None]
+
+
+def expiring_tokens(
+    uses: Iterable[TokenUse], pods: Iterable[Mapping[str, Any]], now: float
+) -> Iterator[Finding]:
+    """`pods` are the node's Pod objects, and `now` is in seconds since the epoch."""
+    metadata = (pod["metadata"] for pod in pods)
+    deadlines = {
+        item["uid"]: datetime.fromisoformat(item["deletionTimestamp"]).timestamp()
+        for item in metadata
+        if "deletionTimestamp" in item
+    }
+    for use in uses:
+        expires = use.tokens.expires
+        ends = {pod: deadlines.get(pod.uid) if pod else None for pod in use.pods}
+        if not expires or expires - now > _NOTICE:
+            continue
+        if None not in ends.values():  # One pod that stays would renew the token for all.
+            for pod, end in ends.items():
+                if end and end > expires:
+                    why = f"the pod may run until {_time(end)}, and kubelet renews no token of a "
+                    why += "Terminating pod"
+                    advice = (
+                        "Let the pod finish sooner. For later pods, raise the chart's "
+                        "s3.csiDriver.tokenExpirationSeconds, or use another identity."
+                    )
+                    yield _finding(use, pod, now, why, advice)
+        elif expires - now <= max(0, _life(use.tokens) * _RENEWED_WITH - _DELIVERY):
+            advice = "Check that kubelet reaches the API server, and the pod's Events."
+            for pod in ends:
+                yield _finding(use, pod, now, "kubelet has not brought a new one", advice)
+
+
+def _finding(use: TokenUse, pod: PodRef | None, now: float, why: str, advice: str) -> Finding:
+    verb = "expires" if use.tokens.expires > now else "expired"
+    evidence = (
+        f"The token for volume {use.volume} {verb} at {_time(use.tokens.expires)}; {why}. After "
+        "that the volume fails as soon as its daemon needs new credentials."
+    )
+    return Finding("TokenExpiring", use.volume, evidence, advice, pod)
+
+
+def _life(tokens: Credentials) -> float:
+    """The seconds from a token's issue to its expiry, or 0 if it does not say."""
+    try:
+        claims = json.loads(base64.urlsafe_b64decode(tokens.secrets[0].split(".")[1] + "=="))
+        return tokens.expires - float(claims["iat"])
+    except (ValueError, LookupError, TypeError):
+        return 0
+
+
+def _time(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(seconds, UTC):%H:%M:%S} UTC"
