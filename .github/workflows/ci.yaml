@@ -25,6 +25,7 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
+          fetch-depth: 0  # The last release's code comes from the history.
       # The lab needs root for its namespaces, and installs its own tools.
       - run: sudo ${{ matrix.command }}
 

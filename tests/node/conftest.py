@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from hack.lab import images
 from hack.lab.minio import Minio
 
 
@@ -27,3 +28,7 @@ def node(minio, tmp_path):
     node.close()
     assert minio.keys.access_key not in logs
     assert "Traceback" not in logs
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.line(f"Volumes were served by {images.describe(images.default_backend())}.")
