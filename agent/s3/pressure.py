@@ -1,0 +1,63 @@
+"""Decides which daemon gives way when the budget runs out, and says why one was killed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from agent.base.units import format_bytes
+
+WATCH_FROM = 0.7
+"""The part of the budget from which each daemon's use is followed."""
+ACT_FROM = 0.9
+"""The part of the budget from which a daemon is restarted with smaller buffers."""
+
+_AIM = 0.8
+_NAMED = 5
+
+
+@dataclass(frozen=True)
+class Use:
+    """What all of one daemon's processes hold, and the kernel cannot reclaim."""
+
+    daemon: str
+    volume: str
+    used: int
+    cache: int = 0
+    """The size of its cache in memory, which smaller buffers would not free."""
+    request: int = 0
+    writing: bool = False
+
+
+def fair_share(uses: Sequence[Use], budget: int) -> int:
+    """The level to which the largest daemons must fall, with the others left as they are."""
+    left = int(budget * _AIM)
+    sizes = sorted(use.used for use in uses)
+    for count, size in enumerate(sizes):
+        if size > (level := left // (len(sizes) - count)):
+            return level
+        left -= size
+    return budget
+
+
+def giving_way(uses: Sequence[Use], budget: int) -> list[Use]:
+    """The daemons that are over their share, in the order in which they should go.
+
+    Those with no upload under way come first, and of them the one that is furthest over.
+    """
+    share = fair_share(uses, budget)
+
+    def excess(use: Use) -> int:
+        return use.used - max(share, use.request)
+
+    over = (use for use in uses if excess(use) > 0)
+    return sorted(over, key=lambda use: (use.writing, -excess(use)))
+
+
+def budget_users(uses: Sequence[Use], budget: int) -> str:
+    """Names the budget and the volumes that use the most of it."""
+    by_volume: dict[str, int] = {}
+    for use in uses:
+        by_volume[use.volume] = by_volume.get(use.volume, 0) + use.used
+    largest = sorted(by_volume.items(), key=lambda item: -item[1])
+    named = ", ".join(f"{volume} ({format_bytes(used)})" for volume, used in largest[:_NAMED])
+    more = f" and {len(largest) - _NAMED} more" if len(largest) > _NAMED else ""
+    return f"the node's --mount-budget of {format_bytes(budget)}, used by volumes {named}{more}"
