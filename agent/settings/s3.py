@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from agent.base.units import MIB, parse_bytes
+from agent.s3.budget import NO_LIMIT
 from agent.s3.model import Policy
 from agent.settings import values
 from agent.settings.option import option
@@ -15,6 +16,15 @@ def _memory(text: str) -> int:
     if size < 32 * MIB:
         raise ValueError(f"{text!r} is less than 32Mi, in which no daemon starts")
     return size
+
+
+def _volume_limit(text: str) -> int:
+    if text.lower() in ("none", "unlimited"):
+        return NO_LIMIT
+    try:
+        return values.positive_int(text)
+    except ValueError as error:
+        raise ValueError(f"{error}; for no limit, write none") from None
 
 
 def _existing_path(text: str) -> Path:
@@ -107,9 +117,9 @@ class S3Settings:
     )
     max_volumes: int | None = option(
         "--max-volumes",
-        "The volume limit to advertise. Default: one per 256Mi of the budget.",
-        values.positive_int,
-        metavar="N",
+        "The volume limit to advertise, or none. Default: one per 256Mi of the budget.",
+        _volume_limit,
+        metavar="N|none",
     )
     max_daemons: int | None = option(
         "--max-daemons",

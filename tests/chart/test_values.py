@@ -85,6 +85,10 @@ def test_every_flag_that_the_chart_can_render_reaches_its_setting(render, settin
     assert (got.process.log_level, got.process.log_format) == ("debug", "json")
 
 
+def test_the_volume_limit_can_be_none(render, settings_of):
+    assert settings_of(render({"s3": {"maxVolumes": "none"}})).s3.max_volumes == 0
+
+
 def test_the_defaults_are_the_agents_own(render, settings_of):
     release = render()
     from_chart = settings_of(release)
