@@ -32,6 +32,8 @@ class Verdict:
     """What the kernel holds on its own account, as phrases."""
     gaps: tuple[str, ...] = ()
     disks: tuple[Disk, ...] = ()
+    needs_access: bool = False
+    """The gap is that the agent may not look at the host."""
 
     @property
     def proven_free(self) -> bool:
@@ -83,9 +85,9 @@ class Inspector:
 
     def inspect(self, subjects: Mapping[str, Subject]) -> dict[str, Verdict]:
         try:
-            problem = self.problem()
-            if problem is None:
-                return self._start(subjects).result(_DEADLINE)
+            if problem := self.problem():
+                return dict.fromkeys(subjects, Verdict(gaps=(problem,), needs_access=True))
+            return self._start(subjects).result(_DEADLINE)
         except TimeoutError:
             problem = "the search of the host's processes has not finished; one may be stuck"
         except OSError as error:

@@ -55,7 +55,6 @@ class Observer:
         self._patience = patience
         self._repair = repair
         self._suspected: Stopwatch[Suspect] = Stopwatch()
-        self._ages: Mapping[Suspect, float] = {}
         self._strays: set[str] = set()
         self._draining: Stopwatch[bool] = Stopwatch()
         self._once_attached: set[VolumeId] = set()
@@ -78,8 +77,8 @@ class Observer:
         self.drain_seconds = self._draining.update([True] if by else []).get(True, 0)
         self._surveyed_drain &= by is not None
         self._once_attached |= node.attached | node.in_use
-        ages = self._suspected.update(find_suspects(snapshot, self._once_attached, self._ages))
-        self._ages = ages
+        suspects = find_suspects(snapshot, self._once_attached, self._suspected.running())
+        ages = self._suspected.update(suspects)
         stuck = {suspect: age for suspect, age in ages.items() if age >= self._patience}
         try:
             self._read_attachments(snapshot, by, stuck, asked)

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from agent.inventory.model import Volume
 from agent.inventory.slots import Slots, slot_of
@@ -65,7 +65,11 @@ def is_pinned(spec: Json, node: Json) -> bool:
     return by_name and selects(spec, node)
 
 
-def _tolerates(toleration: Json, taint: Json) -> bool:
+def tolerates(tolerations: Iterable[Json], taint: Json) -> bool:
+    return any(_matches(toleration, taint) for toleration in tolerations)
+
+
+def _matches(toleration: Json, taint: Json) -> bool:
     if toleration.get("effect") not in (None, "", taint["effect"]):
         return False
     if toleration.get("key") not in (None, "", taint["key"]):
@@ -84,7 +88,7 @@ def obstacles(spec: Json, volumes: tuple[Volume, ...], node: Json, slots: Slots)
     if node["spec"].get("unschedulable") and all(t["key"] != _CORDON["key"] for t in taints):
         taints.append(_CORDON)
     for taint in taints:
-        if not any(_tolerates(toleration, taint) for toleration in spec.get("tolerations") or ()):
+        if not tolerates(spec.get("tolerations") or (), taint):
             yield (
                 f"It does not tolerate taint {taint['key']}:{taint['effect']}. If it should run "
                 f"here regardless, add the toleration {{key: {taint['key']}, operator: Exists}}."

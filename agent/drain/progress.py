@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from agent.drain.facts import Facts, some
-from agent.inventory.model import Pod, VolumeId
+from agent.drain.signals import is_spared
+from agent.inventory.model import Node, Pod, VolumeId
 from agent.report.findings import Finding
 
 
@@ -15,7 +16,7 @@ class Hold:
     driver: str
     held_by: str
     blocking: bool
-    """False when only pods that no drain evicts use it."""
+    """False when only pods that the drain spares use it."""
 
 
 def holds(facts: Facts) -> list[Hold]:
@@ -29,26 +30,27 @@ def holds(facts: Facts) -> list[Hold]:
     mounted = {local.id for local in snapshot.local if local.mounted and not local.inline}
     found = []
     for volume in sorted({*users, *mounted, *node.in_use, *node.attached}):
-        pods = sorted(users[volume], key=lambda pod: (pod.stays, pod.ref.name))
+        pods = sorted(users[volume], key=lambda pod: (is_spared(pod, node), pod.ref.name))
         if pods:
-            held_by = some(map(_describe, pods))
+            held_by = some(_describe(pod, node) for pod in pods)
         elif volume in mounted:
             held_by = "a mount that kubelet has yet to remove"
         elif volume in node.in_use:
             held_by = "kubelet, which still lists it in volumesInUse"
         else:
             held_by = f"attachment {facts.attachment_name(volume)}"
-        blocking = not pods or not pods[0].stays
+        blocking = not pods or not is_spared(pods[0], node)
         found.append(Hold(facts.label(volume), volume.driver, held_by, blocking))
     listed = set(map(facts.attachment_name, node.attached))
     strays = (stray for stray in facts.strays if stray.name not in listed)
     return found + [Hold(s.pv or s.name, s.driver, f"attachment {s.name}", True) for s in strays]
 
 
-def _describe(pod: Pod) -> str:
+def _describe(pod: Pod, node: Node) -> str:
     if pod.deadline is not None:
         return f"pod {pod.ref} (terminating)"
-    return f"pod {pod.ref} ({'stays, does not block' if pod.stays else 'not evicted yet'})"
+    state = "stays, does not block" if is_spared(pod, node) else "not evicted yet"
+    return f"pod {pod.ref} ({state})"
 
 
 def drain_findings(by: str | None, held: list[Hold]) -> Iterator[Finding]:

@@ -2,14 +2,18 @@
 
 from collections.abc import Collection, Iterable
 
+from agent.drain.placement import tolerates
 from agent.inventory.model import Node, Pod
 
 CORDON = "cordon"
 """`kubectl drain` and `kubectl cordon` look alike."""
 
+_KARPENTER_TAINTS = (
+    {"key": "karpenter.sh/disrupted", "effect": "NoSchedule"},
+    {"key": "karpenter.sh/disruption", "value": "disrupting", "effect": "NoSchedule"},
+)
 _TAINTS = {
-    "karpenter.sh/disrupted": "karpenter",
-    "karpenter.sh/disruption": "karpenter",
+    **{taint["key"]: "karpenter" for taint in _KARPENTER_TAINTS},
     "ToBeDeletedByClusterAutoscaler": "cluster-autoscaler",
 }
 _GIVE_UP_AFTER = 60.0
@@ -24,6 +28,17 @@ def drained_by(node: Node) -> str | None:
     if node.unschedulable or "node.kubernetes.io/unschedulable" in node.taint_keys:
         return CORDON
     return None
+
+
+def is_spared(pod: Pod, node: Node) -> bool:
+    """Whether the node's drain leaves the pod running.
+
+    Karpenter spares the pods that tolerate its taint, whoever owns them. Others spare DaemonSets.
+    """
+    for taint in _KARPENTER_TAINTS:
+        if taint["key"] in node.taint_keys:
+            return pod.static or tolerates(pod.tolerations, taint)
+    return pod.stays
 
 
 def has_stalled(by: str | None, pods: Iterable[Pod]) -> bool:

@@ -12,11 +12,6 @@ from agent.host.mountinfo import is_within
 from agent.inventory.model import LocalVolume, VolumeId
 from agent.report.findings import Finding
 
-_BY_HAND = (
-    "Look on the node with `fuser -vm`, `lsblk` and `grep` in /proc/*/mountinfo; with the "
-    "chart's hostAccess value the agent looks for you"
-)
-
 
 def volume_findings(facts: Facts) -> Iterator[Finding]:
     leftovers = leftover_mounts(facts.snapshot)
@@ -61,7 +56,7 @@ def _not_released(
         step = "End that use, and kubelet finishes by itself."
     elif verdict.gaps:
         cause = f"The agent could not check what holds it: {verdict.gaps[0]}."
-        step = f"{_BY_HAND}."
+        step = f"{_by_hand(verdict)}."
     else:
         cause = "No process or other mount holds it."
         step = (
@@ -74,6 +69,16 @@ def _not_released(
         f"{step} Do not delete its VolumeAttachment: that detaches a disk in use.",
         pod,
     )
+
+
+def _by_hand(verdict: Verdict) -> str:
+    """What a person can do about something that the agent could not check."""
+    look = "Look on the node with `fuser -vm`, `lsblk` and `grep` in /proc/*/mountinfo"
+    if verdict.needs_access:
+        return f"{look}; with the chart's hostAccess value the agent looks for you"
+    if not verdict.disks:
+        return f"Ask the driver's storage which device or share this is. {look}"
+    return look
 
 
 def _innocent(verdict: Verdict, mounts: list[LocalVolume], shared: bool) -> set[Holder]:
@@ -115,12 +120,14 @@ def _leaked(facts: Facts, attachment: Attachment) -> Finding:
         step = "End that use first. Until then the attachment must not be deleted."
     elif not verdict.proven_free:
         proof = f"The agent could not check that the disk is unused: {some(verdict.gaps, 1)}."
-        step = f"{_BY_HAND}. Only if it is unused, run {delete}."
+        step = f"{_by_hand(verdict)}. Only if it is unused, run {delete}."
     else:
         proof = f"Nothing on the host uses /dev/{verdict.disks[0].name}."
         step = f"Run {delete}, or turn on --repair."
         if facts.repair == "on":
             step = "The agent will check again and delete it when --repair-grace has passed."
+        elif facts.repair == "dry-run":
+            step = f"Run {delete}, or change --repair from dry-run to on."
     pv = f"its PV {attachment.pv} is gone" if attachment.pv_missing else "no controller removes it"
     return Finding(
         "AttachmentLeaked",

@@ -59,7 +59,9 @@ class Pod:
     running: tuple[str, ...] = ()
     """The names of the containers that still run."""
     stays: bool = False
-    """A DaemonSet or static pod, which no drain evicts."""
+    """A DaemonSet or static pod, which `kubectl drain` does not evict."""
+    static: bool = False
+    tolerations: tuple[Json, ...] = field(default=(), compare=False)
 
     @property
     def finished(self) -> bool:
@@ -89,6 +91,8 @@ class Pod:
             finalizers=tuple(metadata.get("finalizers") or ()),
             running=tuple(c["name"] for c in containers if "running" in c["state"]),
             stays=not owners.isdisjoint(("DaemonSet", "Node")),
+            static="Node" in owners,
+            tolerations=tuple((pod.get("spec") or {}).get("tolerations") or ()),
         )
 
 

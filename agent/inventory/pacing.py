@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from typing import Generic, TypeVar
 
 _Key = TypeVar("_Key", bound=Hashable)
@@ -33,6 +33,10 @@ class Stopwatch(Generic[_Key]):
 
     def __init__(self) -> None:
         self._since: dict[_Key, float] = {}
+
+    def running(self) -> Collection[_Key]:
+        """The states of the last update."""
+        return self._since.keys()
 
     def update(self, current: Iterable[_Key]) -> dict[_Key, float]:
         now = time.monotonic()

@@ -49,8 +49,14 @@ def trim_pod(pod: Json) -> Json:
         for key in ("initContainerStatuses", "containerStatuses", "ephemeralContainerStatuses")
         for container in status.get(key) or ()
     ]
+    # Nearly every pod has a few for Kubernetes' own taints, which decide no drain.
+    tolerations = [
+        t
+        for t in spec.get("tolerations") or ()
+        if not t.get("key", "").startswith("node.kubernetes.io/")
+    ]
     return {
         "metadata": _pick(pod["metadata"], *_METADATA),
-        "spec": {"volumes": volumes},
+        "spec": {"volumes": volumes, "tolerations": tolerations},
         "status": _pick(status, "phase") | {"containerStatuses": containers},
     }

@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from unittest.mock import Mock
 
 import pytest
 
+from agent.drain import inspector
 from agent.drain.linger import Linger
 from agent.host.holders import Holder
 from tests.support.fake_cluster import ATTACHMENTS
@@ -252,3 +254,46 @@ def test_a_pod_evicted_after_sigterm_does_not_prolong_the_wait(rig):
     rig.cluster.add_pod("second", deletionTimestamp=stamp(60))
     served.remove("uid-first")
     assert linger.reason() is None
+
+
+KARPENTER = {"taints": [{"key": "karpenter.sh/disrupted", "effect": "NoSchedule"}]}
+OLD_KARPENTER = {"taints": [{"key": "karpenter.sh/disruption", "effect": "NoSchedule"}]}
+BY_KEY = {"key": "karpenter.sh/disrupted", "operator": "Exists"}
+
+
+@pytest.mark.parametrize(
+    ("drain", "owner", "toleration", "blocking"),
+    [
+        pytest.param(KARPENTER, "DaemonSet", None, True, id="karpenter-evicts-a-daemonset"),
+        pytest.param(KARPENTER, "ReplicaSet", BY_KEY, False, id="and-spares-who-tolerates"),
+        pytest.param(KARPENTER, "Job", {"operator": "Exists"}, False, id="any-taint"),
+        pytest.param(KARPENTER, "Job", BY_KEY | {"effect": "NoExecute"}, True, id="other-effect"),
+        pytest.param(KARPENTER, "Node", None, False, id="a-static-pod"),
+        pytest.param(OLD_KARPENTER, "Job", BY_KEY, True, id="the-other-versions-key"),
+        pytest.param({"unschedulable": True}, "DaemonSet", None, False, id="kubectl-spares-it"),
+        pytest.param({"unschedulable": True}, "Job", {"operator": "Exists"}, True, id="kubectl"),
+    ],
+)
+def test_whose_volume_blocks_a_drain(rig, drain, owner, toleration, blocking):
+    rig.cluster.add_pod("pod", "pv", watched=False, ownerReferences=[{"kind": owner}])
+    pod = rig.api.objects["/api/v1/namespaces/default/pods/pod"]
+    pod["spec"]["tolerations"] = toleration and [toleration]
+    rig.cluster.pods.objects = rig.cluster.read_pods()
+    rig.mount("pv", pod="pod")
+    rig.cluster.node.one()["spec"] = drain
+    rig.start()
+    rig.run(60)
+    assert [hold.blocking for hold in rig.monitor.report.holds] == [blocking]
+
+
+@pytest.mark.parametrize("access", [True, False])
+def test_host_access_is_advised_only_where_it_is_missing(rig, monkeypatch, access):
+    monkeypatch.setattr(inspector, "host_access_problem", lambda: None if access else "no hostPID")
+    no_disks = Mock(all=list, number_at=lambda _: None)
+    rig.inspect = inspector.Inspector(no_disks, enabled=True).inspect
+    rig.cluster.add_attachment("leak")
+    rig.start()
+    rig.monitor.look_now()
+    [finding] = rig.findings.all()
+    assert "could not check" in finding.evidence
+    assert ("hostAccess" in finding.next_step) != access

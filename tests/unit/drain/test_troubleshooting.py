@@ -7,6 +7,7 @@ from hack.paths import REPO
 
 PAGE = (REPO / "docs/troubleshooting.md").read_text()
 REPORTERS = {"Finding", "finding", "warning", "normal"}
+KINDS = {"StorageClass", "VolumeAttachment"}  # They only look like reasons.
 
 
 def reasons_in(source):
@@ -27,7 +28,7 @@ def test_every_reason_in_the_code_is_explained():
     assert {"PodSlotsFull", "RepairRefused", "MountDown", "DriverUnhealthy"} <= reasons
     headings = re.findall(r"^### (\w+)$", PAGE, re.MULTILINE)
     harmless = re.findall(r"`(\w+)`", PAGE.partition("## Reasons that need no action")[2])
-    assert reasons - {*headings, *harmless} == set()
+    assert reasons - {*headings, *harmless, *KINDS} == set()
 
 
 def test_every_link_within_the_page_has_its_heading():
