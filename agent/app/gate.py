@@ -25,7 +25,9 @@ def start(context: Context, own: OwnDriver | None) -> None:
     for each in required.values():
         built_in = own if own and own.name == each.name else None
         gate.drivers.append(_driver(context, gate, registry, each, built_in))
-    _hand_back(context, registry, keep={each.name for each in required.values() if each.register})
+    _hand_back(
+        context, gate, registry, keep={each.name for each in required.values() if each.register}
+    )
 
     outlets = Outlets(gate, context.events, context.findings, settings.debounce)
     upkeep = Upkeep(gate, context.cluster, context.events, settings.resync)
@@ -54,8 +56,9 @@ def _driver(
     return driver
 
 
-def _hand_back(context: Context, registry: Registry, keep: set[str]) -> None:
+def _hand_back(context: Context, gate: Gate, registry: Registry, keep: set[str]) -> None:
     for name in set(registry.linked_drivers()) - keep:
         turned_off = name == context.settings.volumes.driver_name
         patience = 0 if turned_off else _LONGEST_PLUGIN_RESTART
-        context.run_loop(Handover(name, registry, context.findings, gone_after=patience).loop)
+        handover = Handover(name, registry, context.findings, gone_after=patience, gate=gate)
+        context.run_loop(handover.loop)

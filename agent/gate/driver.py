@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from agent.gate.checks import Trend, could_not_check, disagree, follow, judge
+from agent.gate.damping import Drift, follow_drift
 from agent.gate.linking import Move, next_move
 from agent.gate.model import UNKNOWN, Entry, Fault, Required, Verdict
 from agent.gate.prober import Prober
@@ -23,6 +24,10 @@ class DriverState:
     registered_by_agent: bool = False
     rival: Path | None = None
     registration_error: str | None = None
+    drift: Drift | None = None
+    drift_lasts: bool = False
+    taking_over: bool = False
+    """Its own registrar has gone, and kubelet does not have the agent's registration yet."""
 
 
 class Driver:
@@ -45,13 +50,16 @@ class Driver:
             self.prober.doubt()
         in_doubt = self.prober.in_doubt  # Read first: the prober clears it last.
         verdict = judge(self.name, self.prober.plugin, entry)
-        state = DriverState(verdict, self.state.trend)
+        now = time.monotonic()
+        drift = follow_drift(self.state.drift, verdict, now, self.prober.info_interval)
+        lasts = drift is not None and drift.due <= now
+        state = DriverState(verdict, self.state.trend, drift=drift, drift_lasts=lasts)
         if self.registrar:
             state = self._as_registrar(self.registrar, state, may_taint)
         if in_doubt:
             move = Move.NONE if state.move is Move.NONE else Move.WAIT
             state = replace(state, verdict=replace(state.verdict, drift=False), move=move)
-        trend = follow(state.trend, state.verdict, time.monotonic(), debounce)
+        trend = follow(state.trend, state.verdict, now, debounce)
         self.prober.set_probation(trend.down and trend.ready)
         self.state = replace(state, trend=trend)
         return self.state
@@ -80,7 +88,7 @@ class Driver:
     ) -> DriverState:
         link = registrar.look()
         acts = registrar.can_link and not link.rival
-        can_fix = acts and may_taint and link.attempts < _ATTEMPTS_FOR_A_LIMIT
+        can_fix = acts and may_taint and state.drift_lasts and link.attempts < _ATTEMPTS_FOR_A_LIMIT
         verdict = judge(self.name, state.verdict.plugin, state.verdict.entry, can_fix_limit=can_fix)
         if verdict.ready and not link.rival:
             if link.age is None or link.unconfirmed_for is not None:
@@ -88,11 +96,14 @@ class Driver:
                 verdict = replace(verdict, fault=Fault.UNCONFIRMED, detail=detail, drift=False)
             elif not verdict.drift:
                 registrar.succeeded()
+        if verdict.ready:
+            registrar.taken_over()
         return replace(
             state,
             verdict=verdict,
             move=next_move(verdict, link) if acts else Move.NONE,
             registered_by_agent=link.age is not None,
-            rival=self.prober.rival,
+            rival=self.prober.rival if link.rival else None,
+            taking_over=link.since_rival is not None and not verdict.ready,
             registration_error=registrar.error,
         )

@@ -11,7 +11,7 @@ from agent.base.loop import Loop
 from agent.gate.checks import entries_of
 from agent.gate.driver import Driver, DriverState
 from agent.gate.linking import Move
-from agent.gate.model import Mode
+from agent.gate.model import Entry, Mode
 from agent.gate.taints import (
     Storage,
     driver_taint_key,
@@ -24,7 +24,7 @@ from agent.gate.taints import (
 )
 from agent.gate.view import View
 from agent.kube.client import JSON_PATCH, ApiError, Json
-from agent.kube.cluster import Cluster
+from agent.kube.cluster import Cluster, is_of_earlier_node
 from agent.kube.retry import retrying
 
 _QUICK_RACES = 10
@@ -54,6 +54,10 @@ class Snapshot:
     added: tuple[str, ...] = ()
     removed: tuple[str, ...] = ()
     """The taint keys that this pass changed."""
+    handing_back: tuple[str, ...] = ()
+    """The drivers that are going back to their own registrars, under the taint."""
+    earlier_csinode: bool = False
+    """The CSINode is that of an earlier Node with this name, so its entries do not count."""
 
 
 class Gate:
@@ -64,6 +68,7 @@ class Gate:
         self._debounce = debounce
         self._error: ApiError | None = None
         self._changed: tuple[set[str], set[str]] = set(), set()
+        self._handing_back: set[str] = set()
         self.node = View(cluster.node, cluster.read_node)
         self.csinode = View(cluster.csinode, cluster.read_csinode)
         self.drivers: list[Driver] = []
@@ -86,6 +91,24 @@ class Gate:
         persist(self._attempt)
         return self._next_pass()
 
+    def hold(self, driver: str) -> bool:
+        """Keeps the taint on until `release`. Returns whether it is on, or may not be added."""
+        if driver not in self._handing_back:
+            self._handing_back.add(driver)
+            self.loop.wake()
+        seen = self._published
+        closed = seen.tainted or seen.open or self._mode is Mode.OBSERVE
+        return driver in seen.handing_back and closed
+
+    def release(self, driver: str) -> None:
+        if driver in self._handing_back:
+            self._handing_back.remove(driver)
+            self.loop.wake()
+
+    def entries(self) -> dict[str, Entry]:
+        """What kubelet has registered for this very Node."""
+        return self._entries_for(self.node.current())
+
     def snapshot(self) -> Snapshot:
         node, required = self.node.current(), {driver.name for driver in self.drivers}
         before, after = self._changed
@@ -98,27 +121,34 @@ class Gate:
             tainted=node is not None and has_taint(node, self._key),
             driver_taints=tuple(key for key in theirs if node and has_taint(node, key)),
             open=node is not None and is_open(node),
-            not_required=tuple(sorted(entries_of(self.csinode.current()).keys() - required)),
+            not_required=tuple(sorted(self._entries_for(node).keys() - required)),
             error=self._error,
             added=tuple(sorted(after - before)),
             removed=tuple(sorted(before - after)),
+            handing_back=tuple(sorted(self._handing_back)),
+            earlier_csinode=is_of_earlier_node(self.csinode.current(), node),
         )
+
+    def _entries_for(self, node: Json | None) -> dict[str, Entry]:
+        csinode = self.csinode.current()
+        return {} if is_of_earlier_node(csinode, node) else entries_of(csinode)
 
     def _attempt(self) -> None:
         if (node := self.node.current()) and self.csinode.known():
             storage = self._assess(node)
-            if storage.reregistering or self._wanted(node, storage) != taints_of(node):
-                self._act(storage)
+            relinking = any(driver.state.move is Move.RELINK for driver in self.drivers)
+            if relinking or self._wanted(node, storage) != taints_of(node):
+                self._act(storage, node["metadata"].get("uid"))
         self._error = None
         self._publish()
 
-    def _act(self, storage: Storage) -> None:
+    def _act(self, storage: Storage, judged_uid: str | None) -> None:
         """Lifting is one GET and one PATCH. Closing first makes sure that the watch is right."""
         if closing := storage.reregistering or (storage.down and self._mode is Mode.CONTINUOUS):
             self.csinode.refresh()
         if (node := self.node.refresh()) is None:
             return
-        if closing:
+        if closing or node["metadata"].get("uid") != judged_uid:
             if self._error and _is_outage(self._error):
                 for driver in self.drivers:
                     driver.restart_debounce()
@@ -134,7 +164,7 @@ class Gate:
                 driver.link()
 
     def _assess(self, node: Json) -> Storage:
-        entries = entries_of(self.csinode.current())
+        entries = self._entries_for(node)
         may_taint = self._mode is not Mode.OBSERVE and not is_open(node)
         for driver in self.drivers:
             state = driver.assess(
@@ -143,11 +173,13 @@ class Gate:
             if state.move is Move.LINK:
                 driver.link()
         states = [driver.state for driver in self.drivers]
+        handing_back = bool(self._handing_back)
         return Storage(
             ready=frozenset(state.verdict.name for state in states if state.verdict.ready),
-            all_ready=all(state.verdict.ready for state in states),
+            all_ready=all(state.verdict.ready for state in states) and not handing_back,
             down=any(state.trend.down for state in states),
-            reregistering=any(state.move is Move.RELINK for state in states),
+            reregistering=handing_back
+            or any(s.move is Move.RELINK or s.taking_over for s in states),
         )
 
     def _wanted(self, node: Json, storage: Storage) -> list[Json]:
@@ -179,6 +211,8 @@ class Gate:
                 delay = min(delay, _WHILE_WAITING)
             if (due := state.trend.since + self._debounce) > now:
                 delay = min(delay, due - now)
+            if state.drift and not state.drift_lasts:
+                delay = min(delay, max(0, state.drift.due - now))
         return delay
 
 

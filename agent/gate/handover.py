@@ -2,6 +2,7 @@
 
 kubelet refuses that registrar while our link stays, but without either the driver mounts
 nothing. So the link goes when the registrar shows up, or when the driver itself has gone.
+The driver then has no CSINode entry until its registrar has started again, so the taint leads.
 """
 
 import time
@@ -12,22 +13,34 @@ from agent.base.loop import Loop
 from agent.base.sockets import is_listening
 from agent.csi.registration import serve_registration
 from agent.csi.server import SocketServer
-from agent.gate.registry import Registry, socket_id
+from agent.gate.gate import Gate
+from agent.gate.registry import Registry, SocketId, socket_id
 from agent.report.findings import Finding, Findings
 
 log = Log(__name__)
 
 _POLL_SECONDS = 0.5
+_SETTLE_SECONDS = 3.0
+_LONGEST_HOLD = 300.0
 
 
 class Handover:
     def __init__(
-        self, name: str, registry: Registry, findings: Findings, *, gone_after: float
+        self,
+        name: str,
+        registry: Registry,
+        findings: Findings,
+        *,
+        gone_after: float,
+        gate: Gate | None = None,
     ) -> None:
         self.name = name
         self._registry = registry
         self._findings = findings
         self._gone_after = gone_after
+        self._gate = gate
+        self._withdrawn_at: float | None = None
+        self._steady: tuple[SocketId | None, float] = None, 0
         self._files = registry.our_files(name)
         self._endpoint = self._files.endpoint() or registry.default_socket(name)
         self._alive_at = time.monotonic()
@@ -41,9 +54,16 @@ class Handover:
         log.info("kubelet asked for a driver that awaits its registrar", driver=self.name)
 
     def step(self) -> float:
+        if self._withdrawn_at is not None:
+            return self._await_registration(self._withdrawn_at)
         try:
-            if self._is_due():
+            if self._has_sidecar():
+                if self._gate is None or self._gate.hold(self.name):
+                    self._withdraw()
+                return _POLL_SECONDS
+            if self._has_gone():
                 self._withdraw()
+                self._finish()
                 return 0
             self._server = self._server or serve_registration(self._files.socket, self)
             reason, next_step = "RegistrarAwaited", "Add the sidecar back to the driver's pod."
@@ -54,14 +74,17 @@ class Handover:
         except OSError as error:
             reason, next_step = "RegistrationLeftBehind", f"Remove {self._files.link} by hand."
             evidence = f"The agent cannot hand CSI driver {self.name} back: {error}."
+        if self._gate:
+            self._gate.release(self.name)
         self._findings.set(self.loop.name, [Finding(reason, self.name, evidence, next_step)])
         return _POLL_SECONDS
 
-    def _is_due(self) -> bool:
+    def _has_sidecar(self) -> bool:
         """A dead sidecar counts: the stock one exits as soon as kubelet refuses it."""
         sidecar = socket_id(self._registry.sidecar_socket(self.name))
-        if sidecar or self._registry.live_registrar(self.name):
-            return True
+        return bool(sidecar or self._registry.live_registrar(self.name))
+
+    def _has_gone(self) -> bool:
         if self.offer():
             self._alive_at = time.monotonic()
             return False
@@ -73,4 +96,20 @@ class Handover:
             self._server.stop()
         log.info("no longer registering the driver", driver=self.name)
         self._findings.set(self.loop.name, [])
+        self._withdrawn_at = time.monotonic()
+
+    def _await_registration(self, since: float) -> float:
+        """Waits for one run of the registrar to keep the entry: each start of it drops the last."""
+        now, registrar = time.monotonic(), self._registry.live_registrar(self.name)
+        listed = self._gate is not None and self.name in self._gate.entries()
+        run = socket_id(registrar[0]) if registrar and listed else None
+        if run != self._steady[0]:
+            self._steady = run, now
+        if (run and now - self._steady[1] >= _SETTLE_SECONDS) or now - since >= _LONGEST_HOLD:
+            self._finish()
+        return _POLL_SECONDS
+
+    def _finish(self) -> None:
+        if self._gate:
+            self._gate.release(self.name)
         self.loop.stop()

@@ -41,6 +41,8 @@ class LinkState:
     attempts: int = 0
     """Links made since the driver was last ready."""
     since_attempt: float = float("inf")
+    since_rival: float | None = None
+    """Seconds since another registrar went, if the driver has not been ready since."""
 
 
 def next_move(verdict: Verdict, link: LinkState) -> Move:
@@ -50,6 +52,9 @@ def next_move(verdict: Verdict, link: LinkState) -> Move:
     if link.age is None:
         if link.attempts and link.since_attempt < patience:
             return Move.WAIT
+        just_left = link.since_rival is not None and link.since_rival < _FIRST_PATIENCE
+        if just_left and verdict.entry and not link.leftover:
+            return Move.WAIT  # kubelet is about to drop that entry, and might drop ours with it.
         disturbs = link.leftover or verdict.fault not in (None, Fault.UNCONFIRMED)
         return Move.RELINK if verdict.entry and disturbs else Move.LINK
     if verdict.ready:

@@ -52,6 +52,8 @@ class Plugin:
     socket: Path | None = None
     node_id: str = ""
     limit: int | None = None
+    limit_moved: bool = False
+    """This run of the plugin has given another limit before."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,12 @@ class Verdict:
     @property
     def ready(self) -> bool:
         return self.fault is None
+
+    @property
+    def overstated(self) -> bool:
+        """Whether the scheduler counts on more volumes than the plugin can take."""
+        ours, theirs = self.plugin.limit, self.entry and self.entry.limit
+        return self.drift and ours is not None and theirs is not None and ours < theirs
 
     @property
     def message(self) -> str:

@@ -80,12 +80,12 @@ class Outlets:
         )
         drift = GaugeMetricFamily(
             "csi_node_agent_driver_limit_drift",
-            "Whether CSINode has another volume limit than the driver gives.",
+            "Whether CSINode has a higher volume limit than the driver gives.",
             labels=["driver"],
         )
         for verdict in (state.verdict for state in snapshot.drivers):
             ready.add_metric([verdict.name], verdict.ready)
-            drift.add_metric([verdict.name], verdict.drift)
+            drift.add_metric([verdict.name], verdict.overstated)
         yield from (ready, drift)
         changes = CounterMetricFamily(
             "csi_node_agent_gate_taint_changes", "Taints added and removed.", labels=["change"]

@@ -37,6 +37,7 @@ class _Connection:
     socket: Path
     identity: SocketId
     info: NodeInfo | None = None
+    limit_moved: bool = False
     info_error: str = ""
     info_due: float = 0
     info_retry: float = _INFO_RETRY[0]
@@ -57,7 +58,7 @@ class Prober:
         self._registry = registry
         self._on_change = on_change
         self._interval = interval
-        self._info_interval = info_interval
+        self.info_interval = info_interval
         self._on_probation = False
         self._problem = problem
         self._connection: _Connection | None = None
@@ -128,7 +129,9 @@ class Prober:
         if connection.info is None:
             raise _Failed(Fault.BAD_INFO, connection.info_error)
         limit = min(connection.info.limit, _LARGEST_COUNT) or None
-        return Plugin(None, "", connection.socket, connection.info.node_id, limit)
+        return Plugin(
+            None, "", connection.socket, connection.info.node_id, limit, connection.limit_moved
+        )
 
     def _look_in_registry(self) -> None:
         registrar = self._registry.live_registrar(self._required.name)
@@ -164,12 +167,13 @@ class Prober:
             connection.info_error = f"NodeGetInfo failed ({error})"
         else:
             connection.info_error = _fault_in(info)
+            connection.limit_moved |= (connection.info or info).limit != info.limit
             connection.info = None if connection.info_error else info
         if connection.info_error:
-            delay = min(connection.info_retry, self._info_interval)
+            delay = min(connection.info_retry, self.info_interval)
             connection.info_retry = min(connection.info_retry * 2, _INFO_RETRY[1])
         else:
-            delay, connection.info_retry = self._info_interval, _INFO_RETRY[0]
+            delay, connection.info_retry = self.info_interval, _INFO_RETRY[0]
         connection.info_due = time.monotonic() + delay
 
     def _disconnect(self) -> None:

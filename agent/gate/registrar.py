@@ -1,6 +1,7 @@
 """Registers one driver with kubelet, through a link that stays when the agent restarts."""
 
 import contextlib
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +15,8 @@ from agent.gate.prober import Prober
 from agent.gate.registry import Registry, SocketId, socket_id
 
 log = Log(__name__)
+
+_LOOKOUT_SECONDS = 0.025
 
 
 class Registrar:
@@ -33,6 +36,9 @@ class Registrar:
         self._unconfirmed_since: float | None = None
         self._receipt = self._files.read_receipt()
         self._attempts = 0
+        self._had_rival = False
+        self._rival_left_at: float | None = None
+        self._lookout: threading.Thread | None = None
         self.error: str | None = None
         """Why the last attempt failed, in kubelet's words or the file system's."""
 
@@ -68,9 +74,10 @@ class Registrar:
         elif self._unconfirmed_since is None or self._prober.plugin.fault:
             self._unconfirmed_since = now
         sidecar, asked_at = self._registry.sidecar_socket(self.name), self._asked_at
+        rival = self._follow_rival(now)
         return LinkState(
             age,
-            rival=self._prober.rival is not None,
+            rival=rival,
             leftover=age is None and socket_id(sidecar) is not None,
             dangled=self._dangled,
             unconfirmed_for=self._unconfirmed_since and now - self._unconfirmed_since,
@@ -78,6 +85,7 @@ class Registrar:
             refused=self._refused,
             attempts=self._attempts,
             since_attempt=now - self._attempted_at,
+            since_rival=self._rival_left_at and now - self._rival_left_at,
         )
 
     @property
@@ -103,10 +111,32 @@ class Registrar:
         else:
             log.info("registering the driver with kubelet", driver=self.name)
 
+    def taken_over(self) -> None:
+        self._rival_left_at = None
+
     def succeeded(self) -> None:
         self._attempts, self._dangled = 0, False
         if self.can_link:
             self.error = None
+
+    def _follow_rival(self, now: float) -> bool:
+        """Whether the plugin's own registrar is live. Notes when it goes."""
+        rival = self._prober.rival
+        live = rival is not None and socket_id(rival) is not None
+        if live or self._had_rival:
+            self._rival_left_at = None if live else now
+        self._had_rival = live
+        if live and not (self._lookout and self._lookout.is_alive()):
+            self._lookout = threading.Thread(target=self._await_rivals_exit, daemon=True)
+            self._lookout.start()
+        return live
+
+    def _await_rivals_exit(self) -> None:
+        """kubelet drops the entry within a second of the socket going. The taint must be faster."""
+        while (rival := self._prober.rival) and socket_id(rival):
+            time.sleep(_LOOKOUT_SECONDS)
+        self._on_change()
+        self._prober.loop.wake()
 
     def _serve(self) -> None:
         if self._server:

@@ -58,6 +58,9 @@ def readiness(snapshot: Snapshot) -> Readiness:
     if back := ", ".join(state.verdict.name for state in snapshot.drivers if state.trend.down):
         message = f"Working again, but not yet for as long as --gate-debounce: {back}."
         return Readiness(False, "DriverRecovering", message)
+    if names := ", ".join(snapshot.handing_back):
+        message = f"Going back to a registrar of its own: {names}."
+        return Readiness(False, "RegistrarChanging", message, settled=False)
     names = ", ".join(state.verdict.name for state in snapshot.drivers)
     message = f"CSI drivers are ready: {names}." if names else "No CSI driver is required."
     return Readiness(True, "DriversReady", message)
@@ -128,6 +131,9 @@ def _not_ready(snapshot: Snapshot, state: DriverState, fault: Fault) -> Finding:
     evidence, next_step = state.verdict.message, _FAULTS[fault][1]
     if state.registered_by_agent and not state.verdict.plugin.fault:
         next_step = _READ_KUBELET_LOG
+    if fault is Fault.NO_ENTRY and snapshot.earlier_csinode:
+        evidence += " The CSINode that is there belongs to an earlier Node of the same name."
+        next_step = "Kubernetes deletes that one by itself. If no new one comes, restart kubelet."
     keys = [snapshot.taint_key] if snapshot.tainted else []
     keys += {driver_taint_key(state.verdict.name)}.intersection(snapshot.driver_taints)
     if keys:
@@ -144,7 +150,7 @@ def _not_ready(snapshot: Snapshot, state: DriverState, fault: Fault) -> Finding:
 
 def _about_registration(state: DriverState) -> Iterator[Finding]:
     verdict, name = state.verdict, state.verdict.name
-    if verdict.drift and verdict.entry:
+    if verdict.drift and verdict.entry and state.drift_lasts:
         yield Finding(
             "VolumeLimitDrift",
             name,
@@ -154,6 +160,7 @@ def _about_registration(state: DriverState) -> Iterator[Finding]:
             "still: check --gate, the Node's annotation and the driver's log."
             if state.registered_by_agent
             else f"{_RESTART_REGISTRAR} With --register the agent does that, under the taint.",
+            warning=verdict.overstated,
         )
     if state.rival:
         yield Finding(

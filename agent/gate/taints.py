@@ -65,7 +65,9 @@ def taint_patch(node: Json, taints: list[Json]) -> list[Json]:
     else:
         version = node["metadata"]["resourceVersion"]
         guard = {"op": "replace", "path": "/metadata/resourceVersion", "value": version}
-    return [guard, {"op": "add", "path": "/spec/taints", "value": taints}]
+    uid = node["metadata"].get("uid")  # A Node that is made again has the same name and taints.
+    same_node = [{"op": "test", "path": "/metadata/uid", "value": uid}] if uid else []
+    return [guard, *same_node, {"op": "add", "path": "/spec/taints", "value": taints}]
 
 
 def is_lost_race(error: BaseException | None) -> bool:

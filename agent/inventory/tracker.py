@@ -17,7 +17,7 @@ from agent.inventory.local import read_local
 from agent.inventory.model import LocalVolume, Node, Pod, Snapshot, Volume
 from agent.inventory.pacing import Backoff
 from agent.kube.client import ApiError, Json
-from agent.kube.cluster import Cluster
+from agent.kube.cluster import Cluster, is_of_earlier_node
 
 log = Log(__name__)
 
@@ -88,9 +88,11 @@ class Tracker:
             pods.append(Pod.parse(pod, entry.volumes))
         self._entries = entries
 
-        drivers = (cluster.csinode.one() or {"spec": {"drivers": []}})["spec"]["drivers"]
+        node, csinode = cluster.node.one(), cluster.csinode.one()
+        gone = csinode is None or is_of_earlier_node(csinode, node)
+        drivers = csinode["spec"]["drivers"] if csinode and not gone else []
         return Snapshot(
-            node=Node.parse(cluster.node_name, cluster.node.one()),
+            node=Node.parse(cluster.node_name, node),
             pods=tuple(pods),
             limits={d["name"]: (d.get("allocatable") or {}).get("count") for d in drivers},
             local=local,

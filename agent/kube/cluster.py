@@ -39,3 +39,10 @@ class Cluster:
             if not watch.synced.is_set():
                 return watch.error or "waiting for the API server's first answer"
         return None
+
+
+def is_of_earlier_node(csinode: Json | None, node: Json | None) -> bool:
+    """Whether another Node of the same name owns `csinode`, which is then about to be deleted."""
+    owners = ((csinode or {}).get("metadata") or {}).get("ownerReferences") or ()
+    uids = [owner["uid"] for owner in owners if owner["kind"] == "Node"]
+    return node is not None and bool(uids) and node["metadata"].get("uid") not in uids

@@ -68,6 +68,9 @@ s3:
     create: true
     # Have kubelet pass pods' tokens as secrets, not as volume context. Needs Kubernetes 1.35.
     tokenInSecrets: false
+    # Have the scheduler keep pods with S3 volumes off nodes where the driver is not registered.
+    # Needs Kubernetes 1.35 and its VolumeLimitScaling feature gate; left out on older clusters.
+    preventPodSchedulingIfMissing: false
     # How long pods' tokens last, at least 600. kubelet renews none for a Terminating pod, so
     # raise it for pods that use their own identity during a grace period of over 10 minutes.
     tokenExpirationSeconds: 3600

@@ -5,3 +5,10 @@ gate:
     - ebs.csi.aws.com
 s3:
   enabled: false
+# The EBS driver does not run on EKS hybrid nodes, so the agent has nothing to wait for there.
+affinity:
+  nodeAffinity:
+    requiredDuringSchedulingIgnoredDuringExecution:
+      nodeSelectorTerms:
+        - matchExpressions:
+            - {key: eks.amazonaws.com/compute-type, operator: NotIn, values: [hybrid]}

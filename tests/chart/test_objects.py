@@ -193,3 +193,15 @@ def test_the_security_page_explains_exactly_what_is_granted(render, values, case
         for verb in verbs.split(", ")
         if when in cases
     }
+
+
+@pytest.mark.parametrize(
+    ("wanted", "version", "rendered"),
+    [(True, "1.35.2-eks-1a2b3c", True), (True, "1.34.3", None), (False, "1.37.0", None)],
+)
+def test_the_scheduler_is_told_to_wait_for_the_driver_where_it_can(
+    render, wanted, version, rendered
+):
+    values = {"s3": {"csiDriver": {"preventPodSchedulingIfMissing": wanted}}}
+    spec = render(values, version=version).one("CSIDriver")["spec"]
+    assert spec.get("preventPodSchedulingIfMissing") is rendered

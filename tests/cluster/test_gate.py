@@ -118,6 +118,40 @@ def test_the_node_is_held_until_csinode_has_the_count(node):
     assert ("GET", patch.path) in [(request.verb, request.path) for request in before]
 
 
+def test_the_csinode_of_an_earlier_node_with_this_name_does_not_count(lab, node):
+    def owned_by(uid):
+        owner = {"apiVersion": "v1", "kind": "Node", "name": node.name, "uid": uid}
+        lab.patch("CSINode", node.name, {"metadata": {"ownerReferences": [owner]}})
+
+    node.plugin(DISK, limit=25)
+    node.set_entries(entry(DISK, 25))
+    # The garbage collector would delete it at once, where a busy one takes a while.
+    lab.patch("CSINode", node.name, {"metadata": {"finalizers": ["example.com/slow"]}})
+    owned_by("an-earlier-uid")
+    node.set_taints(taint())
+    node.start_agent(f"--driver={DISK}", OFTEN)
+    node.wait_finding("DriverNotRegistered", DISK, "earlier Node")
+    assert node.taints() == [taint()]
+    owned_by(node.read()["metadata"]["uid"])
+    node.wait_taints()
+
+
+def test_a_node_that_is_made_again_during_the_patch_keeps_its_taint(lab, node):
+    def remake(request):
+        if request.patches_taints and not remade:
+            remade.append(lab.api.delete("CSINode", node.name))
+            lab.api.delete("Node", node.name)
+            lab.apply(objects.resource("Node", node.name))
+            node.set_taints(taint())
+
+    remade = []
+    start_with_working_driver(node, OFTEN)
+    node.proxy.before = remake
+    node.set_taints(taint())
+    wait_until(lambda: [patch for patch in node.proxy.taint_patches() if patch.status], "a patch")
+    assert node.proxy.taint_patches()[0].status == 422
+
+
 def test_each_broken_driver_is_named_and_delays_no_other(node):
     node.plugin("hangs.test", hang=["GetPluginInfo"])
     node.plugin("dead.test").stop()
@@ -288,12 +322,13 @@ def releases(lab):
     pools = {
         "pool-a": {"gate": {"taintKey": POOL_KEY, "drivers": [f"{DISK}=/run/disk.sock"]}},
         "pool-b": {},
+        "pool-ebs": {"gate": {"drivers": ["ebs.csi.aws.com"]}},
     }
     for name, values in pools.items():
         values |= {"s3": {"enabled": False}, "nodeSelector": {"pool": name}}
         values |= {"admissionPolicy": {"taintNewNodes": True}, "repair": {"mode": "on"}}
         lab.helm("install", name, CHART, "-n", "kube-system", "-f", "-", input=json.dumps(values))
-    wait_until(lambda: KEY in taints_at_creation(lab, pool="pool-b"), "the policies to load")
+    wait_until(lambda: KEY in taints_at_creation(lab, pool="pool-ebs"), "the policies to load")
 
 
 def taints_at_creation(lab, *taints, **labels):
@@ -319,6 +354,12 @@ def test_new_nodes_get_the_taint_of_the_release_that_will_run_there(lab, release
     assert taints_at_creation(lab, pool="neither") == []
     assert taints_at_creation(lab, pool="pool-a", **fargate) == []
     assert taints_at_creation(lab, pool="pool-a", **{"kubernetes.io/os": "windows"}) == []
+
+
+def test_a_hybrid_node_is_not_held_for_the_ebs_driver_which_never_runs_there(lab, releases):
+    hybrid = {"eks.amazonaws.com/compute-type": "hybrid"}
+    assert taints_at_creation(lab, pool="pool-ebs", **hybrid) == []
+    assert taints_at_creation(lab, pool="pool-b", **hybrid) == [KEY]
 
 
 def test_the_policy_refuses_everything_but_the_agents_own_taints_and_condition(lab, releases, node):

@@ -1,15 +1,19 @@
 """Volume limits and registration, with the real kubelet and the real scheduler."""
 
+import json
 import os
+import shutil
 from contextlib import contextmanager
 
 import pytest
 
+from agent.inventory.model import VolumeId
 from hack.lab import objects
 from hack.lab.agent import AgentProcess
 from hack.lab.network import NODE_NAME
 from hack.lab.options import STARTUP_TAINT, Options
 from hack.lab.waiting import wait_until
+from tests.support import sidecars
 from tests.support.csi_plugin import KUBELET_DIR, PluginProcess
 from tests.support.gated_node import taint
 from tests.support.node_history import history, limit, story
@@ -94,6 +98,85 @@ def test_in_continuous_mode_a_restart_of_the_plugin_closes_the_node_and_evicts_n
             wait_until(lambda: not lab.taints(), "the taint to go")
     assert "deletionTimestamp" not in lab.get("Pod", "resident")["metadata"]
     lab.api.delete("Pod", "resident", grace=0)
+
+
+def test_the_taint_covers_the_way_from_the_stock_registrar_and_back(lab):
+    name = "stock.test"
+
+    def wait_open():
+        wait_until(lambda: limit(lab, name) == 3 and not lab.taints(), "the limit and no taint")
+
+    def revive_sidecar():
+        if sidecar.poll() is not None:
+            sidecar.start()
+
+    # In both directions the driver's pod is replaced, with or without the sidecar.
+    with sidecars.plugin(lab, name, limit=3) as plugin, sidecars.registrar(lab, name) as sidecar:
+        wait_open()
+        with AgentProcess(lab, *QUICK, f"--register={name}") as agent, history(lab) as there:
+            agent.wait_ready()
+            wait_until(lambda: "RegistrarConflict" in findings(agent), "the agent to see it")
+            sidecar.stop()
+            plugin.stop()
+            wait_until(lambda: not limit(lab, name) and lab.taints(), "the gap, under the taint")
+            plugin.start()
+            wait_open()
+        with AgentProcess(lab, *QUICK) as agent, history(lab) as back:
+            agent.wait_ready()
+            wait_until(lambda: "RegistrarAwaited" in findings(agent), "the agent to wait")
+            plugin.stop()
+            plugin.start()
+            sidecar.start()
+            wait_until(lab.taints, "the taint")
+            wait_until(lambda: revive_sidecar() or not lab.taints(), "the lift")
+            wait_open()
+    # kubelet can, rarely, drop the entry in the moment that the taint takes to arrive.
+    assert story(there, name) in (["taint", "gap", 3, "lift"], ["gap", "taint", 3, "lift"])
+    first, *between, count, last = story(back, name)
+    assert (first, count, last) == ("taint", 3, "lift")
+    assert set(between) <= {"gap", 3}
+
+
+@pytest.mark.skipif(
+    not (shutil.which(sidecars.ATTACHER) and shutil.which(sidecars.HOSTPATH)),
+    reason="needs the real csi-attacher and hostpathplugin on PATH; stand-ins cover these findings",
+)
+def test_findings_hold_against_the_real_attacher_and_hostpath_driver(lab):
+    name = "hostpath.test"
+
+    def attachment(pv):
+        return VolumeId(name, pv).attachment_name(NODE_NAME)
+
+    def finding(reason, subject):
+        def said():
+            found = json.loads(agent.cli("explain", "-o", "json").stdout)["findings"]
+            mine = (f for f in found if (f["reason"], f["subject"]) == (reason, subject))
+            return " ".join(f"{f['evidence']} {f['next_step']}" for f in mine)
+
+        return wait_until(said, f"{reason} about {subject}", interval=1)
+
+    for pv in ("good", "leak", "unknown"):
+        lab.apply(*objects.volume(pv, name, access="ReadWriteOnce"))
+    spec = {"attacher": name, "nodeName": NODE_NAME, "source": {"persistentVolumeName": "leak"}}
+    leak = objects.resource(
+        "VolumeAttachment", attachment("leak"), api="storage.k8s.io/v1", spec=spec
+    )
+    set_taints(lab, taint())
+    lab.apply(*(objects.pod(pv, claims={"/data": pv}) for pv in ("good", "unknown")))
+    with (
+        AgentProcess(lab, *QUICK, f"--driver={name}", "--stuck-after=2s") as agent,
+        sidecars.plugin(lab, name, limit=5, volumes=["good", "leak"]),
+        sidecars.registrar(lab, name),
+        sidecars.attacher(lab, name),
+    ):
+        lab.wait_running("good")
+        lab.apply(leak)
+        assert "does not exist" in finding("AttachFailed", "unknown")
+        wait_until(lambda: lab.get("VolumeAttachment", attachment("leak"))["status"]["attached"])
+        advice = finding("AttachmentLeaked", "leak")
+        assert ("no block device" in advice, "hostAccess" in advice) == (True, False)
+        lab.delete("VolumeAttachment", attachment("leak"))
+        lab.delete("Pod", "good", "unknown")
 
 
 # From here on, one agent is the registrar of one plugin, through all that can happen to them.

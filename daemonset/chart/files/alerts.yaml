@@ -52,6 +52,7 @@ groups:
           summary: CSI driver {{ $labels.driver }} does not work on {{ $labels.node }}.
           runbook_url: docs/troubleshooting.md#drivernotready
 
+      # The metric is 1 only while the driver's limit is below CSINode's.
       - alert: CsiNodeAgentVolumeLimitDrift
         expr: max by (node, driver) (csi_node_agent_driver_limit_drift) == 1
         for: 30m

@@ -33,4 +33,8 @@ spec:
   {{- if .Values.s3.csiDriver.tokenInSecrets }}
   serviceAccountTokenInSecrets: true
   {{- end }}
+  {{- /* An older API server does not know the field, and helm would fail on it. */}}
+  {{- if and .Values.s3.csiDriver.preventPodSchedulingIfMissing (semverCompare ">=1.35.0-0" .Capabilities.KubeVersion.Version) }}
+  preventPodSchedulingIfMissing: true
+  {{- end }}
 {{- end }}

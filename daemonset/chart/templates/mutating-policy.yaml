@@ -52,6 +52,12 @@ spec:
   matchConditions:
     - name: will-run-the-agent
       expression: {{ join " || " $terms | quote }}
+    {{- if has "ebs.csi.aws.com/agent-not-ready" (include "csi-node-agent.taintKeys" . | fromJsonArray) }}
+    # The EBS driver's DaemonSet skips EKS hybrid nodes, so the gate would wait there for ever.
+    - name: can-run-the-ebs-driver
+      expression: >-
+        object.metadata.?labels[?'eks.amazonaws.com/compute-type'].orValue('') != 'hybrid'
+    {{- end }}
     - name: lacks-the-taint
       expression: >-
         !object.?spec.?taints.orValue([]).exists(t, t.key == {{ $key }} && t.effect == 'NoSchedule')

@@ -1,13 +1,19 @@
 """The gate's pure decisions: verdicts, trends, taints, links and the condition."""
 
+from unittest.mock import Mock
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from agent.gate.checks import Trend, entries_of, follow, judge
+from agent.gate.damping import follow_drift
+from agent.gate.driver import DriverState
+from agent.gate.gate import Snapshot
 from agent.gate.linking import LinkState, Move, next_move
 from agent.gate.model import Entry, Fault, Mode, Plugin, Verdict
-from agent.gate.summary import Readiness
+from agent.gate.outlets import Outlets
+from agent.gate.summary import Readiness, findings
 from agent.gate.taints import Storage, taint_patch, wanted_taints
 from agent.gate.upkeep import wanted_condition
 
@@ -197,6 +203,10 @@ OLD = 1e6
             Move.WAIT,
             id="a-link-that-cannot-be-made-backs-off",
         ),
+        pytest.param(
+            UNCONFIRMED, LinkState(None, since_rival=0), Move.WAIT, id="sidecar-just-left"
+        ),
+        pytest.param(NO_ENTRY, LinkState(None, since_rival=1), Move.LINK, id="its-entry-has-gone"),
         pytest.param(NEW_LIMIT, LinkState(OLD), Move.RELINK, id="a-new-limit"),
         pytest.param(NEW_LIMIT, LinkState(None), Move.RELINK, id="a-crash-between-links"),
         pytest.param(UNCONFIRMED, LinkState(None, leftover=True), Move.RELINK, id="dead-sidecar"),
@@ -232,3 +242,37 @@ def test_condition(state, status, since):
     new = wanted_condition(state, old, "now")
     assert (new["status"], new["lastTransitionTime"]) == (status, since)
     assert new["lastHeartbeatTime"] == "now"
+
+
+def drifts(limits):
+    """One reading a character, against CSINode's 5. L and H mark a lower or higher that counts."""
+    drift, marks = None, ""
+    for now, limit in enumerate(limits):
+        seen = Plugin(None, "", None, "id", int(limit), len(set(limits[: now + 1])) > 1)
+        drift = follow_drift(drift, judge("d", seen, Entry("id", 5)), now, 1)
+        marks += "." if not drift or now < drift.due else "L" if drift.lower else "H"
+    return marks
+
+
+@pytest.mark.parametrize(
+    ("limits", "marks"),
+    [
+        pytest.param("5445644655", "..........", id="interfaces-come-and-go"),
+        pytest.param("543435", "...LL.", id="a-fall-lasts-whatever-its-depth"),
+        pytest.param("5" + "6" * 13, "." * 13 + "H", id="a-rise-waits-longer"),
+        pytest.param("44", "LL", id="a-new-setting-counts-at-once"),
+    ],
+)
+def test_a_limit_that_moves_is_damped(limits, marks):
+    assert drifts(limits) == marks
+
+
+@pytest.mark.parametrize(("limit", "alerts"), [(24, True), (26, False), (None, False)])
+def test_only_a_limit_below_csinodes_is_a_warning_and_alerts(limit, alerts):
+    verdict = judge("d", plugin(limit), Entry("id", 25))
+    state = DriverState(verdict, Trend(True, 0), drift_lasts=True)
+    gate = Mock(lost_races=0, snapshot=lambda: Snapshot(Mode.STARTUP, KEY, (state,), known=True))
+    outlets = Outlets(gate, Mock(), Mock(), 0)
+    [drift] = [f for f in outlets.collect() if f.name == "csi_node_agent_driver_limit_drift"]
+    assert drift.samples[0].value == alerts
+    assert [finding.warning for finding in findings(outlets.snapshot, 0)] == [alerts]

@@ -1,6 +1,7 @@
 """The prober and the registrar, against a plugin on a real socket."""
 
 import shutil
+import time
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -218,3 +219,35 @@ def test_a_dropped_driver_stays_registered_until_its_registrar_comes_or_it_goes(
 def test_only_our_own_links_count_as_ours(registered, kubelet_dir):
     (kubelet_dir / "plugins_registry/foreign-agent.sock").symlink_to("/nowhere/else.sock")
     assert registered.registry.linked_drivers() == [NAME]
+
+
+def test_a_limit_that_moves_while_the_plugin_runs_taints_nothing_until_it_lasts(
+    registered, plugin, monkeypatch
+):
+    entry, prober = Entry("test-node", 25), registered.driver.prober
+    for limit in (25, 24, 25, 26, 24):
+        plugin.set(limit=limit)
+        prober.doubt()
+        state = registered.assess(entry)
+        assert (state.verdict.ready, state.move) == (True, Move.NONE)
+    later = time.monotonic() + 2 * prober.info_interval
+    monkeypatch.setattr(time, "monotonic", lambda: later)
+    assert registered.assess(entry).verdict.fault is Fault.NEW_LIMIT
+
+
+def test_the_link_stays_until_the_taint_is_on_and_the_taint_until_the_entry_is_back(
+    registered, plugin, monkeypatch
+):
+    monkeypatch.setattr("agent.gate.handover._SETTLE_SECONDS", 0)
+    gate = Mock(hold=lambda _: False, entries=dict)
+    handover = Handover(NAME, registered.registry, Mock(), gone_after=300, gate=gate)
+    plugin.start_registrar()
+    handover.step()
+    assert registered.registry.linked_drivers() == [NAME]
+    gate.hold = lambda _: True
+    handover.step()
+    handover.step()
+    assert (registered.registry.linked_drivers(), gate.release.called) == ([], False)
+    gate.entries = lambda: {NAME: ENTRY}
+    handover.step()
+    gate.release.assert_called_once_with(NAME)
