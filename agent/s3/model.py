@@ -42,11 +42,16 @@ class VolumeRequest:
 
 @dataclass(frozen=True)
 class Policy:
-    """What the operator lets volumes ask for."""
+    """What the operator lets volumes ask for, and gives to those that do not."""
 
     extra_options: frozenset[str] = frozenset()
     inline_volumes: bool = False
     inline_endpoints: frozenset[str] = frozenset()
+    secret_endpoints: frozenset[str] = frozenset()
+    default_options: tuple[tuple[str, str | None], ...] = ()
+    """Checked names and values, as in a Volume."""
+    default_proxy: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+    """HTTPS_PROXY, which may hold a password, and NO_PROXY."""
 
 
 @dataclass(frozen=True)

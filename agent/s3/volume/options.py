@@ -1,7 +1,7 @@
 """Mount options, from the spellings that people type to checked names and values."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from agent.s3.model import Policy, VolumeError
 from agent.s3.volume import catalog, values
@@ -36,10 +36,17 @@ def parse_options(
                     _add(found, name, _checked(name, typed, rule.check))
                 elif _is_on(name, typed):
                     _add(found, name, None)
-    _check_together(found)
+    check_together({name: given[0] for name, given in found.items()}, policy.default_options)
     for prefix in found.get("prefix", ()):
         warnings += _swallowed_by(prefix or "")
     return [(name, value) for name in sorted(found) for value in found[name]], warnings
+
+
+def switched_off(entries: Sequence[str]) -> set[str]:
+    """The switches that are given as `NAME=false`. `rw` says that of read-only."""
+    pairs = [pair for entry in entries for pair in _split(entry)]
+    off = {name for name, typed in pairs if typed.lower() == "false"}
+    return off | {"read-only" for name, _ in pairs if name == "rw"}
 
 
 def _split(entry: str) -> Iterator[tuple[str, str]]:
@@ -132,12 +139,13 @@ def _add(found: dict[str, list[str | None]], name: str, value: str | None) -> No
     given.append(value)
 
 
-def _check_together(found: dict[str, list[str | None]]) -> None:
+def check_together(found: Mapping[str, str | None], defaults: Sequence[Option] = ()) -> None:
+    """Raises VolumeError if options conflict, or one needs another that no default provides."""
     for one, other in catalog.CONFLICTS:
         if one in found and other in found:
             raise VolumeError(f"mount options {one} and {other} conflict; keep one")
     for option, needed in catalog.NEEDS:
-        if option in found and needed not in found:
+        if option in found and needed not in found and needed not in dict(defaults):
             raise VolumeError(f"mount option {option} needs {needed} too")
-    if "sse-kms-key-id" in found and found["sse"] == ["AES256"]:
+    if "sse-kms-key-id" in found and found.get("sse") == "AES256":
         raise VolumeError("mount option sse-kms-key-id needs sse=aws:kms or sse=aws:kms:dsse")

@@ -5,13 +5,22 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from agent.s3.model import AccessMode, Policy, VolumeError, VolumeRequest
 from agent.s3.volume import catalog, values
-from agent.s3.volume.attributes import PROXY_PREFIX, checked, read_attributes, read_resources
-from agent.s3.volume.options import parse_options
+from agent.s3.volume.attributes import (
+    PROXY_PREFIX,
+    checked,
+    proper_name,
+    read_attributes,
+    read_resources,
+)
+from agent.s3.volume.defaults import TUNING, default_options, default_proxy
+from agent.s3.volume.options import check_together, parse_options, switched_off
 from agent.s3.volume.ownership import with_ownership
+from agent.s3.volume.proxies import proxy_for
+from agent.s3.volume.secret_settings import secret_options, settings_in
 from agent.s3.volume.strays import stray_warnings
 from agent.s3.volume.types import Authentication, Option, Volume
 
@@ -29,7 +38,7 @@ _ACTED_ON_BY_AGENT = ("read-only", "cache", "aws-max-attempts")
 
 @dataclass(frozen=True)
 class _Spec:
-    """The part of a request that is the same at every republish, and holds no secret."""
+    """The part of a request that is the same at every republish, and holds no credential."""
 
     name: str
     handle: str
@@ -39,6 +48,7 @@ class _Spec:
     fs_group: str
     inline: bool
     secret_keys: frozenset[str]
+    secret_settings: tuple[tuple[str, str], ...] = field(repr=False)
 
 
 def parse_volume(request: VolumeRequest, policy: Policy) -> Volume:
@@ -55,6 +65,7 @@ def parse_volume(request: VolumeRequest, policy: Policy) -> Volume:
         fs_group=request.fs_group,
         inline=_is_inline(request),
         secret_keys=frozenset(k for k in request.secrets if not k.startswith(KUBELET_PREFIX)),
+        secret_settings=settings_in(request.secrets),
     )
     return _parse(spec, policy)
 
@@ -73,15 +84,25 @@ def _parse(spec: _Spec, policy: Policy) -> Volume:
             "inline volumes are off; use a PV, or run the agent with --s3-inline-volumes"
         )
     attributes, attribute_warnings = read_attributes(spec.attributes, inline=spec.inline)
-    entries = (*spec.mount_flags, *attributes.get("mountOptions", "").split("\n"))
-    options, option_warnings = parse_options(
-        [entry for entry in entries if entry], policy, inline=spec.inline
-    )
-    bucket, options = _bucket(attributes, options, spec)
-    given = dict(options)
-    _check_addressing(bucket, given)
+    entries = [e for e in (*spec.mount_flags, *attributes.get("mountOptions", "").split("\n")) if e]
+    own, option_warnings = parse_options(entries, policy, inline=spec.inline)
+    bucket, own = _bucket(attributes, own, spec)
     if spec.inline:
-        _check_endpoint(given.get("endpoint-url"), policy)
+        _check_endpoint(dict(own).get("endpoint-url"), policy)
+    of_secret, secret_warnings = secret_options(spec.secret_settings, dict(own), policy)
+    defaults = default_options(
+        policy.default_options,
+        dict(own + of_secret),
+        switched_off(entries),
+        attributes,
+        bucket=bucket,
+        fs_group=spec.fs_group,
+        inline=spec.inline,
+    )
+    options = own + of_secret + defaults
+    given = dict(options)
+    check_together(given)
+    _check_addressing(bucket, given)
     max_cache = given.get("max-cache-size")
     resources, cache_warnings = read_resources(
         attributes,
@@ -89,13 +110,17 @@ def _parse(spec: _Spec, policy: Policy) -> Volume:
         max_cache_mib=None if max_cache is None else int(max_cache),
     )
     environment, proxy_warnings = _environment(attributes, given)
+    proxy = default_proxy(policy, environment, declined=_declines_proxy(spec))
+    environment |= proxy
+    added = _added_to_key(of_secret + defaults, given, environment if proxy else {})
     authentication = _authentication(attributes, spec, anonymous="no-sign-request" in given)
     read_only = spec.read_only or "read-only" in given
     in_force = {*given, "read-only"} if read_only else set(given)
-    attribute_warnings[:0] = stray_warnings(spec.attributes, in_force, inline=spec.inline)
+    strays = stray_warnings(spec.attributes, in_force, inline=spec.inline)
+    warnings = [*strays, *attribute_warnings, *option_warnings, *secret_warnings]
     passed_on = [option for option in options if option[0] not in _ACTED_ON_BY_AGENT]
     return Volume(
-        key=_key(spec, attributes, options, read_only, authentication),
+        key=_key(spec, attributes, own + added, read_only, authentication),
         bucket=bucket,
         read_only=read_only,
         options=tuple(sorted(with_ownership(passed_on, spec.fs_group), key=lambda o: o[0])),
@@ -105,9 +130,9 @@ def _parse(spec: _Spec, policy: Policy) -> Volume:
         sts_region=checked(attributes, "stsRegion", values.region),
         role_arn=_role(attributes, authentication),
         external_id=checked(attributes, "externalId", _EXTERNAL_ID),
-        warnings=tuple(
-            dict.fromkeys(attribute_warnings + option_warnings + cache_warnings + proxy_warnings)
-        ),
+        warnings=tuple(dict.fromkeys(warnings + cache_warnings + proxy_warnings)),
+        from_defaults=(*sorted(dict(defaults)), *proxy),
+        from_secret=tuple(sorted(dict(of_secret))),
     )
 
 
@@ -118,9 +143,26 @@ def _key(
     read_only: bool,
     authentication: Authentication,
 ) -> str:
-    """Made of what the user wrote and none of our defaults, so that releases agree on it."""
+    """Made of what people wrote and no built-in default, so that releases agree on it."""
     parts = [spec.name, spec.handle, attributes, options, spec.fs_group, read_only, authentication]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def _added_to_key(
+    options: list[Option], given: Mapping[str, str | None], proxy: Mapping[str, str]
+) -> list[Option]:
+    """What of a Secret's and the cluster's settings makes the volume another one."""
+    added = sorted(option for option in options if option[0] not in TUNING)
+    endpoint = given.get("endpoint-url")
+    if proxy and (not endpoint or proxy_for(endpoint, proxy)):
+        address = proxy["HTTPS_PROXY"].rpartition("@")[2]  # A new password changes no route.
+        added += [("HTTPS_PROXY", address), ("NO_PROXY", proxy.get("NO_PROXY", ""))]
+    return added
+
+
+def _declines_proxy(spec: _Spec) -> bool:
+    """Whether the volume names its proxy at all, even as empty text."""
+    return any(proper_name(name) == f"{PROXY_PREFIX}HTTPS_PROXY" for name, _ in spec.attributes)
 
 
 def _bucket(
@@ -159,7 +201,8 @@ def _check_addressing(bucket: str, given: Mapping[str, str | None]) -> None:
 
 def _check_endpoint(endpoint: str | None, policy: Policy) -> None:
     """Daemons use the node's network, so an endpoint is a way around NetworkPolicy."""
-    if endpoint and not any(values.same_endpoint(endpoint, ok) for ok in policy.inline_endpoints):
+    allowed = {*policy.inline_endpoints, dict(policy.default_options).get("endpoint-url") or ""}
+    if endpoint and not any(values.same_endpoint(endpoint, ok) for ok in allowed):
         raise VolumeError(
             f"inline volumes may not use endpoint {values.shown(endpoint)}; use a PV, or ask "
             "the operator to allow it with --s3-inline-endpoint"

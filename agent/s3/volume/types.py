@@ -37,6 +37,9 @@ class Volume:
     role_arn: str = ""
     """A role to assume from the identity that `authentication` names."""
     external_id: str = ""
+    from_defaults: tuple[str, ...] = ()
+    """The options and variables that it has from the cluster's defaults."""
+    from_secret: tuple[str, ...] = ()
 
     def has(self, name: str) -> bool:
         return any(option == name for option, _ in self.options)
