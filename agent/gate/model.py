@@ -83,7 +83,7 @@ class Verdict:
     @property
     def overstated(self) -> bool:
         """Whether the scheduler counts on more volumes than the plugin can take."""
-        ours, theirs = self.plugin.limit, self.entry and self.entry.limit
+        ours, theirs = self.plugin.limit, self.entry.limit if self.entry else None
         return self.drift and ours is not None and theirs is not None and ours < theirs
 
     @property
