@@ -8,6 +8,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry
 
 from agent.base.loop import Loop
+from agent.host.probes import Prober
 from agent.kube.cluster import Cluster
 from agent.report.control import Handler
 from agent.report.events import Events
@@ -28,6 +29,8 @@ class OwnDriver:
     """Takes a function to call when `problem` changes."""
     pods_served: Callable[[], set[str]]
     """The UIDs of the pods that have a target published."""
+    prober: Prober | None = None
+    """Looks at a path on one of its mounts, without the risk of hanging on it."""
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Wires the inventory, the diagnosis of drains and stuck volumes, and repair."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Collection, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -25,6 +26,7 @@ from agent.kube.client import Json
 from agent.report import metrics
 
 _START_UP_SPREAD = 30.0
+_PROBE_SECONDS = 10.0
 
 
 def start(context: Context, own: OwnDriver | None) -> None:
@@ -57,7 +59,15 @@ def start(context: Context, own: OwnDriver | None) -> None:
         own_driver=own.name if own else None,
     )
     _publish(context, monitor, repairer)
-    explainer = Explainer(cluster, monitor, context.findings, partial(_gate, context))
+    explainer = Explainer(
+        cluster,
+        monitor,
+        context.findings,
+        partial(_gate, context),
+        own_driver=own.name if own else None,
+        driver_problem=problem_of,
+        probe=partial(_probe, own),
+    )
     context.commands["explain"] = explainer.answer
     if own:
         context.linger.append(Linger(cluster, own.pods_served).reason)
@@ -79,6 +89,14 @@ def _publish(context: Context, monitor: Monitor, repairer: Repairer) -> None:
     context.status["inventory"] = inventory
     context.status["drain"] = lambda: monitor.report and drain_export.section(monitor.report)
     metrics.register(context.registry, collect)
+
+
+def _probe(own: OwnDriver | None, paths: Collection[str]) -> dict[str, int | None]:
+    probes = own.prober.probe(paths) if own and own.prober else {}
+    deadline = time.monotonic() + _PROBE_SECONDS
+    for probe in probes.values():
+        probe.done.wait(deadline - time.monotonic())
+    return {path: probe.errno for path, probe in probes.items()}
 
 
 def _gate(context: Context) -> Json | None:

@@ -9,7 +9,6 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from dataclasses import asdict
 from typing import Any, NoReturn
 
 from prometheus_client import CollectorRegistry
@@ -138,7 +137,7 @@ def _serve_control(context: Context) -> None:
             "node": context.cluster.node_name,
             "checks": context.ready.results(),
             **{key: section() for key, section in context.status.copy().items()},
-            "findings": [asdict(finding) for finding in context.findings.all()],
+            "findings": [finding.as_json() for finding in context.findings.all()],
         }
 
     def too_early(_: dict[str, Any]) -> NoReturn:

@@ -38,7 +38,8 @@ def command(pod: str | None, output: str, control: ControlSettings) -> None:
 
 
 def as_text(answer: Json, pod: str | None) -> str:
-    parts = [_pod(entry, answer["node"]) for entry in answer["pods"]]
+    explained = {"{namespace}/{name}".format(**f["pod"]) for f in answer["findings"] if f["pod"]}
+    parts = [_pod(entry, answer["node"], entry["pod"] in explained) for entry in answer["pods"]]
     if pod is None or any(entry["node"] is None for entry in answer["pods"]):
         parts.insert(0, "\n".join(_gate(answer["gate"], answer["node"])))
     if pod is None and answer["drain"]["by"]:
@@ -77,13 +78,14 @@ def _gate(gate: Json | None, node: str) -> Iterator[str]:
         yield paragraph(f"{driver['name']} ({driver['step']}): {driver['message']}", "  - ")
 
 
-def _pod(pod: Json, node: str) -> str:
+def _pod(pod: Json, node: str, explained: bool) -> str:
     name = f"Pod {pod['pod']}"
     if pod["node"] == node:
         rows = ((volume["volume"], volume["driver"], volume["state"]) for volume in pod["volumes"])
         volumes = table(("VOLUME", "DRIVER", "STATE"), rows) or "It has no CSI volume."
         lines = [paragraph(f"{name} is {pod['phase']} on this node."), volumes]
-        if pod["phase"] == "Pending" and any(v["state"] != "mounted" for v in pod["volumes"]):
+        unmounted = any(volume["state"] != "mounted" for volume in pod["volumes"])
+        if pod["phase"] == "Pending" and unmounted and not explained:
             namespace, _, short = pod["pod"].partition("/")
             where = f"kubectl -n {namespace} describe pod {short}"
             lines.append(paragraph(f"If a driver refuses a mount, its reason is in `{where}`."))

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from agent.inventory.model import Volume
-from agent.inventory.slots import Slots, slot_of
+from agent.inventory.slots import Slots, limit_setting, slot_of
 from agent.kube.client import Json
 
 _HOSTNAME = "kubernetes.io/hostname"
@@ -78,7 +78,9 @@ def _matches(toleration: Json, taint: Json) -> bool:
     return any_value or toleration.get("value", "") == taint.get("value", "")
 
 
-def obstacles(spec: Json, volumes: tuple[Volume, ...], node: Json, slots: Slots) -> Iterator[str]:
+def obstacles(
+    spec: Json, volumes: tuple[Volume, ...], node: Json, slots: Slots, own_driver: str | None = None
+) -> Iterator[str]:
     """What the node can tell. CPU, memory and the rest are left to the scheduler's own message."""
     for gate in spec.get("schedulingGates") or ():
         yield f"It has scheduling gate {gate['name']}, so the scheduler has not tried it."
@@ -98,12 +100,19 @@ def obstacles(spec: Json, volumes: tuple[Volume, ...], node: Json, slots: Slots)
             f"The node has no free pod slot: {slots.pods.used} of {slots.pods.limit} are taken. "
             "Move a pod away, raise kubelet's maxPods, or give this pod a higher priority."
         )
-    new = {slot for volume in volumes if (slot := slot_of(volume))} - slots.taken
-    for driver, count in sorted(Counter(slot.driver for slot in new).items()):
-        if (usage := slots.volumes.get(driver)) and not usage.fits(count):
+    needed = {slot for volume in volumes if (slot := slot_of(volume))}
+    in_all = Counter(slot.driver for slot in needed)
+    for driver, count in sorted(Counter(slot.driver for slot in needed - slots.taken).items()):
+        usage, setting = slots.volumes.get(driver), limit_setting(driver, own_driver)
+        if usage and usage.limit is not None and in_all[driver] > usage.limit:
+            yield (
+                f"It can never fit here: it has {in_all[driver]} volumes of driver {driver}, and "
+                f"this node allows {usage.limit}. Raise {setting}, or give the pod fewer volumes."
+            )
+        elif usage and not usage.fits(count):
             yield (
                 f"It needs {count} more of driver {driver}'s volume slots, and {usage.used} of "
-                f"{usage.limit} are taken. Move a pod with such a volume away, or raise the limit."
+                f"{usage.limit} are taken. Move a pod with such a volume away, or raise {setting}."
             )
     for volume in volumes:
         if not volume.settled and not volume.provisioner:

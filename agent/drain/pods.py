@@ -54,10 +54,16 @@ def _shared_handles(pod: Pod) -> Iterator[Finding]:
 
 def _terminating(facts: Facts, pod: Pod, deadline: float) -> Iterator[Finding]:
     """A long grace period is the pod's own business, unless a drain waits for it."""
-    lasted = facts.now - (deadline - pod.grace)
-    waited = lasted if facts.drained_by else facts.now - deadline
-    if waited < facts.patience or not _still_has_volumes(facts, pod):
+    since = deadline - pod.grace if facts.drained_by else deadline
+    if facts.now - since >= facts.patience:
+        yield from terminating_finding(facts, pod, deadline)
+
+
+def terminating_finding(facts: Facts, pod: Pod, deadline: float) -> Iterator[Finding]:
+    """What keeps a terminating pod, if it still has a volume."""
+    if not _still_has_volumes(facts, pod):
         return
+    lasted = facts.now - (deadline - pod.grace)
     causes, steps = zip(*_what_keeps(facts, pod, deadline), strict=True)
     volumes = some((_with_attachment(facts, volume) for volume in pod.volume_ids), 2, "; ")
     yield Finding(

@@ -1,5 +1,7 @@
 """From a pod's spec to its CSI volumes, by the scheduler's rules."""
 
+from typing import NamedTuple
+
 from agent.inventory import intree
 from agent.inventory.model import Volume, VolumeId
 from agent.kube.client import Api, Json, segment
@@ -7,14 +9,37 @@ from agent.kube.client import Api, Json, segment
 _CLASS_ANNOTATION = "volume.beta.kubernetes.io/storage-class"
 
 
+class Use(NamedTuple):
+    """One CSI volume in a pod's spec, or a claim that may yet become one."""
+
+    name: str
+    """In the pod's spec."""
+    volume: Volume
+    driver: str | None
+    secrets: tuple[str, ...] = ()
+    """Those that kubelet reads before it calls the driver, as namespace/name."""
+    inline: bool = False
+
+    @property
+    def label(self) -> str:
+        """The name that findings and kubelet's folders have for it."""
+        return self.volume.pv or self.volume.claim or self.name
+
+
 def claim_names(pod: Json) -> list[str]:
-    names = []
-    for volume in pod["spec"].get("volumes") or ():
-        if "persistentVolumeClaim" in volume:
-            names.append(volume["persistentVolumeClaim"]["claimName"])
-        elif "ephemeral" in volume:
-            names.append(f"{pod['metadata']['name']}-{volume['name']}")
-    return list(dict.fromkeys(names))
+    names = (_claim_name(pod, volume) for volume in pod["spec"].get("volumes") or ())
+    return list(dict.fromkeys(filter(None, names)))
+
+
+def _claim_name(pod: Json, volume: Json) -> str | None:
+    if "persistentVolumeClaim" in volume:
+        return str(volume["persistentVolumeClaim"]["claimName"])
+    return f"{pod['metadata']['name']}-{volume['name']}" if "ephemeral" in volume else None
+
+
+def _secrets(csi: Json, namespace: str) -> tuple[str, ...]:
+    refs = filter(None, (csi.get("nodeStageSecretRef"), csi.get("nodePublishSecretRef")))
+    return tuple(dict.fromkeys(f"{r.get('namespace') or namespace}/{r.get('name')}" for r in refs))
 
 
 def in_tree_volumes(pod: Json) -> list[Volume]:
@@ -38,6 +63,26 @@ class Lookup:
     def volumes(self, pod: Json) -> tuple[Volume, ...]:
         namespace = pod["metadata"]["namespace"]
         return (*(self._claim(namespace, n) for n in claim_names(pod)), *in_tree_volumes(pod))
+
+    def uses(self, pod: Json) -> list[Use]:
+        """Like `volumes`, but with inline volumes, and with what the spec says of each."""
+        namespace, uses = pod["metadata"]["namespace"], []
+        for entry in pod["spec"].get("volumes") or ():
+            if csi := entry.get("csi"):
+                secrets = _secrets(csi, namespace)
+                uses.append(Use(entry["name"], Volume(None), csi["driver"], secrets, inline=True))
+            elif claim := _claim_name(pod, entry):
+                volume = self._claim(namespace, claim)
+                if volume.id and volume.pv:
+                    csi = (self.pv(volume.pv) or {})["spec"].get("csi") or {}
+                    uses.append(
+                        Use(entry["name"], volume, volume.id.driver, _secrets(csi, namespace))
+                    )
+                elif not volume.settled:
+                    uses.append(Use(entry["name"], volume, volume.provisioner))
+            elif volume_id := intree.translate(entry):
+                uses.append(Use(entry["name"], Volume(volume_id), volume_id.driver))
+        return uses
 
     def pv(self, name: str) -> Json | None:
         return self._find(f"/api/v1/persistentvolumes/{segment(name)}")

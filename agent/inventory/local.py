@@ -69,7 +69,9 @@ class _Scanner:
                 uid, _, name, *_ = path.removeprefix(f"{self._pods}/").split("/")
                 if target := targets.get((uid, name)):
                     source = Subtree(mount.device, mount.root)
-                    yield replace(target, kind="subpath", path=path, source=source)
+                    yield replace(
+                        target, kind="subpath", path=path, source=source, deleted=mount.deleted
+                    )
 
     def _volume(
         self,
@@ -91,6 +93,7 @@ class _Scanner:
                 pod_uid=pod_uid,
                 name=record.get("specVolID", name),
                 inline=record.get("volumeLifecycleMode") == "Ephemeral",
+                read_only=bool(mount and mount.read_only),
             )
 
     def _record(self, path: str) -> dict[str, str]:

@@ -58,6 +58,8 @@ class Pod:
     finalizers: tuple[str, ...] = ()
     running: tuple[str, ...] = ()
     """The names of the containers that still run."""
+    waiting: bool = False
+    """Some container waits to start, or to start again."""
     stays: bool = False
     """A DaemonSet or static pod, which `kubectl drain` does not evict."""
     static: bool = False
@@ -90,6 +92,7 @@ class Pod:
             grace=metadata.get("deletionGracePeriodSeconds") or 0,
             finalizers=tuple(metadata.get("finalizers") or ()),
             running=tuple(c["name"] for c in containers if "running" in c["state"]),
+            waiting=any("waiting" in c["state"] for c in containers),
             stays=not owners.isdisjoint(("DaemonSet", "Node")),
             static="Node" in owners,
             tolerations=tuple((pod.get("spec") or {}).get("tolerations") or ()),
@@ -151,6 +154,9 @@ class LocalVolume:
     name: str | None = None
     """The PV's name, or the inline volume's."""
     inline: bool = False
+    read_only: bool = False
+    deleted: bool = False
+    """The folder that is mounted here has been removed from its file system."""
 
     @property
     def mounted(self) -> bool:

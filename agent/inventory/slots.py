@@ -47,6 +47,12 @@ def count_slots(snapshot: Snapshot, attached: Iterable[VolumeId]) -> Slots:
     )
 
 
+def limit_setting(driver: str, own_driver: str | None) -> str:
+    """What to raise for more of a driver's slots."""
+    ours = "s3.maxVolumes (--max-volumes) or s3.mountBudget (--mount-budget)"
+    return ours if driver == own_driver else "the driver's limit"
+
+
 def slot_findings(slots: Slots, own_driver: str | None) -> Iterator[Finding]:
     if not slots.pods.fits(1):
         yield Finding(
@@ -59,7 +65,7 @@ def slot_findings(slots: Slots, own_driver: str | None) -> Iterator[Finding]:
         )
     for driver, usage in slots.volumes.items():
         numbers = f"Driver {driver} has {usage.used} volumes here and a limit of {usage.limit}"
-        setting = "--max-volumes or --mount-budget" if driver == own_driver else "its limit"
+        setting = limit_setting(driver, own_driver)
         if not usage.fits(0):
             yield Finding(
                 "VolumeLimitExceeded",

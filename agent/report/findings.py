@@ -5,11 +5,12 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 
 from agent.base.logs import Log
+from agent.kube.client import Json
 from agent.report.events import Events, PodRef
 
 log = Log(__name__)
@@ -30,10 +31,16 @@ class Finding:
     warning: bool = True
     once: bool = False
     """A warning's Event is otherwise posted again for as long as it lasts."""
+    event: bool = True
+    """False where kubelet posts an Event with the same words."""
 
     @property
     def message(self) -> str:
         return f"{self.evidence} {self.next_step}".strip()
+
+    def as_json(self) -> Json:
+        """As `status` and `explain` give it."""
+        return {key: value for key, value in asdict(self).items() if key != "event"}
 
 
 _Key = tuple[str, str, PodRef | None]
@@ -58,10 +65,10 @@ class Findings:
                 self._by_source[source] = current
             self._reasons_seen.update(f.reason for f in current.values())
         for key, finding in current.items():
-            if key not in before:
+            if key not in before and finding.event:
                 self._announce(finding)
         for key, finding in before.items():
-            if key not in current:
+            if key not in current and finding.event:
                 log.info("finding cleared", reason=finding.reason, subject=finding.subject)
 
     def all(self) -> list[Finding]:
@@ -71,7 +78,7 @@ class Findings:
     def remind(self) -> None:
         """Call this about once a minute, from one thread."""
         now, due = time.monotonic(), {}
-        for finding in (f for f in self.all() if f.warning and not f.once):
+        for finding in (f for f in self.all() if f.warning and f.event and not f.once):
             at = self._remind_at.get(_key(finding))
             if at is not None and at <= now:
                 self._events.warning(finding.reason, finding.message, finding.pod)
