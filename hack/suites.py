@@ -69,8 +69,9 @@ def cluster(arguments: list[str]) -> int:
     from hack.lab.archives import archives
 
     apt.install("e2fsprogs", "git", "mount")
-    # Here, where progress shows and no test's time limit is running.
-    for image in (images.busybox(), images.agent("rclone"), images.agent("mountpoint")):
+    # Here, where progress shows and no test's time limit is running. Few tests need both backends.
+    backends = [images.default_backend()] if arguments else ["rclone", "mountpoint"]
+    for image in (images.busybox(), *map(images.agent, backends)):
         archives(image)
     command = _pytest("tests/cluster", arguments)
     if not arguments:

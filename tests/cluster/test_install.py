@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from hack.lab import objects
+from hack.lab import images, objects
 from hack.lab.agent import AgentProcess
 from hack.lab.network import NODE_NAME, host_network
 from hack.lab.options import STARTUP_TAINT
@@ -61,7 +61,8 @@ def test_an_installed_agent_lifts_the_taint_and_serves(lab, clone, source, tmp_p
     lab.apply(*objects.s3_volume(name, bucket, lab.minio.endpoint))
     lab.apply(objects.pod(name, claims={"/data": name}))
 
-    with AgentProcess(lab, "--s3-backend=rclone", program=venv / "bin/csi-node-agent") as agent:
+    backend = f"--s3-backend={images.default_backend()}"
+    with AgentProcess(lab, backend, program=venv / "bin/csi-node-agent") as agent:
         agent.wait_ready()
         wait_until(lambda: STARTUP_TAINT not in lab.taints(), "the taint to go")
         lab.wait_running(name)
