@@ -12,6 +12,7 @@ from tests.support.controller import Controller
 @pytest.fixture(scope="module")
 def controller(minio, tmp_path_factory):
     env = {"AWS_ACCESS_KEY_ID": minio.keys.key_id, "AWS_SECRET_ACCESS_KEY": minio.keys.access_key}
+    env["AWS_ENDPOINT_URL_STS"] = minio.endpoint
     with Controller(tmp_path_factory.mktemp("controller"), env=env) as controller:
         yield controller
     assert minio.keys.access_key not in controller.process.output()
@@ -109,6 +110,20 @@ def test_only_a_class_that_deletes_needs_the_right_to_write(controller, minio, b
     assert create(controller, minio, bucket, name="a", secrets=keys, onDelete="retain") == "v1#a"
     with refused("PERMISSION_DENIED", "cannot mark .* for onDelete: delete.*AccessDenied"):
         create(controller, minio, bucket, name="b", secrets=keys)
+
+
+def test_a_role_is_assumed_and_never_done_without(controller, minio, bucket):
+    keys = vars(minio.user("caller", bucket))
+    # A service account has its user's rights, but MinIO gives it no role.
+    made = json.loads(minio.mc("admin", "user", "svcacct", "add", "lab", "caller", "--json"))
+    roleless = {"key_id": made["accessKey"], "access_key": made["secretKey"]}
+    role = {"roleArn": "arn:aws:iam::111122223333:role/claims", "externalId": "an-id"}
+    handle = create(controller, minio, bucket, name="role", secrets=keys, **role)
+    with refused("PERMISSION_DENIED", "AssumeRole"):
+        controller.delete(handle, roleless)
+    assert minio.objects(bucket) == ["team/role/"]
+    controller.delete(handle, keys)
+    assert minio.objects(bucket) == []
 
 
 def test_a_private_authority_is_trusted_from_the_secret(controller, tmp_path):

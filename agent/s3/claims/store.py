@@ -4,11 +4,9 @@ import os
 import ssl
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
-from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
 
 import boto3
 from botocore import UNSIGNED
@@ -17,11 +15,10 @@ from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 
 from agent import __version__
 from agent.s3.claims.folder import Folder, StoreError
-from agent.s3.credentials import sources
+from agent.s3.credentials import providers, sources
 from agent.s3.credentials.redaction import redact
-from agent.s3.volume import Authentication, Volume
-
-_FALLBACK_REGION = "us-east-1"
+from agent.s3.volume import Authentication, Volume, values
+from agent.s3.volume.proxies import proxy_for
 
 
 class Stores:
@@ -40,22 +37,45 @@ class Stores:
         keys = None
         if volume.authentication is Authentication.SECRET:
             keys = sources.secret_keys(secret)
+        hidden = keys.secrets if keys else ()
         try:
-            with ExitStack() as cleanup:
-                trust = cleanup.enter_context(self._trust(sources.certificates(secret)))
-                client = self._client("s3", volume.value("endpoint-url"), volume, keys, trust)
-                cleanup.enter_context(closing(client))
-                yield Folder(_Bucket(client, volume), volume.value("prefix"))
+            with self._trust(sources.certificates(secret)) as trust:
+                if volume.role_arn:
+                    keys = self._assume_role(volume, keys, trust)
+                    hidden += keys.secrets
+                endpoint, region = volume.value("endpoint-url"), volume.value("region")
+                with closing(self._client("s3", endpoint, region, volume, keys, trust)) as client:
+                    yield Folder(_Bucket(client, volume), volume.value("prefix"))
         except (BotoCoreError, ClientError) as error:
-            raise _store_error(error, keys.secrets if keys else ()) from None
+            raise _store_error(error, hidden) from None
+
+    def _assume_role(self, volume: Volume, keys: sources.Keys | None, trust: str) -> sources.Keys:
+        """Keys that last an hour. A deletion that outlasts them fails, and the next carries on."""
+        typed = os.environ.get(providers.STS_ENDPOINT, "").strip()
+        endpoint = providers.sts_url(typed) if typed else ""
+        region = volume.sts_region or volume.value("region")
+        wanted = _present(RoleArn=volume.role_arn, ExternalId=volume.external_id)
+        with closing(self._client("sts", endpoint, region, volume, keys, trust)) as client:
+            given = client.assume_role(**wanted, RoleSessionName="csi-node-agent")["Credentials"]
+        return sources.Keys(given["AccessKeyId"], given["SecretAccessKey"], given["SessionToken"])
 
     def _client(
-        self, service: Any, endpoint: str, volume: Volume, keys: sources.Keys | None, trust: str
+        self,
+        service: Any,
+        endpoint: str,
+        region: str,
+        volume: Volume,
+        keys: sources.Keys | None,
+        trust: str,
     ) -> Any:
+        region = region or os.environ.get("AWS_REGION") or self._session.region_name or "us-east-1"
+        url = endpoint or f"https://{service}.{region}.amazonaws.com"
+        proxy = proxy_for(url, dict(volume.environment))
+        in_host = values.fits_host_name(volume.bucket) and not volume.has("force-path-style")
         settings: dict[str, Any] = {
-            "s3": {"addressing_style": "path" if volume.has("force-path-style") else "virtual"},
+            "s3": {"addressing_style": "virtual" if in_host else "path"},
             "use_dualstack_endpoint": volume.has("dual-stack") and not endpoint,
-            "proxies": _proxies(endpoint, dict(volume.environment)),
+            "proxies": {"https": proxy} if proxy else {},
             # The volume alone says where the store is: its defaults have been applied.
             "ignore_configured_endpoint_urls": True,
             # Many other stores refuse the checksums that the library would add unasked.
@@ -67,12 +87,11 @@ class Stores:
         }
         if volume.authentication is Authentication.ANONYMOUS:
             settings["signature_version"] = UNSIGNED
-        region = volume.value("region") or os.environ.get("AWS_REGION")
         with self._lock:
             return self._session.client(
                 service,
                 endpoint_url=endpoint or None,
-                region_name=region or self._session.region_name or _FALLBACK_REGION,
+                region_name=region,
                 aws_access_key_id=keys.key_id if keys else None,
                 aws_secret_access_key=keys.access_key if keys else None,
                 aws_session_token=keys.session_token or None if keys else None,
@@ -157,13 +176,6 @@ class _Bucket:
 
 def _present(**arguments: str) -> dict[str, str]:
     return {name: value for name, value in arguments.items() if value}
-
-
-def _proxies(endpoint: str, environment: Mapping[str, str]) -> dict[str, str]:
-    proxy, host = environment.get("HTTPS_PROXY"), urlsplit(endpoint).netloc or "s3.amazonaws.com"
-    if not proxy or proxy_bypass_environment(host, {"no": environment.get("NO_PROXY", "")}):
-        return {}
-    return {"https": proxy}
 
 
 def _status(error: ClientError) -> int:
