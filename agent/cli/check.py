@@ -13,13 +13,12 @@ from agent.cli.options import with_settings
 from agent.s3.backends import BACKENDS
 from agent.s3.budget import cuts, fit
 from agent.s3.credentials.redaction import redact
-from agent.s3.model import VolumeError
+from agent.s3.model import AWS_DRIVER, VolumeError
 from agent.s3.volume import Authentication, Volume, parse_volume, values
 from agent.s3.volume.documents import ManifestError, read_objects
 from agent.s3.volume.manifests import Found, FoundClaim, FoundClass, found_in
 from agent.settings.s3 import VolumeSettings
 
-_AWS_DRIVER = "s3.csi.aws.com"
 _LARGEST_FILE = 64 * MIB
 _ANY = sys.maxsize
 _IDENTITIES = {
@@ -63,7 +62,7 @@ def command(
         if isinstance(item, FoundClass):
             found += item.with_claims(claims)
 
-    drivers = list(dict.fromkeys((volumes.driver_name, _AWS_DRIVER)))
+    drivers = list(dict.fromkeys((volumes.driver_name, AWS_DRIVER)))
     ours = [volume for volume in found if volume.driver in drivers]
     group = "" if fs_group is None else str(fs_group)
     handles: dict[tuple[str, str], str] = {}
@@ -75,7 +74,7 @@ def command(
     elif not unreadable:
         _say(f"no volume or class names the driver {' or '.join(drivers)}")
     if any(volume.driver != volumes.driver_name for volume in ours):
-        _say(f"to serve volumes of {_AWS_DRIVER}, the agent needs --s3-driver-name {_AWS_DRIVER}")
+        _say(f"to serve volumes of {AWS_DRIVER}, the agent needs --s3-driver-name {AWS_DRIVER}")
     for driver, count in Counter(v.driver for v in found if v.driver not in drivers).items():
         _say(f"skipped {count} of driver {values.shown(driver)}")
     sys.exit(2 if unreadable else 1 if refused or (strict and warned) else 0)

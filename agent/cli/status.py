@@ -62,6 +62,7 @@ def as_tables(status: Json) -> str:
             _drivers(status),
             _volumes(status.get("inventory")),
             _daemons(status.get("s3")),
+            _previous(status.get("previousDriver")),
             drain_table(status.get("drain")),
             _findings(status["findings"]),
         )
@@ -168,6 +169,14 @@ def _daemons(s3: Json | None) -> str:
     headers = ("DAEMON", "BUCKET", "STATE", "PID", "VERSION", "RESTARTS", "MEMORY")
     details = [paragraph(f"{d['volume']}: {d['detail']}", "  ") for d in daemons if d["detail"]]
     return "\n".join((table(headers, rows), *details))
+
+
+def _previous(left: Json | None) -> str:
+    if not left:
+        return ""
+    rows = [("mount", each["volume"], each["pod"] or "(deleted pod)") for each in left["mounts"]]
+    rows += [("pod", name, None) for name in left["mountpointPods"]]
+    return table(("LEFT BY THE PREVIOUS DRIVER", "NAME", "MOUNTED FOR"), rows)
 
 
 def _findings(findings: list[Json]) -> str:

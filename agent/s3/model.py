@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 
+AWS_DRIVER = "s3.csi.aws.com"
+"""The Mountpoint for S3 CSI driver, whose name the agent can take over."""
+
 DAEMON_UID = 1000
 
 # Paths as a daemon sees them, in its private root.
