@@ -17,3 +17,7 @@ class Settings:
     drain: DrainSettings
     process: ProcessSettings
     control: ControlSettings
+
+    def __post_init__(self) -> None:
+        if self.s3.enabled:
+            _ = self.volumes.policy  # A bad default stops the agent before it starts anything.

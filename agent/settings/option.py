@@ -37,11 +37,16 @@ def option(
     metavar: str = "TEXT",
     repeatable: bool = False,
     other_env: tuple[str, ...] = (),
+    optional: bool = False,
 ) -> Any:
-    """A field whose value is the parsed text, None without a default, or a tuple if repeatable."""
-    return field(
-        metadata={"option": Option(flag, help, parse, default, metavar, repeatable, other_env)}
-    )
+    """A field whose value is the parsed text, None without a default, or a tuple if repeatable.
+
+    Code that builds the group itself may leave out an `optional` field, which is then unset.
+    """
+    metadata = {"option": Option(flag, help, parse, default, metavar, repeatable, other_env)}
+    if optional:
+        return field(default=() if repeatable else None, kw_only=True, metadata=metadata)
+    return field(metadata=metadata)
 
 
 def same_option(group: type[Any], name: str) -> Any:

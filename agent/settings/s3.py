@@ -1,14 +1,18 @@
 """Settings of the built-in S3 driver."""
 
+import functools
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from agent.base.units import MIB, parse_bytes
 from agent.s3.budget import NO_LIMIT
-from agent.s3.model import Policy
+from agent.s3.model import Policy, VolumeError
+from agent.s3.volume.defaults import parse_defaults, parse_proxy
+from agent.s3.volume.types import Option
+from agent.s3.volume.values import url
 from agent.settings import values
-from agent.settings.option import option
+from agent.settings.option import SettingError, option
 
 
 def _memory(text: str) -> int:
@@ -58,7 +62,7 @@ def _endpoint(text: str) -> str:
 
 @dataclass(frozen=True)
 class VolumeSettings:
-    """All that decides what a volume may ask for. `check` takes these too."""
+    """All that decides what a volume may ask for, and gets unasked. `check` takes these too."""
 
     driver_name: str = option(
         "--s3-driver-name",
@@ -98,12 +102,84 @@ class VolumeSettings:
         "2Gi",
         metavar="SIZE",
     )
+    secret_endpoints: tuple[str, ...] = option(
+        "--s3-secret-endpoint",
+        "An endpoint that a volume's Secret may name.",
+        url,
+        metavar="URL",
+        repeatable=True,
+        optional=True,
+    )
+    default_options: tuple[str, ...] = option(
+        "--default-mount-option",
+        "A mount option for every volume that does not set it, like region=eu-west-1.",
+        metavar="OPTION",
+        repeatable=True,
+        optional=True,
+    )
+    default_endpoint: str | None = option(
+        "--default-endpoint",
+        "The store of every volume that names none, unless a default mount option does.",
+        metavar="URL",
+        other_env=("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"),
+        optional=True,
+    )
+    default_https_proxy: str | None = option(
+        "--default-https-proxy",
+        "The proxy of every volume that names none. Give one with a password as a variable.",
+        metavar="URL",
+        other_env=("HTTPS_PROXY", "https_proxy"),
+        optional=True,
+    )
+    default_no_proxy: str | None = option(
+        "--default-no-proxy",
+        "Hosts, domains and address ranges that bypass the default proxy. `*` turns it off.",
+        metavar="LIST",
+        other_env=("NO_PROXY", "no_proxy"),
+        optional=True,
+    )
 
-    @property
+    @functools.cached_property
     def policy(self) -> Policy:
+        """Raises SettingError for a bad default.
+
+        They are checked only here, as their variables may be meant for other programs.
+        """
         return Policy(
-            frozenset(self.extra_options), self.inline_volumes, frozenset(self.inline_endpoints)
+            frozenset(self.extra_options),
+            self.inline_volumes,
+            frozenset(self.inline_endpoints),
+            frozenset(self.secret_endpoints),
+            self._default_options(),
+            self._default_proxy(),
         )
+
+    def _default_options(self) -> tuple[Option, ...]:
+        entries, allowed = self.default_options, frozenset(self.extra_options)
+        origin = "--default-mount-option"
+        try:
+            options = parse_defaults(entries, allowed)
+            if self.default_endpoint and "endpoint-url" not in dict(options):
+                origin = "--default-endpoint (or AWS_ENDPOINT_URL)"
+                endpoint = f"endpoint-url={url(self.default_endpoint)}"
+                options = parse_defaults((*entries, endpoint), allowed)
+        except (VolumeError, ValueError) as error:
+            raise SettingError(f"{origin}: {error}") from None
+        return options
+
+    def _default_proxy(self) -> tuple[tuple[str, str], ...]:
+        if not self.default_https_proxy or self.default_no_proxy == "*":
+            return ()
+        try:
+            variables = [("HTTPS_PROXY", parse_proxy(self.default_https_proxy))]
+        except ValueError as error:
+            raise SettingError(
+                f"--default-https-proxy (or HTTPS_PROXY): {error}, or give volumes none with "
+                "--default-no-proxy='*'"
+            ) from None
+        if self.default_no_proxy:  # mount-s3 splits it at commas only.
+            variables.append(("NO_PROXY", re.sub(r"[,\s]+", ",", self.default_no_proxy)))
+        return tuple(variables)
 
 
 @dataclass(frozen=True)

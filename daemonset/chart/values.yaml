@@ -57,6 +57,19 @@ s3:
   caBundle: ""
   # Mount options to allow besides the built-in list.
   allowOptions: []
+  # For every volume that does not say otherwise. See docs/defaults.md.
+  defaults:
+    # The store, like https://s3.example.com. null: AWS_ENDPOINT_URL in extraEnv, or else AWS.
+    endpoint: null
+    # Like [region eu-west-1, force-path-style].
+    mountOptions: []
+    # Like http://proxy.example.com:3128. null: HTTPS_PROXY in extraEnv. Put one that has a
+    # password in extraEnv, as CSI_NODE_AGENT_DEFAULT_HTTPS_PROXY from a Secret.
+    httpsProxy: null
+    # What bypasses the proxy, like [.example.com, 10.0.0.0/8]. null: NO_PROXY in extraEnv.
+    noProxy: null
+  # The endpoint URLs that a volume's Secret may name, besides the default one.
+  secretEndpoints: []
   inlineVolumes:
     # Serve `csi:` volumes written in pod specs. They never get the driver's identity.
     enabled: false

@@ -85,6 +85,22 @@ def test_every_flag_that_the_chart_can_render_reaches_its_setting(render, settin
     assert (got.process.log_level, got.process.log_format) == ("debug", "json")
 
 
+@pytest.mark.parametrize("no_proxy", [[".a.test", "10.0.0.0/8"], ".a.test, 10.0.0.0/8"])
+def test_the_clusters_defaults_reach_the_policy(render, settings_of, no_proxy):
+    defaults = {"endpoint": "https://a.test", "mountOptions": ["region x", "force-path-style"]}
+    defaults |= {"httpsProxy": "proxy.test:3128", "noProxy": no_proxy}
+    release = render({"s3": {"defaults": defaults, "secretEndpoints": ["https://b.test"]}})
+    policy = settings_of(release).volumes.policy
+    assert dict(policy.default_options + policy.default_proxy) == {
+        "endpoint-url": "https://a.test",
+        "region": "x",
+        "force-path-style": None,
+        "HTTPS_PROXY": "http://proxy.test:3128",
+        "NO_PROXY": ".a.test,10.0.0.0/8",
+    }
+    assert policy.secret_endpoints == {"https://b.test"}
+
+
 def test_the_volume_limit_can_be_none(render, settings_of):
     assert settings_of(render({"s3": {"maxVolumes": "none"}})).s3.max_volumes == 0
 
@@ -158,6 +174,7 @@ def test_kubelet_does_not_expand_a_value_as_a_variable(render):
         ("gate: {mode: always}", "/gate/mode"),
         ("gate: {drivers: ebs.csi.aws.com}", "/gate/drivers"),
         ("gate: {taintKey: 'a/b:NoSchedule'}", "/gate/taintKey"),
+        ("s3: {defaults: {httpsProxy: 'http://me:secret@a.test'}}", "/s3/defaults/httpsProxy"),
         ("s3: {mountBudget: lots}", "/s3/mountBudget"),
         ("s3: {mountBudget: 512}", "/s3/mountBudget"),
         ("s3: {maxVolumes: 0}", "/s3/maxVolumes"),

@@ -22,12 +22,18 @@
 {{- $args = append $args (.Values.s3.enabled | ternary "--s3" "--no-s3") -}}
 {{- if .Values.s3.enabled -}}
 {{- with .Values.s3 -}}
+{{- $defaults := .defaults | default dict -}}
 {{- $flags = merge $flags (dict
   "s3-backend" .backend
   "mount-budget" .mountBudget
   "mount-memory-limit" .mountMemoryLimit
   "max-volumes" .maxVolumes
   "max-daemons" .maxDaemons
+  "s3-secret-endpoint" .secretEndpoints
+  "default-mount-option" $defaults.mountOptions
+  "default-endpoint" $defaults.endpoint
+  "default-https-proxy" $defaults.httpsProxy
+  "default-no-proxy" (kindIs "slice" $defaults.noProxy | ternary (join "," $defaults.noProxy) $defaults.noProxy)
   "s3-allow-option" .allowOptions) -}}
 {{- if .caBundle -}}
 {{- $_ := set $flags "s3-ca-bundle" "/etc/csi-node-agent/ca.pem" -}}
