@@ -19,13 +19,14 @@ from hack.paths import REPO
 from tests.support.csi_plugin import KUBELET_DIR, Plugin, PluginProcess
 
 REGISTRAR, ATTACHER, HOSTPATH = "csi-node-driver-registrar", "csi-attacher", "hostpathplugin"
+PROVISIONER = "csi-provisioner"
 
 
 def describe():
     states = (
         f"{name} is "
         + (f"the real one at {found}" if (found := shutil.which(name)) else "a stand-in")
-        for name in (REGISTRAR, ATTACHER, HOSTPATH)
+        for name in (REGISTRAR, ATTACHER, HOSTPATH, PROVISIONER)
     )
     return f"Of the stock CSI programs, {'; '.join(states)}."
 

@@ -1,0 +1,162 @@
+"""Claims get volumes from the chart's controller, and give them back."""
+
+import pytest
+import yaml
+
+from hack.lab import images, objects
+from hack.lab.agent import AgentRelease
+from hack.lab.waiting import wait_until
+from hack.paths import REPO
+from tests.support import provisioner
+
+BUCKET = "example-bucket"
+TEAMS = ("red", "blue")
+SPEC = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
+
+
+@pytest.fixture(scope="module")
+def store_options(lab):
+    return [f"endpoint-url {lab.minio.endpoint}", "force-path-style", "region us-east-1"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def agent(lab, store_options):
+    """With a class `scratch` that deletes, using a Secret for the controller and for the nodes."""
+    lab.minio.bucket(BUCKET)
+    keys = lab.minio.user("tenant", lab.minio.bucket("scratch"))
+    lab.apply(objects.keys_secret("scratch-keys", keys))
+    lab.apply(*(objects.resource("Namespace", team) for team in TEAMS))
+    parameters = {"bucketName": "scratch", "onDelete": "delete", "authenticationSource": "secret"}
+    for call in ("provisioner", "node-publish"):
+        parameters[f"csi.storage.k8s.io/{call}-secret-name"] = "scratch-keys"
+        parameters[f"csi.storage.k8s.io/{call}-secret-namespace"] = "default"
+    options = [*store_options, "allow-delete"]
+    image = lab.node.load(provisioner.image(images.default_backend()))
+    sidecar = {"image": str(image), "extraArgs": ["--retry-interval-max=2s"]}
+    values = {
+        "controller": {"enabled": True, "provisioner": sidecar},
+        "storageClasses": [{"name": "scratch", "parameters": parameters, "mountOptions": options}],
+    }
+    release = AgentRelease(lab).install(values)
+    lab.kubectl("rollout", "status", "deployment/csi-node-agent-controller", "-n", "kube-system")
+    return release
+
+
+def example(name):
+    text = (REPO / f"daemonset/examples/{name}.yaml").read_text()
+    return list(yaml.safe_load_all(text.replace("busybox:1.37", str(images.busybox()))))
+
+
+def claim(name, storage_class):
+    spec = SPEC | {"storageClassName": storage_class}
+    return objects.resource("PersistentVolumeClaim", name, "default", spec=spec)
+
+
+def volume_of(lab, name, namespace="default"):
+    return wait_until(lambda: lab.get("pvc", name, namespace)["spec"].get("volumeName"), "a PV")
+
+
+def wait_gone(lab, *volumes):
+    wait_until(lambda: not any(lab.get("pv", name) for name in volumes), "the PVs to go")
+
+
+def test_two_namespaces_see_only_their_own_files_and_deleting_keeps_them(lab, store_options):
+    [storage_class] = example("class")
+    storage_class["mountOptions"] += store_options
+    lab.apply(storage_class)
+    for team in TEAMS:
+        for item in example("claim"):
+            item["metadata"]["namespace"] = team
+            lab.apply(item)
+
+    volumes = {team: volume_of(lab, "s3-claim", team) for team in TEAMS}
+    for team in TEAMS:
+        lab.wait_running("s3-claim", namespace=team)
+        lab.exec("s3-claim", f"echo {team} >/data/{team}.txt", namespace=team)
+    keys = {f"{t}/{volumes[t]}/{name}.txt" for t in TEAMS for name in (t, "hello")}
+    wait_until(lambda: set(lab.minio.objects(BUCKET)) == keys, "each team's files in its folder")
+    for team in TEAMS:
+        seen = lab.exec("s3-claim", "ls -A /data", namespace=team).stdout.split()
+        assert set(seen) == {"hello.txt", f"{team}.txt"}
+        lab.api.delete("Pod", "s3-claim", team)
+        lab.api.delete("pvc", "s3-claim", team)
+
+    wait_gone(lab, *volumes.values())
+    assert set(lab.minio.objects(BUCKET)) == keys
+
+
+def test_templates_get_volumes_whose_data_goes_with_their_claims(lab):
+    spec = SPEC | {"storageClassName": "scratch"}
+    mounts = {"volumeMounts": [{"name": "data", "mountPath": "/data"}]}
+    ephemeral = {"name": "data", "ephemeral": {"volumeClaimTemplate": {"spec": spec}}}
+    labels = {"app": "set"}
+    stateful = {
+        "selector": {"matchLabels": labels},
+        "template": {
+            "metadata": {"labels": labels},
+            "spec": objects.pod("set", container=mounts)["spec"],
+        },
+        "volumeClaimTemplates": [{"metadata": {"name": "data"}, "spec": spec}],
+    }
+    lab.apply(
+        objects.pod("job", container=mounts, volumes=[ephemeral]),
+        objects.resource("StatefulSet", "set", api="apps/v1", spec=stateful),
+    )
+    lab.wait_running("job", "set-0")
+    of_job, of_set = volume_of(lab, "job-data"), volume_of(lab, "data-set-0")
+    for pod in ("job", "set-0"):
+        # The mark is out of a pod's sight and reach.
+        assert lab.exec(pod, "ls -A /data; echo 1 >/data/old; rm -r /data/*").stdout == ""
+        lab.exec(pod, "mkdir /data/a && echo 1 >/data/a/b")
+
+    lab.delete("Pod", "job")
+    wait_gone(lab, of_job)
+    left = lab.minio.objects("scratch")
+    assert f"default/{of_set}/a/b" in left
+    assert all(key.startswith(f"default/{of_set}/") for key in left)
+
+    lab.api.delete("StatefulSet", "set")
+    lab.api.delete("pvc", "data-set-0")
+    wait_gone(lab, of_set)
+    assert lab.minio.objects("scratch") == []
+
+
+def test_a_pv_that_copies_a_handle_deletes_nothing(lab):
+    lab.apply(claim("original", "scratch"))
+    name = volume_of(lab, "original")
+    key, original = f"default/{name}/file", lab.get("pv", name)
+    lab.minio.put("scratch", key, "data")
+    copy = objects.resource("PersistentVolume", "copy", spec=original["spec"])
+    copy["metadata"]["annotations"] = original["metadata"]["annotations"]
+    copy["spec"]["claimRef"] |= {"name": "gone", "uid": "gone"}
+    lab.apply(copy)
+
+    lab.wait_event("copy", "VolumeFailedDelete", "is not deleted: PV copy uses it too")
+    assert lab.minio.get("scratch", key) == b"data"
+
+    lab.patch("pv", "copy", {"spec": {"persistentVolumeReclaimPolicy": "Retain"}})
+    lab.delete("pv", "copy")
+    lab.delete("pvc", "original")
+    wait_gone(lab, name)
+    assert lab.minio.get("scratch", key) is None
+
+
+def test_a_bad_class_is_refused_in_an_event_that_names_the_parameter(lab):
+    [storage_class] = example("class")
+    storage_class["metadata"]["name"] = "bad"
+    storage_class["parameters"]["prefixPattern"] = "../${pv.metadata.name}"
+    lab.apply(storage_class, claim("bad", "bad"))
+    assert "must be folder names" in lab.wait_event("bad", "ProvisioningFailed", "prefixPattern")
+    assert lab.get("pvc", "bad")["status"]["phase"] == "Pending"
+    lab.delete("pvc", "bad")
+
+
+def test_the_controller_meets_the_restricted_pod_security_standard(lab):
+    level = {"pod-security.kubernetes.io/enforce": "restricted"}
+    lab.apply(objects.resource("Namespace", "strict"))
+    lab.patch("Namespace", "strict", {"metadata": {"labels": level}})
+    wait_until(lambda: lab.get("ServiceAccount", "default", "strict"), "its service account")
+    template = lab.get("Deployment", "csi-node-agent-controller", "kube-system")["spec"]["template"]
+    spec = template["spec"] | {"serviceAccountName": "default", "schedulerName": "none"}
+    lab.apply(objects.resource("Pod", "copy", "strict", spec=spec | {"serviceAccount": "default"}))
+    assert lab.get("Pod", "copy", "strict")
