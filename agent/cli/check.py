@@ -3,7 +3,9 @@
 import shlex
 import sys
 from collections import Counter
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Literal
 
 import click
@@ -16,7 +18,7 @@ from agent.s3.credentials.redaction import redact
 from agent.s3.model import AWS_DRIVER, VolumeError
 from agent.s3.volume import Authentication, Volume, parse_volume, values
 from agent.s3.volume.documents import ManifestError, read_objects
-from agent.s3.volume.manifests import Found, FoundClaim, FoundClass, found_in
+from agent.s3.volume.manifests import Found, FoundClaim, FoundClass, FoundSecret, Item, found_in
 from agent.settings.s3 import VolumeSettings
 
 _LARGEST_FILE = 64 * MIB
@@ -47,7 +49,8 @@ def command(
     FILE is YAML or JSON with PVs, StorageClasses, claims, pods or workloads, or - for standard
     input. The exit status is 1 if a volume would be refused, and 2 if a file cannot be read.
     """
-    read: list[Found | FoundClass | FoundClaim] = []
+    _ = volumes.policy  # A bad default is refused even if there is no volume.
+    read: list[Item] = []
     unreadable = 0
     for file in dict.fromkeys(files):
         try:
@@ -66,7 +69,8 @@ def command(
     ours = [volume for volume in found if volume.driver in drivers]
     group = "" if fs_group is None else str(fs_group)
     handles: dict[tuple[str, str], str] = {}
-    verdicts = Counter(_report(volume, volumes, group, handles) for volume in ours)
+    secrets = {(s.namespace, s.name): s.settings for s in read if isinstance(s, FoundSecret)}
+    verdicts = Counter(_report(volume, volumes, group, handles, secrets) for volume in ours)
     refused, warned = verdicts["refused"], verdicts["warned"]
 
     if ours:
@@ -80,7 +84,7 @@ def command(
     sys.exit(2 if unreadable else 1 if refused or (strict and warned) else 0)
 
 
-def _found(file: str) -> list[Found | FoundClass | FoundClaim]:
+def _found(file: str) -> list[Item]:
     with suppress(MemoryError):  # Refused below, once what was read so far has been freed.
         return [found for item in read_objects(_read(file)) for found in found_in(item)]
     raise ManifestError("it does not fit in this process's memory; split it, or raise the limit")
@@ -104,11 +108,15 @@ def _report(
     settings: VolumeSettings,
     fs_group: str,
     handles: dict[tuple[str, str], str],
+    secrets: Mapping[tuple[str, str], Mapping[str, str]],
 ) -> Literal["ok", "warned", "refused"]:
     """Print one volume's verdict. `handles` collects the first PV to use each handle."""
     backend = BACKENDS[settings.backend]
     try:
         request = found.request(fs_group)
+        # A Secret with no namespace goes wherever it is applied.
+        of_secret = secrets.get(found.secret) or secrets.get(("", found.secret[1]), {})
+        request = replace(request, secrets={**request.secrets, **of_secret})
         first = handles.setdefault((found.driver, request.volume_id), found.label)
         asked = parse_volume(request, settings.policy)
         # The node's size is not known here.
@@ -132,10 +140,12 @@ def _report(
             f"{first} has the same volumeHandle, and a pod that uses both never starts; give "
             "each PV a handle of its own"
         )
+    origins = {"the defaults": volume.from_defaults, "its Secret": volume.from_secret}
     variables = [f"{name}={shlex.quote(redact(value))}" for name, value in volume.environment]
     _say(
         f"{found.label}: ok ({summary})",
         "  " + " ".join([*variables, shlex.join([backend.program, *run.arguments])]),
+        *(f"  from {origin}: {', '.join(names)}" for origin, names in origins.items() if names),
         *(f"  warning: {warning}" for warning in warnings),
         "",
     )

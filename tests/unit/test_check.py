@@ -1,5 +1,6 @@
 """`csi-node-agent check`, on manifests as people keep them."""
 
+import base64
 import copy
 import json
 import shlex
@@ -14,6 +15,8 @@ from click.testing import CliRunner
 from agent.cli.check import command
 from agent.s3.volume import attributes, catalog
 from tests.support import mount_s3_standin as mount_s3
+
+pytestmark = pytest.mark.usefixtures("no_defaults_from_this_machine")
 
 REPO = Path(__file__).parents[2]
 EXAMPLES = sorted((REPO / "daemonset/examples").glob("volume-*.yaml"))
@@ -185,6 +188,23 @@ def test_a_class_is_checked_and_so_is_each_claim_that_it_would_serve():
 def test_a_bad_class_is_named_with_its_fix(manifest, message):
     result = check(json.dumps(manifest), "--strict")
     assert (message in result.stdout, result.exit_code) == (True, 1)
+
+
+def test_it_shows_what_comes_from_the_defaults_and_from_a_secret_among_the_files():
+    endpoint = base64.b64encode(b"https://b.test").decode()
+    secret = {"kind": "Secret", "metadata": {"name": "keys"}, "data": {"endpoint": endpoint}}
+    reference = {"nodePublishSecretRef": {"name": "keys", "namespace": "team"}}
+    objects = json.dumps([secret, changed(csi=reference)])
+    assert "--s3-secret-endpoint" in check(objects).stdout
+    defaults = ["--default-mount-option=region x", "--default-https-proxy=me:hunter2@p.test:1"]
+    lines = check(objects, *defaults, "--s3-secret-endpoint=https://b.test").stdout.splitlines()
+    variable, *words = shlex.split(lines[1])
+    assert variable == "HTTPS_PROXY=http://[redacted]@p.test:1"
+    assert {"--endpoint-url=https://b.test", "--region=x"} <= set(words)
+    assert lines[2:4] == [
+        "  from the defaults: region, HTTPS_PROXY",
+        "  from its Secret: endpoint-url",
+    ]
 
 
 def test_strict_fails_on_a_warning_and_only_then():

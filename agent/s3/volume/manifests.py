@@ -1,6 +1,8 @@
 """Finds CSI volumes in manifests, and says what kubelet would send for each."""
 
+import base64
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,6 +11,7 @@ from agent.s3.volume import values
 from agent.s3.volume.attributes import proper_name
 from agent.s3.volume.documents import Json, dig, scalar
 from agent.s3.volume.parse import CA_KEY, KUBELET_PREFIX
+from agent.s3.volume.secret_settings import is_setting
 from agent.s3.volume.storageclass import Claim, StorageClass, parse_class
 
 _ACCESS_MODES = {
@@ -42,10 +45,17 @@ class Found:
     inline: bool
     csi: Json
     spec: Json
+    namespace: str = ""
 
     @property
     def driver(self) -> str:
         return scalar(self.csi.get("driver"))
+
+    @property
+    def secret(self) -> tuple[str, str]:
+        """The namespace and the name of its Secret."""
+        reference = dig(self.csi, "nodePublishSecretRef")
+        return self.namespace or scalar(reference.get("namespace")), scalar(reference.get("name"))
 
     def request(self, fs_group: str) -> VolumeRequest:
         """Raises VolumeError for what the API server or kubelet would not accept."""
@@ -101,17 +111,22 @@ class FoundClass:
     def driver(self) -> str:
         return scalar(self.manifest.get("provisioner"))
 
+    @property
+    def secret(self) -> tuple[str, str]:
+        """The namespace and the name of its PVs' Secret."""
+        parameters, key = dig(self.manifest, "parameters"), f"{KUBELET_PREFIX}node-publish-secret"
+        namespace = scalar(parameters.get(f"{key}-namespace"))
+        if self.claim and namespace == "${pvc.namespace}":
+            namespace = self.claim.names.namespace
+        return namespace, scalar(parameters.get(f"{key}-name"))
+
     def parsed(self) -> StorageClass:
         parameters = _typed(self.manifest, "parameters", dict) or {}
         return parse_class({str(k): _text(v, f"parameter {k}") for k, v in parameters.items()})
 
     def request(self, fs_group: str) -> VolumeRequest:
         """Raises VolumeError for what the API server or the controller would not accept."""
-        parsed, parameters = self.parsed(), dig(self.manifest, "parameters")
-        name, namespace = (
-            parameters.get(f"{KUBELET_PREFIX}node-publish-secret-{part}")
-            for part in ("name", "namespace")
-        )
+        parsed, (namespace, name) = self.parsed(), self.secret
         if bool(name) != bool(namespace):
             raise VolumeError(
                 f"parameters {KUBELET_PREFIX}node-publish-secret-name and -namespace go together"
@@ -137,12 +152,26 @@ class FoundClass:
                 yield replace(self, label=claim.label, claim=claim)
 
 
-def found_in(manifest: Json) -> Iterator[Found | FoundClass | FoundClaim]:
-    """The volumes, classes and claims in one object."""
+@dataclass(frozen=True)
+class FoundSecret:
+    """Only the entries of a Secret that say where its store is."""
+
+    namespace: str
+    name: str
+    settings: Mapping[str, str]
+
+
+Item = Found | FoundClass | FoundClaim | FoundSecret
+
+
+def found_in(manifest: Json) -> Iterator[Item]:
+    """The volumes, classes, claims and Secrets in one object."""
     yield from volumes_in(manifest)
     kind, label = manifest["kind"], _label(manifest)
-    namespace = scalar(dig(manifest, "metadata").get("namespace")) or Claim.namespace
-    if kind == "StorageClass":
+    namespace = _namespace(manifest) or Claim.namespace
+    if kind == "Secret":
+        yield FoundSecret(_namespace(manifest), _name(manifest), _secret_settings(manifest))
+    elif kind == "StorageClass":
         yield FoundClass(label, manifest)
     elif kind == "PersistentVolumeClaim":
         name = scalar(dig(manifest, "metadata").get("name")) or Claim.name
@@ -170,7 +199,8 @@ def volumes_in(manifest: Json) -> Iterator[Found]:
         for volume in _items(spec, "volumes"):
             if csi := dig(volume, "csi"):
                 name = scalar(volume.get("name"))
-                yield Found(f"{_label(manifest)}, volume {name}", name, True, csi, spec)
+                label = f"{_label(manifest)}, volume {name}"
+                yield Found(label, name, True, csi, spec, _namespace(manifest))
 
 
 def _name(manifest: Json) -> str:
@@ -178,8 +208,12 @@ def _name(manifest: Json) -> str:
     return scalar(metadata.get("name") or metadata.get("generateName")) or "(no name)"
 
 
+def _namespace(manifest: Json) -> str:
+    return scalar(dig(manifest, "metadata").get("namespace"))
+
+
 def _label(manifest: Json) -> str:
-    kind, namespace = manifest["kind"], scalar(dig(manifest, "metadata").get("namespace"))
+    kind, namespace = manifest["kind"], _namespace(manifest)
     has_namespace = namespace and kind not in ("PersistentVolume", "StorageClass")
     return f"{kind} {namespace}/{_name(manifest)}" if has_namespace else f"{kind} {_name(manifest)}"
 
@@ -207,8 +241,17 @@ def _access_mode(spec: Json) -> AccessMode:
     return _ACCESS_MODES[modes[0]]
 
 
+def _secret_settings(secret: Json) -> dict[str, str]:
+    entries = {}
+    for key, encoded in dig(secret, "data").items():
+        with suppress(ValueError):
+            entries[str(key)] = base64.b64decode(scalar(encoded)).decode()
+    entries |= {str(key): scalar(text) for key, text in dig(secret, "stringData").items()}
+    return {key: text for key, text in entries.items() if is_setting(key)}
+
+
 def _assumed_secret(attributes: Mapping[str, str]) -> dict[str, str]:
-    """A Secret cannot be read offline, so it is taken to hold what the volume needs."""
+    """A Secret may not be among the files, so it is taken to hold what the volume needs."""
     for name, value in attributes.items():
         is_source = proper_name(name) == "authenticationSource"
         if is_source and value.strip().lower() in ("pod", "driver"):

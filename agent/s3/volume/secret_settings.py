@@ -15,7 +15,7 @@ _OPTIONS = {
     owner + name: option
     for owner in ("", "s3", "aws", "awss3")
     for option, names in (
-        (_ENDPOINT, ("endpoint", "endpoints", "endpointurl", "endpointurls3", "url")),
+        (_ENDPOINT, ("endpoint", "endpoints", "endpointurl", "endpointurls3")),
         ("region", ("region", "defaultregion")),
     )
     for name in names
@@ -23,9 +23,13 @@ _OPTIONS = {
 _LONGEST_VALUE = 2048
 
 
+def is_setting(key: str) -> bool:
+    return values.folded(key) in _OPTIONS
+
+
 def settings_in(secret: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
     """The Secret's entries that say where its store is."""
-    found = ((key, secret[key].strip()) for key in sorted(secret) if values.folded(key) in _OPTIONS)
+    found = ((key, secret[key].strip()) for key in sorted(secret) if is_setting(key))
     return tuple((key, value[:_LONGEST_VALUE]) for key, value in found if value)
 
 
