@@ -4,11 +4,13 @@ import os
 import stat
 
 import pytest
+import yaml
 
 from hack.lab import dns, images, objects
 from hack.lab.agent import AgentRelease
 from hack.lab.network import NODE_IP
 from hack.lab.waiting import wait_until
+from hack.paths import REPO
 from tests.support.examples import example
 
 pytestmark = pytest.mark.usefixtures("node_is_left_clean")
@@ -253,4 +255,36 @@ def test_the_mountpoint_backend_through_the_launcher(lab, agent, values):
     daemon = daemon_of(agent, "cached")
     assert daemon["backend"] == "mountpoint"
     assert inside(lab, daemon, "/cache/mountpoint-cache").is_dir()
-    lab.wait_event("absent", "FailedMount", "The bucket does not exist")
+    lab.wait_event("absent", "FailedMount", "absent-bucket: the bucket does not exist at http")
+
+
+def test_with_the_on_prem_values_a_volume_names_only_its_bucket(lab, agent, values, private):
+    default, second = private["operators"], private["tenants"]
+    text = (REPO / "daemonset/examples/values-on-prem.yaml").read_text()
+    text = text.replace("https://s3.example.com", default.service_url)
+    on_prem = yaml.safe_load(text.replace("https://archive.example.com", second.service_url))
+    on_prem["s3"]["caBundle"] = values["s3"]["caBundle"]
+    agent.install(on_prem)
+
+    chosen = {"endpoint": second.service_url, "ca.crt": second.ca_file.read_text()}
+    volumes = {
+        "on-prem": (default, {}),
+        "archive": (second, chosen),
+        "not-allowed": (lab.minio, {"endpoint": lab.minio.endpoint}),
+    }
+    for name, (store, more) in volumes.items():
+        secret = objects.keys_secret(name, store.keys)
+        secret["stringData"] |= more
+        volume = objects.volume(
+            name,
+            objects.S3_DRIVER,
+            attributes={"bucketName": store.bucket(name)},
+            options=["allow-delete", "allow-overwrite"],
+            nodePublishSecretRef={"name": name, "namespace": "default"},
+        )
+        lab.apply(secret, *volume, objects.pod(name, claims={"/data": name}))
+    for name in ("on-prem", "archive"):
+        lab.wait_running(name)
+        lab.exec(name, "echo hello > /data/a")
+        assert volumes[name][0].get(name, "a") == b"hello\n"
+    lab.wait_event("not-allowed", "FailedMount", "--s3-secret-endpoint")
