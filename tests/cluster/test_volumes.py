@@ -263,7 +263,8 @@ def test_with_the_on_prem_values_a_volume_names_only_its_bucket(lab, agent, valu
     text = (REPO / "daemonset/examples/values-on-prem.yaml").read_text()
     text = text.replace("https://s3.example.com", default.service_url)
     on_prem = yaml.safe_load(text.replace("https://archive.example.com", second.service_url))
-    on_prem["s3"]["caBundle"] = values["s3"]["caBundle"]
+    # The CSIDriver of the release before cannot lose its inline volumes.
+    on_prem["s3"] |= {"caBundle": values["s3"]["caBundle"], "inlineVolumes": {"enabled": True}}
     agent.install(on_prem)
 
     chosen = {"endpoint": second.service_url, "ca.crt": second.ca_file.read_text()}
