@@ -83,6 +83,9 @@ def test_it_judges_volumes_with_the_agents_settings(render, monkeypatch, tmp_pat
         "extraArgs": ["--s3-allow-option", "otlp-endpoint", "--mount-timeout", "90s"],
         "extraEnv": [region],
     }
+    values["s3"]["defaults"] = {"endpoint": "https://s3.example.com", "mountOptions": ["debug"]}
+    values["s3"]["defaults"] |= {"httpsProxy": "http://proxy.example.com:3128", "noProxy": ["a"]}
+    values["s3"]["secretEndpoints"] = ["https://other.example.com"]
     release = render(ON | values)
     container = pod_of(release)["spec"]["containers"][0]
     parsed = []
@@ -94,6 +97,9 @@ def test_it_judges_volumes_with_the_agents_settings(render, monkeypatch, tmp_pat
     assert (name, settings.log_format, settings.ca_bundle.name) == ("controller", "json", "ca.pem")
     assert volumes.driver_name == "s3.example.com"
     assert volumes.extra_options == ("bind", "otlp-endpoint")
+    assert dict(volumes.policy.default_options).keys() == {"endpoint-url", "debug"}
+    assert dict(volumes.policy.default_proxy).keys() == {"HTTPS_PROXY", "NO_PROXY"}
+    assert volumes.policy.secret_endpoints == {"https://other.example.com"}
     assert container["env"] == release.container["env"][1:]
 
 

@@ -14,13 +14,8 @@ TEAMS = ("red", "blue")
 SPEC = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
 
 
-@pytest.fixture(scope="module")
-def store_options(lab):
-    return [f"endpoint-url {lab.minio.endpoint}", "force-path-style", "region us-east-1"]
-
-
 @pytest.fixture(scope="module", autouse=True)
-def agent(lab, store_options):
+def agent(lab):
     """With a class `scratch` that deletes, using a Secret for the controller and for the nodes."""
     lab.minio.bucket(BUCKET)
     keys = lab.minio.user("tenant", lab.minio.bucket("scratch"))
@@ -30,10 +25,15 @@ def agent(lab, store_options):
     for call in ("provisioner", "node-publish"):
         parameters[f"csi.storage.k8s.io/{call}-secret-name"] = "scratch-keys"
         parameters[f"csi.storage.k8s.io/{call}-secret-namespace"] = "default"
-    options = [*store_options, "allow-delete"]
+    options = ["allow-delete"]
     image = lab.node.load(provisioner.image(images.default_backend()))
     sidecar = {"image": str(image), "extraArgs": ["--retry-interval-max=2s"]}
+    store = {
+        "endpoint": lab.minio.endpoint,
+        "mountOptions": ["force-path-style", "region us-east-1"],
+    }
     values = {
+        "s3": {"defaults": store},
         "controller": {"enabled": True, "provisioner": sidecar},
         "storageClasses": [{"name": "scratch", "parameters": parameters, "mountOptions": options}],
     }
@@ -60,10 +60,8 @@ def wait_gone(lab, *volumes):
     wait_until(lambda: not any(lab.get("pv", name) for name in volumes), "the PVs to go")
 
 
-def test_two_namespaces_see_only_their_own_files_and_deleting_keeps_them(lab, store_options):
-    [storage_class] = example("class")
-    storage_class["mountOptions"] += store_options
-    lab.apply(storage_class)
+def test_two_namespaces_see_only_their_own_files_and_deleting_keeps_them(lab):
+    lab.apply(*example("class"))
     for team in TEAMS:
         for item in example("claim"):
             item["metadata"]["namespace"] = team

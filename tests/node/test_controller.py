@@ -8,12 +8,16 @@ import pytest
 from hack.lab.minio import Minio
 from tests.support.controller import Controller
 
+SECOND_STORE = "https://127.0.0.1:9443"
+
 
 @pytest.fixture(scope="module")
 def controller(minio, tmp_path_factory):
     env = {"AWS_ACCESS_KEY_ID": minio.keys.key_id, "AWS_SECRET_ACCESS_KEY": minio.keys.access_key}
     env["AWS_ENDPOINT_URL_STS"] = minio.endpoint
-    with Controller(tmp_path_factory.mktemp("controller"), env=env) as controller:
+    env["AWS_ENDPOINT_URL"] = minio.endpoint
+    flags = ("--default-mount-option=force-path-style", f"--s3-secret-endpoint={SECOND_STORE}")
+    with Controller(tmp_path_factory.mktemp("controller"), *flags, env=env) as controller:
         yield controller
     assert minio.keys.access_key not in controller.process.output()
 
@@ -23,10 +27,9 @@ def bucket(minio):
     return minio.bucket()
 
 
-def create(controller, store, bucket, *, name="app", secrets=None, **parameters):
+def create(controller, bucket, *, name="app", secrets=None, **parameters):
     parameters = {"bucketName": bucket, "onDelete": "delete"} | parameters
-    options = [f"endpoint-url {store.endpoint}", "force-path-style"]
-    return controller.create(parameters, options, name=name, secrets=secrets).volume_id
+    return controller.create(parameters, name=name, secrets=secrets).volume_id
 
 
 @contextmanager
@@ -36,8 +39,8 @@ def refused(code, words):
 
 
 def test_deletion_takes_every_page_of_its_folder_and_nothing_else(controller, minio, bucket):
-    handle = create(controller, minio, bucket)
-    sibling = create(controller, minio, bucket, name="app2")
+    handle = create(controller, bucket)
+    sibling = create(controller, bucket, name="app2")
     others = ["root", "team/app-notes", "team/app2/", "team/app2/file", "team/parent"]
     odd = ["a b+c%20&<é>", "empty/", "line\nbreak", "bell\a"]
     for key in [*others[:2], *others[3:], *(f"team/app/{name}" for name in odd)]:
@@ -53,8 +56,8 @@ def test_deletion_takes_every_page_of_its_folder_and_nothing_else(controller, mi
 
 
 def test_no_handle_but_the_one_that_was_marked_deletes_anything(controller, minio, bucket):
-    handle = create(controller, minio, bucket, name="real")
-    kept = create(controller, minio, bucket, name="kept", onDelete="retain")
+    handle = create(controller, bucket, name="real")
+    kept = create(controller, bucket, name="kept", onDelete="retain")
     for folder in ("real", "real/inner", "kept", "static"):
         minio.put(bucket, f"team/{folder}/file", b"data")
     copy = {"Bucket": bucket, "Key": "team/real/"}
@@ -74,13 +77,13 @@ def test_no_handle_but_the_one_that_was_marked_deletes_anything(controller, mini
 @pytest.mark.parametrize("on_delete", ["retain", "delete"])
 def test_a_bucket_that_does_not_exist_is_refused_and_not_made(controller, minio, on_delete):
     with refused("INVALID_ARGUMENT", "parameter bucketName: .*absent.* does not exist"):
-        create(controller, minio, "absent", name="nowhere", onDelete=on_delete)
+        create(controller, "absent", name="nowhere", onDelete=on_delete)
     assert "absent" not in [bucket["Name"] for bucket in minio.s3.list_buckets()["Buckets"]]
 
 
 def test_a_secret_is_used_alone_and_what_it_cannot_delete_is_named(controller, minio, bucket):
     keys = vars(minio.user("tenant", bucket))
-    handle = create(controller, minio, bucket, name="own", secrets=keys)
+    handle = create(controller, bucket, name="own", secrets=keys)
     for name in ("a", "held/b", "z"):
         minio.put(bucket, f"team/own/{name}", b"")
     with refused("FAILED_PRECONDITION", "provisioner-secret-name"):
@@ -107,9 +110,9 @@ def test_a_secret_is_used_alone_and_what_it_cannot_delete_is_named(controller, m
 
 def test_only_a_class_that_deletes_needs_the_right_to_write(controller, minio, bucket):
     keys = vars(minio.user("stranger", minio.bucket()))
-    assert create(controller, minio, bucket, name="a", secrets=keys, onDelete="retain") == "v1#a"
+    assert create(controller, bucket, name="a", secrets=keys, onDelete="retain") == "v1#a"
     with refused("PERMISSION_DENIED", "cannot mark .* for onDelete: delete.*AccessDenied"):
-        create(controller, minio, bucket, name="b", secrets=keys)
+        create(controller, bucket, name="b", secrets=keys)
 
 
 def test_a_role_is_assumed_and_never_done_without(controller, minio, bucket):
@@ -118,7 +121,7 @@ def test_a_role_is_assumed_and_never_done_without(controller, minio, bucket):
     made = json.loads(minio.mc("admin", "user", "svcacct", "add", "lab", "caller", "--json"))
     roleless = {"key_id": made["accessKey"], "access_key": made["secretKey"]}
     role = {"roleArn": "arn:aws:iam::111122223333:role/claims", "externalId": "an-id"}
-    handle = create(controller, minio, bucket, name="role", secrets=keys, **role)
+    handle = create(controller, bucket, name="role", secrets=keys, **role)
     with refused("PERMISSION_DENIED", "AssumeRole"):
         controller.delete(handle, roleless)
     assert minio.objects(bucket) == ["team/role/"]
@@ -126,13 +129,15 @@ def test_a_role_is_assumed_and_never_done_without(controller, minio, bucket):
     assert minio.objects(bucket) == []
 
 
-def test_a_private_authority_is_trusted_from_the_secret(controller, tmp_path):
+def test_a_secret_can_name_an_allowed_store_and_its_authority(controller, tmp_path):
     with Minio(tmp_path, port=9443, tls_names=("localhost",)) as store:
-        bucket, keys = store.bucket(), vars(store.keys)
+        bucket, keys = store.bucket(), vars(store.keys) | {"endpoint": SECOND_STORE}
+        with refused("INVALID_ARGUMENT", "--s3-secret-endpoint"):
+            create(controller, bucket, secrets=keys | {"endpoint": "https://localhost:9443"})
         with refused("UNAVAILABLE", "CERTIFICATE_VERIFY_FAILED"):
-            create(controller, store, bucket, name="tls", secrets=keys)
+            create(controller, bucket, name="tls", secrets=keys)
         trusting = keys | {"ca.crt": store.ca_file.read_text()}
-        handle = create(controller, store, bucket, name="tls", secrets=trusting)
+        handle = create(controller, bucket, name="tls", secrets=trusting)
         assert store.objects(bucket) == ["team/tls/"]
         controller.delete(handle, trusting)
         assert store.objects(bucket) == []

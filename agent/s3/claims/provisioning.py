@@ -12,7 +12,7 @@ from agent.s3.claims.handle import Handle, settings_for_deletion
 from agent.s3.claims.neighbours import judge
 from agent.s3.model import Policy, VolumeError, VolumeRequest
 from agent.s3.volume import Volume, parse_volume
-from agent.s3.volume.options import parse_options
+from agent.s3.volume.options import parse_options, switched_off
 from agent.s3.volume.parse import CA_KEY
 from agent.s3.volume.storageclass import Claim, parse_class
 
@@ -51,6 +51,7 @@ class Provisioner:
             return Handle(claim.volume), request
 
         options, _ = parse_options(mount_flags, self._policy, inline=False)
+        options += [(name, "false") for name in switched_off(mount_flags)]  # Whatever the default.
         attributes = {name: value for name, value in request.context.items() if name != _SOURCE}
         if _has_keys(secret):
             attributes[_SOURCE] = "secret"
@@ -68,8 +69,10 @@ class Provisioner:
                 _take(folder, handle, address)
         except StoreError as error:
             if error.no_bucket:
-                message = f"parameter bucketName: the bucket of {address} does not exist; create it"
-                raise CsiError(Code.INVALID_ARGUMENT, message) from None
+                raise VolumeError(
+                    f"parameter bucketName: the bucket of {address} does not exist; create it or, "
+                    f"if a Secret names its store, put that Secret in {_SECRET_PARAMETER}"
+                ) from None
             if handle.prefix:
                 raise _failure(f"cannot mark {address} for onDelete: delete", error) from None
             log.warning("could not check a claim's folder", folder=address, reason=error)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from agent.s3.model import AccessMode, VolumeError, VolumeRequest
 from agent.s3.volume import values
-from agent.s3.volume.attributes import KNOWN, proper_name
+from agent.s3.volume.attributes import KNOWN, PROXY_PREFIX, proper_name
 from agent.s3.volume.parse import KUBELET_PREFIX
 
 NAMESPACE = "${pvc.metadata.namespace}"
@@ -137,7 +137,8 @@ def _by_proper_name(parameters: Mapping[str, str]) -> dict[str, str]:
         name = _OWN.get(folded) or proper_name(typed)
         if name is None or name == "mountOptions":
             raise VolumeError(f"parameter {values.shown(typed)} is not known; {_advice(folded)}")
-        if value and given.setdefault(name, value) != value:
+        is_set = value or name == f"{PROXY_PREFIX}HTTPS_PROXY"  # Empty, it declines the default.
+        if is_set and given.setdefault(name, value) != value:
             raise VolumeError(f"parameter {name} is given in two spellings; keep one")
     return given
 

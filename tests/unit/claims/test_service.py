@@ -15,6 +15,8 @@ from agent.s3.claims.folder import Folder, StoreError
 from agent.s3.claims.provisioning import Provisioner
 from agent.s3.claims.service import ControllerService
 from agent.s3.model import Policy
+from agent.s3.volume import parse_volume
+from agent.s3.volume.storageclass import Claim, parse_class
 from tests.support.controller import capability, create_request
 
 KEEPING = {"bucketName": "bucket"}
@@ -29,12 +31,13 @@ class World:
         self.fault = lambda: None
         self.restart()
 
-    def restart(self):
+    def restart(self, policy=None):
         @contextmanager
         def open_folder(volume, _secret):
+            self.opened = volume
             yield Folder(self, volume.value("prefix"))
 
-        provisioner = Provisioner(Policy(), open_folder, lambda: self.volumes)
+        provisioner = Provisioner(policy or Policy(), open_folder, lambda: self.volumes)
         self.methods = ControllerService("driver", provisioner).methods()
 
     def create(self, parameters=DELETING, name="pv", **fields):
@@ -129,6 +132,40 @@ def test_a_repeat_gets_the_same_volume_and_another_class_does_not(world, paramet
     assert world.create(parameters) == first
     with refused(Code.ALREADY_EXISTS, "other parameters"):
         world.create(parameters | {"bucketName": "other"})
+
+
+@pytest.mark.parametrize(
+    ("options", "parameters", "proxied"),
+    [
+        ([], {}, True),
+        (
+            ["endpoint-url=https://own.example.com", "force-path-style=false"],
+            {},
+            True,
+        ),
+        (["region eu-west-1", "requester-pays"], {"mountpointEnv.HTTPS_PROXY": ""}, False),
+        (
+            [],
+            {"mountpointEnv.NO_PROXY": "a.example.com", "roleArn": "arn:a", "externalId": "id"},
+            True,
+        ),
+    ],
+)
+def test_a_deletion_goes_where_the_nodes_go_when_the_defaults_have_changed(
+    world, options, parameters, proxied
+):
+    handle = world.create(DELETING | parameters, options=options).volume_id
+    policy = Policy(
+        default_options=(("endpoint-url", "https://s3.example.com"), ("force-path-style", None)),
+        default_proxy=(("HTTPS_PROXY", "http://proxy.example.com:3128"),),
+    )
+    world.restart(policy)
+    world.remove(handle)
+    request = parse_class(DELETING | parameters).request(Claim("team", "data", "pv"), options, {})
+    on_node = parse_volume(request, policy)
+    for field in ("bucket", "options", "environment", "role_arn", "external_id"):
+        assert getattr(world.opened, field) == getattr(on_node, field)
+    assert ("HTTPS_PROXY" in dict(on_node.environment)) == proxied
 
 
 def test_a_marked_folder_is_given_to_no_other_volume(world):
