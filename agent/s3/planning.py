@@ -7,7 +7,7 @@ from pathlib import Path
 from agent.host.cgroups import Limits
 from agent.s3.backends import BACKENDS
 from agent.s3.budget import disk_cache_room, fit
-from agent.s3.credentials import Credentials, Identities, Identity
+from agent.s3.credentials import Credentials, Identities, Identity, SecretReferences
 from agent.s3.daemons.copies import Copy
 from agent.s3.daemons.record import Recipe, Record
 from agent.s3.model import Command, Policy, VolumeError, VolumeRequest
@@ -33,14 +33,26 @@ class Planner:
     budget: int
     disk: Path
     """A folder on the disk that holds the caches."""
+    references: SecretReferences | None = None
+
+    def admit(self, request: VolumeRequest) -> Plan:
+        """The plan for a new target. Unlike `plan`, it may ask the API server about the volume."""
+        self._checked(request)
+        return self.plan(request)
+
+    def _checked(self, request: VolumeRequest) -> Volume:
+        volume = parse_volume(request, self.policy)
+        if self.references:
+            self.references.check(request, volume)
+        return volume
 
     def plan(self, request: VolumeRequest) -> Plan:
         volume = parse_volume(request, self.policy)
         return Plan(request, volume, self.identities.resolve(request, volume))
 
     def renew(self, request: VolumeRequest, mounted_as: Authentication | None) -> Credentials:
-        """For a republish. It asks no server, and an edit of the PV does not stop it."""
-        authentication = mounted_as or parse_volume(request, self.policy).authentication
+        """For a republish. With `mounted_as` it asks no server, and outlasts an edit of the PV."""
+        authentication = mounted_as or self._checked(request).authentication
         return self.identities.renew(request, authentication)
 
     def check_again(self, request: VolumeRequest, mounted_as: Authentication | None) -> None:

@@ -1,6 +1,7 @@
 """Which identity a publish gets, and what the daemon is told about it."""
 
 import configparser
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -269,6 +270,13 @@ def test_an_sts_endpoint_that_mount_s3_cannot_use_is_refused_only_where_it_matte
     rclone, _ = daemon(asked, environ, backend="rclone")
     assert rclone.environment["AWS_ENDPOINT_URL_STS"].endswith(typed)
     assert providers(*daemon(request(secrets=KEYS), environ)) == ["tenant-key-id"]
+
+
+def test_a_start_that_got_no_credentials_names_their_provider():
+    identity = resolve(pod_request("region x", attributes=VOLUME_ROLE))
+    message = identity.explain("sts-one: No signing credentials available")
+    assert re.search("^.redacted.*/bucket-owner, assumed .*/app, .*account team/app", message)
+    assert identity.explain("Access Denied") == "Access Denied"
 
 
 def test_a_password_in_the_sts_endpoint_is_refused_and_not_shown():

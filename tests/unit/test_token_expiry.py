@@ -8,7 +8,7 @@ import pytest
 
 from agent.report.events import PodRef
 from agent.s3.credentials import Credentials
-from agent.s3.credentials.expiry import TokenUse, expiring_tokens
+from agent.s3.token_expiry import TokenUse, expiring_tokens
 
 NOW = datetime(2030, 1, 1, 12, tzinfo=UTC).timestamp()
 

@@ -95,7 +95,7 @@ def static_keys(whose: str) -> Provider:
 def web_identity(role: str, whose: str) -> Provider:
     settings = {"role_arn": role, "web_identity_token_file": f"{CREDENTIALS_DIR}/{STS_TOKEN_FILE}"}
     return Provider(
-        f"role {role}, which STS gives for the token of {whose}",
+        f"role {role}, assumed at STS with the token of {whose}",
         {"source_profile": "irsa"},
         roles={"irsa": settings},
     )

@@ -37,3 +37,15 @@ class Identity(Credentials):
     """More files that `environment` points at. They name roles, and do not rotate."""
     provider: str = ""
     """Where the credentials come from, in words for an error message."""
+
+    def explain(self, failure: str) -> str:
+        """A failed start's message without secrets, and with the provider if that gave nothing.
+
+        mount-s3 tells which provider failed, and why, only in its runtime's debug log.
+        """
+        if "No signing credentials" in failure:
+            failure += (
+                f". It could not get credentials from {self.provider}. Check the trust policy or "
+                "the association, and the node's way there; mount option debug-crt logs more."
+            )
+        return self.redact(failure)

@@ -2,21 +2,32 @@
 
 import base64
 import json
-from collections.abc import Iterable, Iterator, Mapping
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
+from agent.base.loop import Loop
 from agent.report.events import PodRef
-from agent.report.findings import Finding
-from agent.s3.credentials.types import Credentials
+from agent.report.findings import Finding, Findings
+from agent.s3.credentials import Credentials
+from agent.s3.daemons.daemon import State
+from agent.s3.daemons.pool import Pool
 
+_LOOK_EVERY = 30.0
 _NOTICE = 15 * 60
 """Most pods with a long grace period end early, and need no warning."""
 _RENEWED_WITH = 0.2
 """The share of a token's life that is left when kubelet renews it."""
 _DELIVERY = 150
 """How long the new token may take to arrive: an idle pod is republished every 60 to 90 s."""
+_NOT_RENEWED = "kubelet renews no token of a Terminating pod"
+_END_SOONER = (
+    "Let the pod finish sooner. For later pods, raise the chart's "
+    "s3.csiDriver.tokenExpirationSeconds, or use another identity."
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +37,29 @@ class TokenUse:
     volume: str
     tokens: Credentials
     pods: Iterable[PodRef | None]
+
+
+class TokenWatch:
+    """Keeps the findings current. Wake its loop when `pods`, the node's Pod objects, change."""
+
+    def __init__(
+        self, pool: Pool, pods: Callable[[], Iterable[Mapping[str, Any]]], findings: Findings
+    ) -> None:
+        self._pool = pool
+        self._pods = pods
+        self._findings = findings
+        self.loop = Loop("s3-tokens", self._step)
+
+    def _step(self) -> float:
+        uses = []
+        for daemon in self._pool.all():
+            # A daemon has no folder before it starts, and may lose it at any time once it stops.
+            with daemon.credentials_lock, suppress(OSError):
+                has_folder = daemon.state not in (State.STARTING, State.STOPPING)
+                if has_folder and (tokens := daemon.credentials.pod_tokens):
+                    uses.append(TokenUse(daemon.record.volume, tokens, daemon.pods()))
+        self._findings.set("s3/tokens", expiring_tokens(uses, self._pods(), time.time()))
+        return _LOOK_EVERY
 
 
 def expiring_tokens(
@@ -46,13 +80,8 @@ def expiring_tokens(
         if None not in ends.values():  # One pod that stays would renew the token for all.
             for pod, end in ends.items():
                 if end and end > expires:
-                    why = f"the pod may run until {_time(end)}, and kubelet renews no token of a "
-                    why += "Terminating pod"
-                    advice = (
-                        "Let the pod finish sooner. For later pods, raise the chart's "
-                        "s3.csiDriver.tokenExpirationSeconds, or use another identity."
-                    )
-                    yield _finding(use, pod, now, why, advice)
+                    why = f"the pod may run until {_time(end)}, and {_NOT_RENEWED}"
+                    yield _finding(use, pod, now, why, _END_SOONER)
         elif expires - now <= max(0, _life(use.tokens) * _RENEWED_WITH - _DELIVERY):
             advice = "Check that kubelet reaches the API server, and the pod's Events."
             for pod in ends:
