@@ -17,6 +17,7 @@ from agent.s3.daemons import copies
 from agent.s3.daemons.collector import Collector
 from agent.s3.daemons.healing import Healer
 from agent.s3.daemons.pool import Pool
+from agent.s3.daemons.replacing import Replacer
 from agent.s3.daemons.runner import Runner
 from agent.s3.daemons.supervisor import Supervisor
 from agent.s3.driver import Driver
@@ -26,8 +27,11 @@ from agent.s3.planning import Planner
 from agent.s3.prerequisites import host_problem
 from agent.s3.publishing import Publisher
 from agent.s3.readiness import Readiness
+from agent.s3.rollout import Rollout
 from agent.s3.service import Service
-from agent.s3.sharing import Sharing, refresh_driver_credentials
+from agent.s3.sharing import Sharing
+from agent.s3.succession import Succession
+from agent.s3.upkeep import Upkeep
 
 
 def start(context: Context) -> OwnDriver | None:
@@ -35,15 +39,16 @@ def start(context: Context) -> OwnDriver | None:
     if not s3.enabled:
         return None
     events, findings, name = context.events, context.findings, volumes.driver_name
+    life = context.settings.life
     layout = Layout(node.kubelet_dir, name)
     budget = plan_budget(psutil.virtual_memory().total, s3.budget, s3.max_volumes, s3.max_daemons)
     identities = Identities(os.environ, ServiceAccountRoles(context.cluster.api))
 
     cgroups = Cgroups(budget.memory)
     readiness = Readiness(findings)
-    pool = Pool(layout, cgroups, findings, budget.max_daemons)
+    pool = Pool(layout, cgroups, findings, budget.max_daemons, life.linger)
     metrics = Metrics(context.registry, pool, budget)
-    runner = Runner(layout, cgroups, s3.mount_timeout, s3.ca_bundle)
+    runner = Runner(layout, cgroups, s3.mount_timeout, s3.ca_bundle, hold=life.hold > 0)
     prober = Prober(pool.helper_cgroups)
     healer = Healer(
         pool,
@@ -55,6 +60,8 @@ def start(context: Context) -> OwnDriver | None:
         max_backoff=s3.max_backoff,
         on_death=metrics.died,
         on_heal=metrics.healed,
+        hold=life.hold,
+        drain=life.drain,
     )
     supervisor = Supervisor(
         pool,
@@ -63,34 +70,31 @@ def start(context: Context) -> OwnDriver | None:
         findings,
         probe_interval=s3.probe_interval,
         replace_after=s3.replace_after,
+        hold=life.hold,
     )
     collector = Collector(layout, pool, runner, cgroups, findings)
     planner = Planner(volumes.policy, identities, volumes.memory_limit, budget.memory, layout.root)
     sharing = Sharing(pool, runner, planner, readiness.backend)
+    succession = Succession(planner, lambda: readiness.copy, runner.trust)
+    pool.is_outdated = succession.takes_no_new_pod
+    replacer = Replacer(runner, healer, events, lambda: pool.changed())
+    rollout = Rollout(pool, succession, replacer, prober, findings, life.replace_outdated)
     publisher = Publisher(
-        pool, planner, sharing, healer, prober, events, lambda: driver.loop.wake()
+        pool,
+        planner,
+        sharing,
+        healer,
+        prober,
+        events,
+        lambda: driver.loop.wake(),
+        on_news=rollout.loop.wake,
     )
+    upkeep = Upkeep(pool, cgroups, collector, publisher, identities, readiness, rollout.loop.wake)
     service = Service(name, node.node_name, budget.max_volumes, readiness.problem, publisher, pool)
 
     def rival() -> str | None:
         socket = Registry(node.kubelet_dir).sidecar_socket(name)
         return str(socket) if not socket.is_symlink() and is_listening(socket) else None
-
-    def recover() -> None:
-        pool.end_helpers()  # The last agent's healer must not act beside ours.
-        cgroups.apply_budget()
-        collector.collect(remove=False)
-        refresh_driver_credentials(pool, identities)
-
-    def tidy() -> None:
-        refresh_driver_credentials(pool, identities)
-        cgroups.apply_budget()
-        publisher.forget_vanished()
-        collector.collect()
-        if not readiness.problem():  # Or the driver that made them may be back.
-            collector.remove_inherited_sources()
-        if readiness.copy:
-            collector.remove_old_copies(readiness.copy.digest)
 
     driver = Driver(
         layout.socket,
@@ -100,8 +104,8 @@ def start(context: Context) -> OwnDriver | None:
         rival=rival,
         check_host=lambda: host_problem(layout, cgroups),
         install=lambda: copies.install(layout, volumes.backend, s3.backend_extras),
-        recover=recover,
-        tidy=tidy,
+        recover=upkeep.recover,
+        tidy=upkeep.tidy,
     )
 
     def status() -> dict[str, Any]:
@@ -117,11 +121,13 @@ def start(context: Context) -> OwnDriver | None:
         }
 
     def pods_served() -> set[str]:
-        return {t.pod_uid for daemon in pool.all() for t in daemon.record.targets.values()}
+        return {uid for daemon in pool.all() for uid in daemon.pod_uids()}
 
     context.status["s3"] = status
+    context.commands["replace"] = rollout.command
     context.ready.add("s3-driver", readiness.problem)
     context.on_exit.append(driver.stop)
     context.run_loop(supervisor.loop)
     context.run_loop(driver.loop)
+    context.run_loop(rollout.loop)
     return OwnDriver(name, layout.socket, readiness.problem, readiness.subscribe, pods_served)

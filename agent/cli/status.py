@@ -95,7 +95,8 @@ def _summary(status: Json) -> Iterator[tuple[str, str]]:
         for problem in inventory["unreadable"][:3]:
             yield "Disk", f"could not read {problem}"
     if s3 := status.get("s3"):
-        used = sum(daemon["memoryBytes"] or 0 for daemon in s3["daemons"])
+        processes = (each for d in s3["daemons"] for each in (d, *d.get("earlier", ())))
+        used = sum(process["memoryBytes"] or 0 for process in processes)
         state = s3["problem"] or (
             f"{len(s3['daemons'])}/{s3['maxDaemons']} daemons, "
             f"{_size(used)} of {_size(s3['budgetBytes'])} memory"
@@ -167,8 +168,20 @@ def _daemons(s3: Json | None) -> str:
         for daemon in daemons
     ]
     headers = ("DAEMON", "BUCKET", "STATE", "PID", "VERSION", "RESTARTS", "MEMORY")
-    details = [paragraph(f"{d['volume']}: {d['detail']}", "  ") for d in daemons if d["detail"]]
+    details = [paragraph(f"{d['volume']}: {note}", "  ") for d in daemons for note in _notes(d)]
     return "\n".join((table(headers, rows), *details))
+
+
+def _notes(daemon: Json) -> Iterator[str]:
+    if daemon["detail"]:
+        yield daemon["detail"]
+    if daemon.get("outdated"):
+        yield f"outdated, as {daemon['outdated']}"
+    if not daemon["targets"] and daemon["state"] == "running":
+        yield "no pod uses it now"
+    for run in daemon.get("earlier", ()):
+        what = "a relay" if run["role"] == "relay" else f"a replaced daemon ({run['version']})"
+        yield f"{what} serves open files: PID {run['pid']}, {_size(run['memoryBytes'])}"
 
 
 def _previous(left: Json | None) -> str:

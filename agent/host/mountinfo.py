@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 _ESCAPE = re.compile(rb"\\([0-3][0-7]{2})")
 _DELETED = "//deleted"
+_FLAGS = {b"ro": 1, b"nosuid": 2, b"nodev": 4, b"noexec": 8}
 
 
 class Mount(NamedTuple):
@@ -26,6 +27,8 @@ class Mount(NamedTuple):
     fstype: str
     source: str
     super_options: str
+    flags: int = 0
+    """Its restrictions, as MS_RDONLY, MS_NOSUID, MS_NODEV and MS_NOEXEC."""
 
 
 def _text(field: bytes) -> str:
@@ -43,7 +46,7 @@ def parse_mountinfo(data: bytes) -> list[Mount]:
         separator = fields.index(b"-", 6)
         tags = {tag.partition(b":")[0] for tag in fields[6:separator]}
         major, minor = fields[2].split(b":")
-        root = _text(fields[3])
+        root, options = _text(fields[3]), fields[5].split(b",")
         mounts.append(
             Mount(
                 id=int(fields[0]),
@@ -52,12 +55,13 @@ def parse_mountinfo(data: bytes) -> list[Mount]:
                 root=root.removesuffix(_DELETED),
                 deleted=root.endswith(_DELETED),
                 path=_text(fields[4]),
-                read_only=b"ro" in fields[5].split(b","),
+                read_only=b"ro" in options,
                 shared=b"shared" in tags,
                 slave=b"master" in tags,
                 fstype=_text(fields[separator + 1]),
                 source=_text(fields[separator + 2]),
                 super_options=_text(fields[separator + 3]),
+                flags=sum(_FLAGS.get(option, 0) for option in options),
             )
         )
     return mounts

@@ -133,10 +133,7 @@ def _clone_by_remount(tree: int, flags: int, propagation: int) -> int:
     def work() -> None:
         try:
             attach_in_scratch(tree)
-            # A remount replaces the flags. A read-only mount must not lose that one.
-            was_read_only = _is_read_only(tree)
-            remount = linux.MS_REMOUNT | linux.MS_BIND | (linux.MS_RDONLY if was_read_only else 0)
-            linux.mount(None, fd_path(tree), None, remount | flags)
+            restrict(tree, flags)
             linux.mount(None, fd_path(tree), None, propagation)
             outcome.append(linux.clone_tree(tree))
         except OSError as error:
@@ -150,9 +147,11 @@ def _clone_by_remount(tree: int, flags: int, propagation: int) -> int:
     return outcome[0]
 
 
-def _is_read_only(fd: int) -> bool:
+def restrict(fd: int, flags: int) -> None:
+    """Add flags to an attached mount. A remount replaces them, so it repeats those it had."""
     wanted = mount_id(fd)
-    return any(m.id == wanted and m.read_only for m in read_mountinfo("thread-self"))
+    had = next(mount.flags for mount in read_mountinfo("thread-self") if mount.id == wanted)
+    linux.mount(None, fd_path(fd), None, linux.MS_REMOUNT | linux.MS_BIND | had | flags)
 
 
 def mount_id(fd: int) -> int:

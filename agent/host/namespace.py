@@ -5,6 +5,7 @@ in it are walked one name at a time with no symlink followed, and our root stays
 """
 
 import errno
+import fcntl
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,14 @@ from agent.host import mounts
 from agent.host import syscalls as linux
 from agent.host.mountinfo import Mount, parse_mountinfo
 from agent.host.mounts import closing, fd_path
+
+_GET_OWNER = 0xB701  # NS_GET_USERNS
+_ASIDE = ".csi-node-agent-replaced-"
+
+
+def is_set_aside(mount: Mount) -> bool:
+    """Whether an interrupted `Namespace.set_aside` left this mount."""
+    return os.path.basename(mount.path).startswith(_ASIDE)
 
 
 def open_beneath(folder: int, path: str, *, create: bool = False) -> int:
@@ -65,25 +74,60 @@ class Namespace:
             file.seek(0)
             return parse_mountinfo(file.readall())
 
+    def is_tenants(self) -> bool:
+        """Whether a user namespace other than ours owns it, as one that a pod made for itself."""
+        with closing(fcntl.ioctl(self._fd, _GET_OWNER)) as owner:
+            return not os.path.samestat(os.fstat(owner), os.stat("/proc/self/ns/user"))
+
+    def return_to(self) -> None:
+        """Come back to this namespace, as from a scratch one."""
+        linux.setns(self._fd)
+
+    def clone(self, fd: int, *, recursive: bool) -> int:
+        with self._entered():
+            return linux.clone_tree(fd, recursive=recursive)
+
     def detach(self, top: int) -> None:
         with self._entered():
             linux.umount(fd_path(top), linux.MNT_DETACH)
 
-    def put_beneath(self, tree: int, top: int, mount: Mount, parent: Mount) -> None:
-        """Attach `tree` under the mount that `top` is the root of."""
+    def set_aside(self, top: int) -> None:
+        """Detach a mount, but keep the mounts inside it for whoever is still there.
+
+        An unmount would part them, and a write under way to an inner mount would land in the outer
+        one. Removing a mount point from another namespace keeps them together. So the mount moves
+        to a new folder, for an instant, and that folder is removed.
+        """
+        has_dev = any(mount.path == "/dev" for mount in self.mounts())
+        name = _ASIDE + os.urandom(8).hex()
+        with closing(open_beneath(self.root, "/dev" if has_dev else "/")) as holder:
+            os.mkdir(name, 0o700, dir_fd=holder)
+            try:
+                with closing(open_beneath(holder, name)) as place, self._entered():
+                    linux.move_mount(top, place, "")
+            finally:
+                os.rmdir(name, dir_fd=holder)
+
+    def put_beneath(
+        self, tree: int, top: int, mount: Mount, parent: Mount, *, unshared: bool = False
+    ) -> None:
+        """Attach `tree` under the mount that `top` is the root of.
+
+        `unshared` keeps it from becoming shared on old kernels, which `set_aside` needs.
+        """
         try:
             with self._entered():
                 linux.move_mount(tree, top, "", beneath=True)
         except OSError as error:
             if error.errno != errno.EINVAL:
                 raise
-            self._tuck(tree, mount, parent)
+            self._tuck(tree, mount, parent, unshared)
 
     def set_propagation(self, fd: int, propagation: int) -> None:
         with self._entered():
             linux.mount(None, fd_path(fd), None, propagation)
 
-    def _tuck(self, tree: int, mount: Mount, parent: Mount) -> None:
+    def _tuck(self, tree: int, mount: Mount, parent: Mount, unshared: bool) -> None:
         """MOVE_MOUNT_BENEATH for kernels before 6.5.
 
         A mount that arrives by propagation goes under one that is already there. So mount on a
@@ -102,6 +146,8 @@ class Namespace:
                 with self._entered():
                     peer = linux.clone_tree(holder)
                 with closing(peer):
+                    if unshared:  # It still receives the mount, but as a slave.
+                        self.set_propagation(parent_root, mounts.SLAVE)
                     mounts.attach_in_scratch(peer)
                     linux.move_mount(tree, peer, name)
             finally:

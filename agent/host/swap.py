@@ -4,9 +4,12 @@ import errno
 import os
 
 from agent.host import mounts
+from agent.host.carry import Cargo
 from agent.host.mountinfo import Mount
 from agent.host.mounts import closing
-from agent.host.namespace import Namespace, open_beneath
+from agent.host.namespace import Namespace, is_set_aside, open_beneath
+
+_NESTED = "another mount is inside it, and would be lost"
 
 
 class Swapper:
@@ -18,9 +21,18 @@ class Swapper:
         self._ours = ours
         self._read_table()
 
-    def replace(self, old: Mount, origin: str, subtree: str, propagation: int) -> bool:
-        """Put `subtree` of our mount `origin` in its place. Returns whether it was still dead."""
-        self._refuse_nested(old)
+    def replace(
+        self, old: Mount, origin: str, subtree: str, propagation: int, cargo: Cargo | None = None
+    ) -> bool:
+        """Put `subtree` of our mount `origin` in its place. Returns whether it was still dead.
+
+        A mount with others inside it needs them as `cargo`.
+        """
+        if is_set_aside(old):
+            with closing(open_beneath(self._namespace.root, old.path)) as top:
+                self._namespace.set_aside(top)
+            return True
+        self._refuse_nested(old, cargo)
         replaced = False
         while True:
             with closing(open_beneath(self._namespace.root, old.path)) as top:
@@ -31,12 +43,20 @@ class Swapper:
                         self._namespace.set_propagation(top, propagation)
                     return replaced
                 mount, below = self._locate(top, old.path, afresh=replaced)
+                if cargo and (mount.shared or below.shared):
+                    raise OSError(errno.EBUSY, f"{_NESTED} under Bidirectional propagation")
                 # After an interrupted swap its replacement is already beneath it.
                 if below.path != mount.path or below.device not in self._ours:
                     tree = self._clone(origin, subtree, top, mount.read_only, propagation)
-                    with closing(tree):
-                        self._namespace.put_beneath(tree, top, mount, below)
-                self._namespace.detach(top)
+                    with (
+                        closing(tree),
+                        closing(cargo.load(tree) if cargo else os.dup(tree)) as all_,
+                    ):
+                        self._namespace.put_beneath(all_, top, mount, below, unshared=bool(cargo))
+                if cargo:
+                    self._namespace.set_aside(top)
+                else:
+                    self._namespace.detach(top)
             replaced = True
 
     def _read_table(self) -> None:
@@ -45,9 +65,9 @@ class Swapper:
         self._nested = {m.id: m.parent for m in inner if self._table[m.parent].path != m.path}
         self._outer = set(self._nested.values())
 
-    def _refuse_nested(self, old: Mount) -> None:
-        if old.id in self._outer:
-            raise OSError(errno.EBUSY, "another mount is inside it, and would be lost")
+    def _refuse_nested(self, old: Mount, cargo: Cargo | None) -> None:
+        if old.id in self._outer and not cargo:
+            raise OSError(errno.EBUSY, _NESTED)
         if old.id in self._nested and self._table[self._nested[old.id]].device in self._dead:
             raise OSError(errno.EBUSY, "it is inside another mount of this volume")
 

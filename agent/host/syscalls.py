@@ -23,6 +23,7 @@ UMOUNT_NOFOLLOW = 0x8
 CLONE_NEWNS = 0x20000
 CLONE_NEWCGROUP = 0x2000000
 CLONE_NEWIPC = 0x8000000
+CLONE_NEWNET = 0x40000000
 
 SIGPIPE = 13
 SIGXFSZ = 25
@@ -38,6 +39,10 @@ AT_STATX_DONT_SYNC = 0x4000
 STATX_BASIC_STATS = 0x7FF
 STATX_ATTR_MOUNT_ROOT = 0x2000
 
+_AT_RECURSIVE = 0x8000
+_RESOLVE_IN_ROOT = 0x10
+_FSCONFIG_CMD_CREATE = 6
+_HANDLE_BYTES = 128
 _OPEN_TREE_CLONE = 0x1
 _MOVE_MOUNT_F_EMPTY_PATH = 0x4
 _MOVE_MOUNT_T_EMPTY_PATH = 0x40
@@ -46,6 +51,11 @@ _MOVE_MOUNT_BENEATH = 0x200
 # Calls added since Linux 5.1 have one number on every architecture.
 _OPEN_TREE = 428
 _MOVE_MOUNT = 429
+_FSOPEN = 430
+_FSCONFIG = 431
+_FSMOUNT = 432
+_OPENAT2 = 437
+_PIDFD_GETFD = 438
 _MOUNT_SETATTR = 442
 
 _KCMP = {"x86_64": 312, "aarch64": 272}.get(os.uname().machine)
@@ -58,9 +68,16 @@ class Statx(ctypes.Structure):
     _fields_ = (
         ("_before_attributes", ctypes.c_uint32 * 2),
         ("attributes", ctypes.c_uint64),
-        ("_before_mode", ctypes.c_uint32 * 3),
+        ("links", ctypes.c_uint32),
+        ("uid", ctypes.c_uint32),
+        ("gid", ctypes.c_uint32),
         ("mode", ctypes.c_uint16),
-        ("_before_device", ctypes.c_uint8 * 98),
+        ("inode", ctypes.c_uint64),
+        ("size", ctypes.c_uint64),
+        ("_before_mtime", ctypes.c_uint64 * 8),
+        ("mtime", ctypes.c_int64),
+        ("mtime_ns", ctypes.c_uint32),
+        ("_before_device", ctypes.c_uint32),
         ("rdev_major", ctypes.c_uint32),
         ("rdev_minor", ctypes.c_uint32),
         ("major", ctypes.c_uint32),
@@ -138,9 +155,50 @@ def share_descriptors(one: int, other: int) -> bool:
         return False
 
 
-def clone_tree(fd: int) -> int:
-    """A detached bind mount of what `fd` points at, without the mounts inside it."""
-    flags = _OPEN_TREE_CLONE | AT_EMPTY_PATH | os.O_CLOEXEC
+def pidfd_getfd(pidfd: int, number: int) -> int:
+    """A copy of another process's descriptor."""
+    return _call("pidfd_getfd", None, pidfd, number, 0, number=_PIDFD_GETFD)
+
+
+def open_in_root(root: int, path: str) -> int:
+    """An O_PATH descriptor for `path`, with its symlinks resolved as if `root` were `/`."""
+    how = (ctypes.c_uint64 * 3)(os.O_PATH | os.O_CLOEXEC, 0, _RESOLVE_IN_ROOT)
+    return _call("openat2", path, root, path, how, ctypes.sizeof(how), number=_OPENAT2)
+
+
+def file_handle(fd: int) -> bytes:
+    """The `struct file_handle` of an open file, which asks its file system nothing."""
+    handle = ctypes.create_string_buffer(8 + _HANDLE_BYTES)
+    ctypes.c_uint32.from_buffer(handle).value = _HANDLE_BYTES
+    _call("name_to_handle_at", None, fd, "", handle, ctypes.byref(ctypes.c_int()), AT_EMPTY_PATH)
+    return handle.raw[: 8 + ctypes.c_uint32.from_buffer(handle).value]
+
+
+def open_handle(handle: bytes) -> int:
+    """An O_PATH descriptor for that file, on the mount of the working directory."""
+    return _call("open_by_handle_at", None, AT_FDCWD, handle, os.O_PATH | os.O_CLOEXEC)
+
+
+def read_folder(fd: int) -> bytes:
+    """The next `struct linux_dirent64`s of an open folder, with its own offsets."""
+    entries = ctypes.create_string_buffer(32768)
+    size = _call("getdents64", None, fd, entries, len(entries))
+    return entries.raw[:size]
+
+
+def mount_detached(fstype: str) -> int:
+    """The root of a new mount that is attached nowhere, and goes when it is closed."""
+    context = _call("fsopen", fstype, fstype, 1, number=_FSOPEN)
+    try:
+        _call("fsconfig", fstype, context, _FSCONFIG_CMD_CREATE, None, None, 0, number=_FSCONFIG)
+        return _call("fsmount", fstype, context, 1, 0, number=_FSMOUNT)
+    finally:
+        os.close(context)
+
+
+def clone_tree(fd: int, *, recursive: bool = False) -> int:
+    """A detached bind mount of what `fd` points at. `recursive` takes the mounts inside it too."""
+    flags = _OPEN_TREE_CLONE | AT_EMPTY_PATH | os.O_CLOEXEC | (_AT_RECURSIVE if recursive else 0)
     return _call("open_tree", None, fd, "", flags, number=_OPEN_TREE)
 
 
@@ -151,8 +209,9 @@ def move_mount(tree: int, folder: int, path: str, *, beneath: bool = False) -> N
     _call("move_mount", path, tree, "", folder, path, flags, number=_MOVE_MOUNT)
 
 
-def mount_setattr(tree: int, flags: int, propagation: int) -> None:
-    """Add MS_RDONLY, MS_NOSUID or MS_NODEV, whose MOUNT_ATTR_ twins have the same values."""
+def mount_setattr(tree: int, flags: int, propagation: int, *, recursive: bool = False) -> None:
+    """Add MS_RDONLY, MS_NOSUID, MS_NODEV or MS_NOEXEC. Their MOUNT_ATTR_ twins are equal."""
+    where = AT_EMPTY_PATH | (_AT_RECURSIVE if recursive else 0)
     attributes = (ctypes.c_uint64 * 4)(flags, 0, propagation, 0)
     size = ctypes.sizeof(attributes)
-    _call("mount_setattr", None, tree, "", AT_EMPTY_PATH, attributes, size, number=_MOUNT_SETATTR)
+    _call("mount_setattr", None, tree, "", where, attributes, size, number=_MOUNT_SETATTR)

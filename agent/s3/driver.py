@@ -42,7 +42,9 @@ class Driver:
         self._server: SocketServer | None = None
         self._inode: int | None = None
         self._recovered = False
-        self.loop = Loop("s3-driver", self._step, stuck_after=_LONGEST_TIDY)
+        self.loop = Loop(
+            "s3-driver", self._step, stuck_after=_LONGEST_TIDY, on_failing=readiness.report
+        )
 
     def stop(self) -> None:
         """Calls under way get a moment. The next agent finishes or undoes the rest."""

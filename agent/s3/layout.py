@@ -3,13 +3,14 @@
 <kubelet>/plugins/<driver>/
     csi.sock
     backends/<digest>/    a copy of the backend: `root/` and `about.json`
-    cache/<id>/           a daemon's disk cache
+    cache/<unit>/         a disk cache; a unit is <id>, or <id>.<n> for a replacement
     daemons/<id>/         a tmpfs, so a full disk cannot stop a heal and a reboot leaves no secret
         record.json
         credentials/
         etc/              resolver files and the CA bundle
         log/              a small tmpfs of its own
-        source-<n>/       FUSE mounts: the record names the live one, and the rest are dead
+        source-<n>/       FUSE mounts: the record names the one that serves
+        relay-<n>.sock    where the relay of source n is told of a new mount
 """
 
 import hashlib
@@ -37,6 +38,11 @@ def daemon_of_source(path: str) -> str | None:
     return match[1] if match else None
 
 
+def daemon_of_unit(unit: str) -> str:
+    """The ID of the daemon that a cgroup or a cache folder belongs to."""
+    return unit.partition(".")[0]
+
+
 class DaemonFolder:
     def __init__(self, path: Path, cache: Path) -> None:
         self.id = path.name
@@ -49,6 +55,12 @@ class DaemonFolder:
 
     def source(self, generation: int) -> str:
         return f"{self.path}/source-{generation}"
+
+    def relay_socket(self, generation: int) -> Path:
+        return self.path / f"relay-{generation}.sock"
+
+    def cache_of(self, unit: str) -> Path:
+        return self.cache.with_name(unit)
 
     def generations(self) -> list[int]:
         return [int(match[1]) for match in map(_SOURCE.fullmatch, names_in(self.path)) if match]

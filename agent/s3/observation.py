@@ -1,5 +1,6 @@
 """The driver as metrics and as a section of `status`. Only the latter names buckets and pods."""
 
+import collections
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from agent.report.metrics import register
 from agent.s3.budget import Budget
 from agent.s3.daemons.daemon import Daemon, State
 from agent.s3.daemons.pool import Pool
+from agent.s3.daemons.run import Role, Run
 
 _PREFIX = "csi_node_agent_"
 _BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 10, 30, 120)
@@ -29,6 +31,9 @@ def describe_daemon(daemon: Daemon) -> dict[str, Any]:
         "backend": record.recipe.backend,
         "version": record.recipe.version,
         "restarts": record.restarts,
+        "replacements": record.replacements,
+        "outdated": daemon.outdated,
+        "earlier": [_describe_earlier(r) for r in daemon.earlier if r.role is not Role.WAITING],
         "memoryBytes": memory,
         "memoryLimitBytes": record.recipe.limits.memory,
         "cpuSeconds": cpu,
@@ -37,6 +42,39 @@ def describe_daemon(daemon: Daemon) -> dict[str, Any]:
             for path, target in record.targets.items()
         ],
     }
+
+
+def _describe_earlier(run: Run) -> dict[str, Any]:
+    return {
+        "role": run.role.value,
+        "pid": run.process.id.pid,
+        "version": run.recipe.version if run.recipe else None,
+        "memoryBytes": (run.process.usage() or (None,))[0],
+    }
+
+
+def _versions(daemons: list[dict[str, Any]]) -> Iterator[Metric]:
+    """What an upgrade has left to do, and the processes that serve only open files."""
+    versions = GaugeMetricFamily(
+        _PREFIX + "s3_daemon_versions",
+        "Daemons by backend and version, and whether a new one would differ.",
+        labels=["backend", "version", "outdated"],
+    )
+    kinds = ((d["backend"], d["version"], "true" if d["outdated"] else "false") for d in daemons)
+    for labels, count in collections.Counter(kinds).items():
+        versions.add_metric(labels, count)
+    yield versions
+    counts = GaugeMetricFamily(
+        _PREFIX + "s3_earlier_processes", "Draining daemons and relays.", labels=["role"]
+    )
+    memory = GaugeMetricFamily(
+        _PREFIX + "s3_earlier_memory_bytes", "Their resident memory.", labels=["role"]
+    )
+    for role in (Role.DRAINING, Role.RELAY):
+        runs = [run for daemon in daemons for run in daemon["earlier"] if run["role"] == role]
+        counts.add_metric([role], len(runs))
+        memory.add_metric([role], sum(run["memoryBytes"] or 0 for run in runs))
+    yield from (counts, memory)
 
 
 class Metrics:
@@ -99,9 +137,11 @@ class Metrics:
                 labels = [daemon["volume"], daemon["id"], state.value]
                 states.add_metric(labels, daemon["state"] == state)
         yield states
+        yield from _versions(daemons)
 
         for kind, name, text, key in (
             (CounterMetricFamily, "restarts", "Times a daemon was started again.", "restarts"),
+            (CounterMetricFamily, "replacements", "Its live replacements.", "replacements"),
             (CounterMetricFamily, "cpu_seconds", "A daemon's CPU time.", "cpuSeconds"),
             (GaugeMetricFamily, "memory_bytes", "A daemon's resident memory.", "memoryBytes"),
             (GaugeMetricFamily, "memory_limit_bytes", "A daemon's ceiling.", "memoryLimitBytes"),

@@ -17,13 +17,14 @@ from agent.host.mountinfo import read_mountinfo
 from agent.host.probes import Prober
 from agent.report.events import Events
 from agent.s3.budget import cuts
-from agent.s3.daemons.daemon import Daemon
+from agent.s3.daemons.daemon import Busy, Daemon
 from agent.s3.daemons.healing import Healer
 from agent.s3.daemons.pool import Pool
 from agent.s3.daemons.record import Target
+from agent.s3.daemons.replacing import take_over
 from agent.s3.model import AccessMode, IdentityUnavailable, VolumeError, VolumeRequest
 from agent.s3.planning import Plan, Planner
-from agent.s3.sharing import Sharing, being_healed, put_credentials
+from agent.s3.sharing import Sharing, being_healed
 
 log = Log(__name__)
 
@@ -34,6 +35,7 @@ _ONE_TARGET = (
     AccessMode.SINGLE_NODE_SINGLE_WRITER,
 )
 _PROBE_SECONDS = 10.0
+_UNMOUNT_TRIES = 5
 
 
 class Publisher:
@@ -48,11 +50,15 @@ class Publisher:
         prober: Prober,
         events: Events,
         collect_soon: Callable[[], None],
+        *,
+        on_news: Callable[[], None] = lambda: None,
     ) -> None:
+        """`on_news` is called when a republish may have made its daemon outdated."""
         self._pool = pool
         self._planner = planner
         self._sharing = sharing
         self._healer = healer
+        self._on_news = on_news
         self._prober = prober
         self._events = events
         self._collect_soon = collect_soon
@@ -103,7 +109,7 @@ class Publisher:
         """Drop targets that are gone although no unpublish came, or none that finished."""
         for daemon in self._pool.all():
             for path in daemon.record.targets:
-                if not daemon.lock.locked() and not mounts.exists(path):
+                if not mounts.exists(path):
                     with suppress(CsiError), self._claim(path, ""):
                         if not mounts.exists(path):
                             self._sharing.leave(daemon, path)
@@ -150,47 +156,65 @@ class Publisher:
         if (daemon.record.volume_id, known.read_only) != (request.volume_id, target.read_only):
             raise CsiError(Code.ALREADY_EXISTS, "the target has another volume or read-only flag")
         try:
-            with daemon.credentials_lock:
-                mounted_as = daemon.credentials.authentication
-            put_credentials(daemon, path, self._planner.renew(request, mounted_as))
+            mounted_as = daemon.authentication
+            daemon.offer(path, self._planner.renew(request, mounted_as))
             self._planner.check_again(request, mounted_as)
         except (VolumeError, IdentityUnavailable, OSError) as error:
             message = f"Volume {request.name} stays mounted as it was: {error}"
             self._events.warning("VolumeNotRefreshed", message, target.pod)
-        run = daemon.live_run()
-        if not run or run.device != device:
+        if daemon.remember(path, request) or daemon.outdated:
+            self._on_news()
+        if not daemon.answers_on(device):
             raise being_healed(daemon)
 
     def _inherit(
         self, request: VolumeRequest, path: str, target: Target, owner: Daemon | None
     ) -> None:
-        """A mount of the previous driver, or of a stray. Leave it while it lives; then heal it."""
+        """Take over a mount of the previous driver, or a stray's mount that has died."""
         _require_fuse(path)
         probe = self._prober.probe([path])[path]
         if not probe.done.wait(_PROBE_SECONDS) or probe.errno is None:
             raise CsiError(Code.UNAVAILABLE, "the mount that is already there does not answer")
-        if probe.errno not in mounts.DISCONNECTED:
+        lives = probe.errno not in mounts.DISCONNECTED
+        if lives and self._pool.strays and not self._pool.is_inherited(path):
             return
-        plan = self._planner.plan(request)
-        with self._sharing.join(plan, path, target, owner) as (daemon, run):
-            # As one of the daemon's dead sources, it is healed like any other.
-            pinned = daemon.folder.source(daemon.next_generation())
-            os.mkdir(pinned, 0o700)
-            mounts.bind(path, pinned, read_only=False)
-            self._healer.remount(daemon, run)
-        self._collect_soon()
-        if mounts.mounted_device(path) != run.device:
-            raise CsiError(Code.UNAVAILABLE, "the dead mount that was there is being healed")
-        log.info("took over a dead mount", volume=request.name, pod=target.pod, daemon=daemon.id)
-        message = f"Volume {request.name} was dead, and now has a daemon of this agent."
-        self._events.normal("MountHealed", message, target.pod)
+        try:
+            with self._sharing.join(self._planner.plan(request), path, target, owner) as (
+                daemon,
+                _,
+            ):
+                pass
+            take_over(daemon, path, self._healer)
+            self._pool.changed()
+            run = daemon.run
+            if not run or mounts.mounted_device(path) != run.device:
+                raise CsiError(Code.UNAVAILABLE, "the mount that was there is being replaced")
+        except (CsiError, VolumeError, IdentityUnavailable, Busy, OSError) as error:
+            if not lives:
+                raise CsiError(Code.UNAVAILABLE, str(error)) from error
+            message = f"Volume {request.name} keeps the previous driver's mount for now: {error}"
+            self._events.warning("ReplacementFailed", message, target.pod)
+            return
+        finally:
+            self._collect_soon()
+        log.info("took over a mount", volume=request.name, pod=target.pod, daemon=daemon.id)
+        message = f"Volume {request.name} now has a daemon of this agent."
+        self._events.normal("MountReplaced" if lives else "MountHealed", message, target.pod)
 
 
 def _remove_target(path: str) -> None:
-    """Removing the folder unmounts other namespaces' copies, which would keep the daemon alive."""
-    mounts.detach(path)
-    with suppress(OSError):  # Tried again and reported once the daemon has been let go.
-        os.rmdir(path)
+    """Removing the folder unmounts other namespaces' copies, which would keep the daemon alive.
+
+    Until it has gone, a heal can put a mount there.
+    """
+    for _ in range(_UNMOUNT_TRIES):
+        mounts.detach(path)
+        try:
+            os.rmdir(path)
+        except OSError as error:  # Tried again and reported once the daemon has been let go.
+            if error.errno == errno.EBUSY:
+                continue
+        return
 
 
 def _require_fuse(path: str) -> None:

@@ -127,8 +127,8 @@ class Service:
             if device is None:
                 raise CsiError(Code.NOT_FOUND, "no volume is published at that path")
             return None
-        run, entry = daemon.live_run(), pb.VolumeHealth.VolumeHealthEntry
-        if not run or run.device != device:
+        entry = pb.VolumeHealth.VolumeHealthEntry
+        if not daemon.live_run() or not daemon.answers_on(device):
             message = daemon.detail or "the mount is dead or gone"
             return entry(status=pb.INACCESSIBLE, reason="MountDown", message=message)
         if why := daemon.unhealed.get(path):

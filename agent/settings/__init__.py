@@ -1,10 +1,12 @@
 """Every setting of `run`, in groups that other commands reuse."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from agent.settings.core import ControlSettings, NodeSettings, ProcessSettings
 from agent.settings.drain import DrainSettings
 from agent.settings.gate import GateSettings
+from agent.settings.life import LifeSettings
+from agent.settings.option import defaults_of
 from agent.settings.s3 import S3Settings, VolumeSettings
 
 
@@ -21,3 +23,5 @@ class Settings:
     def __post_init__(self) -> None:
         if self.s3.enabled:
             _ = self.volumes.policy  # A bad default stops the agent before it starts anything.
+
+    life: LifeSettings = field(default_factory=lambda: defaults_of(LifeSettings))

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, TypeVar
 
 ENV_PREFIX = "CSI_NODE_AGENT_"
+
+Group = TypeVar("Group")
 
 
 class SettingError(Exception):
@@ -56,3 +58,9 @@ def same_option(group: type[Any], name: str) -> Any:
 
 def options_of(group: type[Any]) -> dict[str, Option]:
     return {entry.name: entry.metadata["option"] for entry in fields(group)}
+
+
+def defaults_of(group: type[Group]) -> Group:
+    """The group with each setting at its default. Every one must have a default to parse."""
+    settings = options_of(group).items()
+    return group(**{name: entry.parse(str(entry.default)) for name, entry in settings})

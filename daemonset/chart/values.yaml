@@ -47,6 +47,14 @@ s3:
   maxVolumes: null
   # The most daemons on a node. null: twice the volume limit.
   maxDaemons: null
+  # Which outdated daemons are replaced unasked: never, read-only or all. null: read-only.
+  replaceOutdated: null
+  # How long callers wait for a dead daemon's heal before they fail. null: 10s.
+  mountHold: null
+  # How long a replaced daemon serves its open files before a relay may take over. null: 1m.
+  mountDrain: null
+  # How long an unused daemon and its cache are kept for the next pod, like 10m. null: not at all.
+  mountLinger: null
   # A Secret in the release's namespace with the driver's static keys: key_id, access_key and
   # optionally session_token. It need not exist. It is read when the pod starts.
   credentialsSecret: aws-secret

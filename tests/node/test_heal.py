@@ -16,7 +16,8 @@ from agent.host import mounts
 from agent.host.cgroups import Cgroups
 from agent.host.mountinfo import read_mountinfo
 from hack.paths import REPO
-from tests.support.bare_node import is_running, refusal, until
+from tests.support.bare_node import PROGRAM, is_running, refusal, until
+from tests.support.stall import Stall
 
 KERNELS = pytest.mark.parametrize(
     "env", [{}, {"FAULT_OLD_KERNEL": "1"}], ids=["this-kernel", "calls-of-linux-5.10"]
@@ -81,7 +82,7 @@ def read_root(container):
 @KERNELS
 def test_through_twenty_crashes_no_write_lands_on_local_disk_and_mounts_stay_few(node, minio, env):
     node.start(env=env)
-    pod = node.pod().publish()
+    pod = node.pod().seed().publish()
     steady = pod.container()
     acknowledged, done = [], threading.Event()
 
@@ -104,7 +105,7 @@ def test_through_twenty_crashes_no_write_lands_on_local_disk_and_mounts_stay_few
             for _ in range(20):
                 restarted = pod.container()
                 pod.kill_daemon()
-                assert (restarted.root / "data").is_dir()
+                assert pod.reads_seed(restarted.root / "data")
                 pod.containers.pop().stop()
         finally:
             done.set()
@@ -121,59 +122,86 @@ def test_through_twenty_crashes_no_write_lands_on_local_disk_and_mounts_stay_few
 
 def test_a_container_that_was_being_created_during_the_heal_is_healed_after_it(node):
     node.start()
-    pod = node.pod().publish()
+    pod = node.pod().seed().publish()
     late = pod.container({"read_only": True}, pause_before_pivot=True)
     pod.kill_daemon()
     late.resume()
-    until(lambda: os.listdir(late.root / "data") == [], "the late container to read")
+    until(lambda: pod.reads_seed(late.root / "data"), "the late container to read")
     assert [mount.read_only for mount in late.mounts()] == [True]
-
-
-def test_a_mount_that_cannot_be_healed_names_its_pod_and_spoils_no_other(node):
-    node.start()
-    nested = node.pod().publish()
-    plain = node.pod(nested.bucket).publish().container()
-    stuck = nested.container({}, {"path": "/data/config", "source": str(node.kubelet / "plugins")})
-    nested.kill_daemon()
-    assert os.listdir(plain.root / "data") == ["config"]
-    [finding] = until(lambda: node.findings("PodNeedsRestart"))
-    assert finding["pod"]["name"] == nested.name
-    assert "another mount is inside it" in finding["evidence"]
-    assert len(stuck.mounts()) == 2
-    assert nested.condition().abnormal
-    nested.stop_containers()
-    until(lambda: not node.findings("PodNeedsRestart") and len(sources(node)) == 1)
 
 
 def test_a_container_that_the_healer_may_not_enter_needs_a_restart(node):
     node.start(env={"FAULT_DENY_CONTAINERS": "1"})
-    pod = node.pod().publish()
+    pod = node.pod().seed().publish()
     pod.container()
     pod.kill_daemon()
     [finding] = until(lambda: node.findings("PodNeedsRestart"))
     assert "/data: Permission denied" in finding["evidence"]
-    assert os.listdir(pod.target) == []
+    assert pod.reads_seed()
 
 
-def test_a_subpath_that_waits_for_the_store_holds_up_no_other_mount(node, minio):
-    node.start()
-    slow = node.pod().publish()
-    (slow.target / "sub").mkdir()
-    waiting = slow.container({"source": slow.subpath("sub")})
-    plain = node.pod(slow.bucket).publish().container()
-    dead = plain.mounts()[0].device
-    minio.process.signal(signal.SIGSTOP)
-    try:
+def test_a_subpath_that_waits_for_the_store_holds_up_no_other_mount_and_no_unpublish(node, minio):
+    node.start("--mount-timeout=4s")
+    bucket = minio.bucket()
+    minio.put(bucket, "sub/seed", bucket)
+    with Stall(minio, b"sub") as store:
+        slow, leaving, plain = (node.pod(bucket, store.option).publish() for _ in range(3))
+        waiting = slow.container({"source": slow.subpath("sub")})
+        leaving.container({"source": leaving.subpath("sub")})
+        container = plain.container()
+        dead = container.mounts()[0].device
+        store.flowing.clear()
         os.kill(slow.daemon["pid"], signal.SIGKILL)
-        until(lambda: [m.device != dead for m in plain.mounts()] == [True], "the plain mount")
+        until(lambda: [m.device != dead for m in container.mounts()] == [True], "the plain mount")
         # Holding a container's namespace would keep its disks mounted after it has gone.
-        [healer] = Cgroups(None).pids(node.layout.helper_cgroup)
+        [healer] = healers(node)
         own = os.readlink("/proc/self/ns/mnt")
         until(lambda: {name for name in descriptors(healer) if name.startswith("mnt:")} == {own})
+        leaving.unpublish()
+        assert plain.daemon["restarts"] == 0
+        until(lambda: plain.daemon["restarts"], "the heal to run out of time")
+        time.sleep(1.5)
+        assert healers(node) == [healer]
         assert waiting.mounts()[0].device == dead
-    finally:
-        minio.process.signal(signal.SIGCONT)
-    until(lambda: os.listdir(waiting.root / "data") == [], "the subPath")
+        store.flowing.set()
+        until(lambda: slow.reads_seed(waiting.root / "data"), "the subPath")
+
+
+def test_the_last_unpublish_does_not_wait_for_a_heal_that_waits_for_the_store(node, minio):
+    node.start("--mount-timeout=10m")
+    with Stall(minio, b"list-type") as store:
+        pod = node.pod(None, store.option).publish()
+        store.flowing.clear()
+        os.kill(pod.daemon["pid"], signal.SIGKILL)
+        # rclone starts without asking the store.
+        until(lambda: store.held or pod.daemon["restarts"], "the new daemon's first request")
+        pod.unpublish()
+        assert node.leftovers() == []
+
+
+def healers(node):
+    pids = Cgroups(None).pids(node.layout.helper_cgroup)
+    return [pid for pid in pids if b"prober" not in Path(f"/proc/{pid}/cmdline").read_bytes()]
+
+
+@pytest.mark.parametrize(("fault", "words"), [("eio", "Input/output error"), ("dies", "helper")])
+def test_a_probe_that_fails_is_not_counted_as_fine(node, fault, words):
+    node.start("--mount-probe-interval=200ms", env={"FAULT_PROBE": fault})
+    pod = node.pod().publish()
+    [finding] = until(lambda: node.findings("MountNotChecked"))
+    assert "could not check" in finding["evidence"]
+    assert words in finding["evidence"]
+    assert pod.daemon["restarts"] == 0
+
+
+def test_a_heal_that_raises_after_the_swap_leaves_the_daemon_running(node):
+    node.start(env={"FAULT_FINISH_RAISES": "1"})
+    pod = node.pod().seed().publish()
+    pod.kill_daemon()
+    until(lambda: "an injected fault" in node.logs())
+    assert pod.daemon["state"] == "running"
+    assert pod.reads_seed()
+    node.log.write_text("")  # The traceback was expected.
 
 
 def descriptors(pid):
@@ -182,19 +210,19 @@ def descriptors(pid):
 
 def test_the_heal_follows_no_symlink_of_the_container(node):
     node.start()
-    pod = node.pod().publish()
+    pod = node.pod().seed().publish()
     container = pod.container({"path": "/a/data"})
     # The mount moves with its parent, and the old path now leads to the node's own target.
     (container.root / "a").rename(container.root / "b")
     (container.root / "a").symlink_to(pod.target.parent)
     pod.kill_daemon()
     assert [mount.path for mount in container.mounts()] == ["/b/data"]
-    assert os.listdir(container.root / "b/data") == []
+    assert pod.reads_seed(container.root / "b/data")
 
 
 def test_a_swap_that_was_cut_short_is_finished(node):
     node.start()
-    pod = node.pod().publish()
+    pod = node.pod().seed().publish()
     container = pod.container()
     pid = pod.daemon["pid"]
     node.stop()
@@ -213,24 +241,24 @@ def test_a_swap_that_was_cut_short_is_finished(node):
     subprocess.run([sys.executable, "-c", script], check=True, cwd=REPO)
     assert [mount.path for mount in node.mounts()].count(str(pod.target)) == 2
     node.start()
-    until(lambda: os.listdir(container.root / "data") == [], "the heal at start-up")
+    until(lambda: pod.reads_seed(container.root / "data"), "the heal at start-up")
     assert [mount.path for mount in node.mounts()].count(str(pod.target)) == 1
     assert "while no agent was running" in node.logs()
 
 
 def test_a_stopped_or_disconnected_daemon_is_replaced(node):
     node.start("--mount-probe-interval=300ms")
-    pod = node.pod().publish()
+    pod = node.pod().seed().publish()
     data, pid = pod.container().root / "data", pod.daemon["pid"]
     pod.kill_daemon(signal.SIGSTOP)
-    assert os.listdir(data) == []
+    assert pod.reads_seed(data)
     assert not is_running(pid)
     assert "was stopped by a signal" in node.logs()
 
     # A forced unmount aborts the connection, even when it then fails.
     with pytest.raises(OSError, match="busy"), mounts.closing(os.open(pod.target, os.O_PATH)):
         mounts.linux.umount(str(pod.target), mounts.linux.MNT_FORCE)
-    until(lambda: pod.daemon["restarts"] == 2 and os.listdir(data) == [])
+    until(lambda: pod.daemon["restarts"] == 2 and pod.reads_seed(data))
 
     os.kill(pod.daemon["pid"], signal.SIGSTOP)
     pod.unpublish()
@@ -239,7 +267,7 @@ def test_a_stopped_or_disconnected_daemon_is_replaced(node):
 
 def test_a_stalled_store_kills_nothing_and_its_uploads_finish(node, minio):
     node.start("--mount-probe-interval=200ms")
-    pod = node.pod().publish()
+    pod = node.pod().seed().publish()
     leaving = node.pod(pod.bucket).publish()
     pid = pod.daemon["pid"]
     with ThreadPoolExecutor(32) as threads:
@@ -254,7 +282,7 @@ def test_a_stalled_store_kills_nothing_and_its_uploads_finish(node, minio):
         finally:
             minio.process.signal(signal.SIGCONT)
         assert [write.result() for write in writes] == [1] * 32
-    assert len(minio.objects(pod.bucket)) == 32
+    assert len(minio.objects(pod.bucket)) == 32 + 1
     assert pod.daemon["pid"] == pid
 
 
@@ -277,7 +305,7 @@ class Freezer:
 
 def test_a_daemon_that_does_not_answer_is_reported_and_replaced_only_on_request(node):
     node.start("--mount-probe-interval=200ms")
-    pod, other = node.pod().publish(), node.pod(volume="other").publish()
+    pod, other = node.pod().seed().publish(), node.pod(volume="other").publish()
     leaving = node.pod(pod.bucket).publish()
     daemon = pod.daemon
     tasks = Path(f"/proc/{node.process.pid}/task")
@@ -302,14 +330,14 @@ def test_a_daemon_that_does_not_answer_is_reported_and_replaced_only_on_request(
                 not is_running(daemon["pid"]) or "ShdPnd:\t0000000000000100" in status.read_text()
             )
         )
-    until(lambda: pod.daemon["restarts"] == 1 and os.listdir(pod.target) == [])
+    until(lambda: pod.daemon["restarts"] == 1 and pod.reads_seed())
     assert "--mount-replace-after" in node.logs()
 
 
 def test_a_crash_loop_backs_off_is_reported_and_still_unpublishes(node):
     node.start("--mount-max-backoff=1h")
-    pod = node.pod().publish()
-    [program] = node.layout.backends.glob("*/root/**/rclone")
+    pod = node.pod().seed().publish()
+    [program] = node.layout.backends.glob(f"*/root/**/{PROGRAM}")
     program.chmod(0o444)
     os.kill(pod.daemon["pid"], signal.SIGKILL)
     [finding] = until(lambda: node.findings("MountDown"))

@@ -63,7 +63,7 @@ def test_a_daemon_has_no_privilege_and_sees_nothing_of_the_node(node, minio):
     # mount-s3 tells a writer from its children by their PIDs, so it must share their namespace.
     assert os.readlink(proc / "ns/pid") == os.readlink("/proc/1/ns/pid")
     held = [os.readlink(fd) for fd in Path(f"/proc/{node.process.pid}/fd").iterdir() if fd.exists()]
-    assert "/dev/fuse" not in held
+    assert held.count("/dev/fuse") == 2  # One for each daemon, so that a crash fails no call.
 
 
 def test_a_failed_mount_gives_the_daemons_reason_and_leaves_nothing(node, minio):

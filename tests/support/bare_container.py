@@ -1,8 +1,10 @@
 """A test's handle on one container of a bare node's pod. `container.py` runs inside it."""
 
 import json
+import secrets
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from agent.host.mountinfo import read_mountinfo
@@ -10,11 +12,18 @@ from hack.paths import REPO
 
 
 class Container:
-    def __init__(self, pod, specs, pause_before_pivot=False):
+    """`with_spec` leaves an OCI spec where containerd would. There a mount's path is `asked`."""
+
+    def __init__(self, pod, specs, pause_before_pivot=False, with_spec=False):
         root = pod.node.folder / "container-root"
         root.mkdir(exist_ok=True)
         pod.cgroup.mkdir(exist_ok=True)
-        spec = {"cgroup": str(pod.cgroup), "root": str(root), "mounts": specs}
+        name = secrets.token_hex(32)
+        self._cgroup = pod.cgroup / name
+        self._cgroup.mkdir()
+        if with_spec:
+            _write_spec(name, specs)
+        spec = {"cgroup": str(self._cgroup), "root": str(root), "mounts": specs}
         spec["pause_before_pivot"] = pause_before_pivot
         self.process = subprocess.Popen(
             [sys.executable, "-S", "-m", "tests.support.container", json.dumps(spec)],
@@ -40,3 +49,23 @@ class Container:
         self.process.wait()
         self.process.stdin.close()
         self.process.stdout.close()
+        with suppress(OSError):  # Something else still runs in it.
+            self._cgroup.rmdir()
+
+
+def _write_spec(name, specs):
+    bundle = Path("/run/containerd/io.containerd.runtime.v2.task/k8s.io", name)
+    bundle.mkdir(parents=True)
+    mounts = [
+        {
+            "destination": mount.get("asked", mount["path"]),
+            "source": mount["source"],
+            "options": [
+                "rbind",
+                "r" + mount.get("propagation", "private"),
+                "ro" if mount.get("read_only") else "rw",
+            ],
+        }
+        for mount in specs
+    ]
+    (bundle / "config.json").write_text(json.dumps({"mounts": mounts}))

@@ -24,7 +24,7 @@ def main(spec):
         place = root + mount["path"]
         if os.path.isdir(mount["source"]):
             os.makedirs(place, exist_ok=True)
-        else:
+        elif not os.path.exists(place):
             os.mknod(place)
         linux.mount(mount["source"], place, None, linux.MS_BIND)
         linux.mount(None, place, None, PROPAGATION[mount.get("propagation", "private")])

@@ -1,6 +1,9 @@
 """The agent, with faults that a test can ask for. Run it in place of `csi-node-agent`.
 
-FAULT_OLD_KERNEL=1   mount_setattr and MOVE_MOUNT_BENEATH fail as on Linux 5.10, in helpers too.
+FAULT_OLD_KERNEL=1   mount_setattr, MOVE_MOUNT_BENEATH and FUSE_NOTIFY_RESEND fail as on Linux 5.10,
+                     in helpers too.
+FAULT_FINISH_RAISES=1    the first heal raises just after its swap.
+FAULT_PROBE=eio|dies     every probe ends in EIO, or its helper dies.
 FAULT_COUNTDOWN=FILE once FILE holds a number N, the agent is killed before its Nth next change
                      to the node.
 FAULT_DENY_CONTAINERS=1  helpers may not open another mount namespace, as under SELinux.
@@ -68,6 +71,24 @@ def die_on_countdown(file):
     spawn.send = counted(spawn.send)
 
 
+def patch_helper(name, code):
+    path = "import sys; sys.path.append(sys.argv[1])"
+    spawn._MAIN = f"{path}\nif sys.argv[2] == {name!r}: {code}\n{spawn._MAIN}"
+
+
+def raise_once_in_finish():
+    from agent.s3.daemons.remount import Remount
+
+    finish = Remount.finish
+
+    def fail(*arguments):
+        Remount.finish = finish
+        finish(*arguments)
+        raise RuntimeError("an injected fault")
+
+    Remount.finish = fail
+
+
 DENY_CONTAINERS = """
 import sys
 def deny(event, arguments):
@@ -80,6 +101,12 @@ REPEATED_HIERARCHIES = ("cpu", "blkio", "devices", "freezer", "pids", "systemd",
 if __name__ == "__main__":
     if os.environ.get("FAULT_OLD_KERNEL"):
         pretend_old_kernel()
+        patch_helper("relay", "import agent.host.relay.wire as w; w.NOTIFY_RESEND = 99")
+    if fault := os.environ.get("FAULT_PROBE"):
+        ping = "5" if fault == "eio" else "s.os._exit(1)"
+        patch_helper("prober", f"import agent.host.syscalls as s; s.ping = lambda _: {ping}")
+    if os.environ.get("FAULT_FINISH_RAISES"):
+        raise_once_in_finish()
     if os.environ.get("FAULT_COUNTDOWN"):
         die_on_countdown(Path(os.environ["FAULT_COUNTDOWN"]))
     if os.environ.get("FAULT_DENY_CONTAINERS"):

@@ -1,4 +1,4 @@
-"""Short-lived child processes, for work that may hang or that changes a process for good.
+"""Child processes, for work that may hang or that changes a process for good.
 
 Each has a `main` that gets one job, a dictionary, from its standard input. They run under
 `python -I -S` and their start-up is on the path of every mount, so they import little.

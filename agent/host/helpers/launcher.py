@@ -1,10 +1,10 @@
 """Becomes a daemon that owes nothing to the agent's pod: own cgroup, private root, no privilege."""
 
-import errno
 import os
 import stat
 import sys
 
+from agent.host import confine
 from agent.host import syscalls as linux
 from agent.host.helpers import enter_host_namespace, join_cgroups, read_job
 
@@ -19,16 +19,14 @@ def main() -> None:
     try:
         join_cgroups(job["cgroups"])
         enter_host_namespace("net")
-        with open("/proc/self/oom_score_adj", "r+b", buffering=0) as file:
-            if int(file.read()) < 0:  # The agent's protection is not for a daemon that can heal.
-                file.write(b"0")
+        confine.give_up_oom_protection()
         linux.unshare(linux.CLONE_NEWNS | linux.CLONE_NEWIPC | linux.CLONE_NEWCGROUP)
         linux.mount(None, "/", None, linux.MS_REC | linux.MS_PRIVATE)
         os.umask(0)
         _build_root(job["root"], job["binds"], job["tmpfs"], job["uid"], job["gid"])
         _mount_kernel_views(job["root"], job["cgroup_v2"])
-        _pivot(job["root"])
-        _drop_privileges(job["uid"], job["gid"])
+        confine.pivot(job["root"])
+        confine.drop_privileges(job["uid"], job["gid"])
         _execute(job["argv"], job["environment"], job["descriptors"])
     except OSError as error:
         print(f"Error: the launcher failed: {error}", file=sys.stderr)
@@ -71,28 +69,6 @@ def _mount_kernel_views(root: str, cgroup_v2: bool) -> None:
         os.mkdir(view, 0o755)
         linux.mount("cgroup", view, "cgroup", _DATA, "memory")
     linux.mount(None, view, None, linux.MS_REMOUNT | linux.MS_BIND | linux.MS_RDONLY | _DATA)
-
-
-def _pivot(root: str) -> None:
-    os.chdir(root)
-    linux.pivot_root(".", ".")
-    linux.umount(".", linux.MNT_DETACH)
-    os.chdir("/")
-
-
-def _drop_privileges(uid: int, gid: int) -> None:
-    for capability in range(64):
-        try:
-            linux.prctl(linux.PR_CAPBSET_DROP, capability)
-        except OSError as error:
-            if error.errno != errno.EINVAL:  # Past the last one that this kernel has.
-                raise
-            break
-    linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
-    os.setgroups([])
-    os.setresgid(gid, gid, gid)
-    os.setresuid(uid, uid, uid)
-    os.umask(0o077)
 
 
 def _execute(argv: list[str], environment: dict[str, str], descriptors: dict[int, int]) -> None:

@@ -5,7 +5,7 @@ killed agent or a failed removal left.
 """
 
 import threading
-import time
+from contextlib import suppress
 
 from agent.base.logs import Log
 from agent.host import mounts
@@ -15,13 +15,14 @@ from agent.host.mountinfo import Mount, read_mountinfo
 from agent.host.processes import Process
 from agent.report.findings import Finding, Findings
 from agent.s3.daemons import copies
-from agent.s3.daemons.daemon import Daemon, Run, State
+from agent.s3.daemons.daemon import Busy, Daemon, State
 from agent.s3.daemons.pool import Pool
-from agent.s3.daemons.record import Record, UnreadableRecord, decode
-from agent.s3.daemons.removal import destroy, remove_source
+from agent.s3.daemons.record import Earlier, Record, UnreadableRecord, decode
+from agent.s3.daemons.removal import destroy, remove_source, remove_unit, units_of
+from agent.s3.daemons.run import Role, Run
 from agent.s3.daemons.runner import Runner
 from agent.s3.daemons.users import is_used, sources_of, sources_under, unexplained_targets, users_of
-from agent.s3.layout import DaemonFolder, Layout
+from agent.s3.layout import DaemonFolder, Layout, daemon_of_unit
 
 log = Log(__name__)
 
@@ -30,7 +31,7 @@ def ids_on_node(layout: Layout, cgroups: Cgroups) -> set[str]:
     """Every daemon of which anything is left."""
     in_cgroups = {name for name in cgroups.names() if name.startswith(layout.id_prefix)}
     found = {*names_in(layout.daemons), *names_in(layout.caches), *in_cgroups}
-    return found - {layout.helper_cgroup}
+    return set(map(daemon_of_unit, found)) - {layout.helper_cgroup}
 
 
 class Collector:
@@ -58,8 +59,9 @@ class Collector:
                 strays[daemon_id] = f"it could not be adopted or removed ({error})"
         self._pool.strays = strays
         self._findings.set("s3/strays", (_stray(*item) for item in strays.items()))
+        units = {*self._cgroups.names(), *names_in(self._layout.caches)}
         for daemon in self._pool.all() if remove else ():
-            self._retire_if_unused(daemon)
+            self._tidy(daemon, units)
         if not self._pool.all():
             self._pool.end_helpers()
         self._pool.changed()
@@ -74,13 +76,15 @@ class Collector:
 
     def remove_old_copies(self, current: str) -> None:
         if not self._pool.strays:  # A stray may run from any of them.
-            in_use = {daemon.record.recipe.copy for daemon in self._pool.all()}
+            daemons = self._pool.all()
+            in_use = {daemon.record.recipe.copy for daemon in daemons}
+            in_use |= {run.recipe.copy for d in daemons for run in d.runs() if run.recipe}
             copies.remove_unused(self._layout, in_use | {current})
 
     def _settle(self, folder: DaemonFolder, table: list[Mount], remove: bool) -> str | None:
         """Adopt it or remove it, or say why it must be left as it is."""
-        runs_unseen = not sources_of(folder.id, table) and self._cgroups.pids(folder.id)
-        if runs_unseen and unexplained_targets(table):
+        runs = any(map(self._cgroups.pids, units_of(folder, self._cgroups)))
+        if runs and not sources_of(folder.id, table) and unexplained_targets(table):
             return "it runs with no source mount that this agent can see, and may serve a pod"
         in_use = is_used(folder.id, table)
         try:
@@ -90,7 +94,8 @@ class Collector:
                 reason = error.strerror if isinstance(error, OSError) else str(error)
                 return f"its record cannot be read ({reason})"
         else:
-            if in_use or any(map(mounts.exists, record.targets)):
+            lingers = self._pool.linger and runs and record.process and not record.targets
+            if in_use or lingers or any(map(mounts.exists, record.targets)):
                 self._adopt(folder, record)
                 return None
         if remove:
@@ -100,31 +105,52 @@ class Collector:
 
     def _adopt(self, folder: DaemonFolder, record: Record) -> None:
         daemon = Daemon(folder, record)
-        source = folder.source(record.generation)
-        process = record.process and Process.adopt(record.process)
-        device = mounts.mounted_device(source)
-        if process and device is not None:
-            daemon.run = Run(process, source, device)
+        device = mounts.mounted_device(folder.source(record.generation))
+        run = None
+        if record.process and device is not None:
+            unit = record.unit or folder.id
+            serving = Earlier(
+                Role.SERVING, record.generation, device, record.process, unit, record.recipe
+            )
+            run = self._adopt_run(folder, serving)
+        earlier = [found for entry in record.earlier if (found := self._adopt_run(folder, entry))]
         for path in map(folder.source, folder.generations()):
             if mounts.mounted_device(path) is None:
                 remove_source(path)
-        if not daemon.run or daemon.dead_sources():
-            daemon.due = time.monotonic()
         self._runner.refresh_etc(daemon)
-        daemon.set_state(State.RUNNING)
+        daemon.adopt(run, earlier)
+        for unit in self._unknown_units(daemon):  # A start that was cut short.
+            self._cgroups.kill(unit)
         self._pool.add(daemon)
-        pid = daemon.run.process.id.pid if daemon.run else "none"
+        pid = run.process.id.pid if run else "none"
         log.info("daemon adopted", volume=record.volume, daemon=daemon.id, pid=pid)
 
-    def _retire_if_unused(self, daemon: Daemon) -> None:
-        if daemon.record.targets or not daemon.lock.acquire(blocking=False):
+    def _adopt_run(self, folder: DaemonFolder, entry: Earlier) -> Run | None:
+        process = Process.adopt(entry.process)
+        if not process or entry.role not in list(Role):
+            return None
+        return Run(
+            process,
+            folder.source(entry.generation),
+            entry.device,
+            role=Role(entry.role),
+            generation=entry.generation,
+            unit=entry.unit,
+            recipe=entry.recipe,
+            connection=None if entry.role == Role.RELAY else self._runner.hold(process),
+        )
+
+    def _unknown_units(self, daemon: Daemon) -> set[str]:
+        known = {daemon.record.unit or daemon.id, *(run.unit for run in daemon.runs())}
+        return units_of(daemon.folder, self._cgroups) - known
+
+    def _tidy(self, daemon: Daemon, units: set[str]) -> None:
+        if daemon.state is State.STARTING or self._pool.retire_if_unused(daemon):
             return
-        try:
-            idle = not daemon.record.targets and daemon.state is not State.STOPPING
-            if idle and not is_used(daemon.id, read_mountinfo()):
-                self._pool.retire(daemon)
-        finally:
-            daemon.lock.release()
+        if any(unit != daemon.id and daemon_of_unit(unit) == daemon.id for unit in units):
+            with suppress(Busy, OSError), daemon.turn(0):  # The next pass tries again.
+                for unit in self._unknown_units(daemon):
+                    remove_unit(daemon.folder, self._cgroups, unit)
 
 
 def _remove_inherited(source: str) -> None:

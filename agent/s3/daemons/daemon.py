@@ -1,104 +1,379 @@
-"""One daemon as this agent knows it."""
+"""One daemon: the only owner of its state, its record, its runs and their locks."""
 
 import dataclasses
+import hashlib
+import os
 import threading
 import time
-from dataclasses import dataclass, field
-from enum import StrEnum
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
 from agent.host.files import write_atomic
 from agent.host.mounts import mounted_device
-from agent.host.probes import Probe
-from agent.host.processes import Process
 from agent.report.events import PodRef
-from agent.s3.credentials import CredentialFolder
+from agent.s3.credentials import CredentialFolder, Credentials, Identities
+from agent.s3.daemons.decisions import STEADY_AFTER, restart_delay
+from agent.s3.daemons.lifecycle import SERVING, Change, Facts, State, Step, advance, next_step
 from agent.s3.daemons.output import Output
-from agent.s3.daemons.record import Record, encode
+from agent.s3.daemons.record import Earlier, Record, Target, encode
+from agent.s3.daemons.run import Role, Run
 from agent.s3.layout import DaemonFolder
+from agent.s3.model import VolumeRequest
+from agent.s3.volume import Authentication
+
+__all__ = ["Busy", "Daemon", "NotServing", "Run", "State"]
+
+_WAIT_FOR_START = 100.0
+_WAIT_FOR_HEAL = 5.0
 
 
-class State(StrEnum):
-    STARTING = "starting"
-    RUNNING = "running"
-    UNRESPONSIVE = "unresponsive"
-    DOWN = "down"
-    STOPPING = "stopping"
+class Busy(Exception):
+    """Another start, heal, replacement or removal has the daemon's turn."""
 
 
-@dataclass
-class Run:
-    """One process and the source that it serves. What is learnt about it ends with it."""
-
-    process: Process
-    source: str
-    device: int
-    started: float = field(default_factory=time.monotonic)
-    probe: Probe | None = None
-    stopped_since: float | None = None
-    killed_because: str = ""
+class NotServing(Exception):
+    """The daemon cannot take a target now. Its `state` and `detail` say why."""
 
 
 class Daemon:
-    """Change it only under `lock`. Reading needs none: fields are replaced, never edited."""
+    """Only these methods change it. Reading needs no lock: fields are replaced, never edited.
+
+    Slow work (a start, a heal, a replacement, the removal) takes the daemon's `turn`, so there is
+    one at a time. Attaching and detaching take no turn, so they never wait for a store.
+    """
 
     def __init__(self, folder: DaemonFolder, record: Record) -> None:
         self.id = folder.id
         self.folder = folder
         self.record = record
         self.lock = threading.Lock()
+        """The turn."""
         self.credentials_lock = threading.Lock()
-        """Apart from `lock`: a heal may be waiting for the token that a republish brings."""
+        self._guard = threading.Condition()
+        """Held for each change, and never while waiting for anything."""
+        self._interrupts: list[Callable[[], None]] = []
         self.state = State.STARTING
         self.detail = ""
         """Why it is not simply running."""
         self.run: Run | None = None
+        self.earlier: tuple[Run, ...] = ()
+        """The runs that drain, wait for a relay, or are relays."""
         self.due: float | None = None
-        """When to restart it, or to look again for dead mounts."""
+        """When to restart it, or to look again at its earlier mounts."""
         self.quick_deaths = 0
         self.down_since: float | None = None
+        self.idle_since = time.monotonic()
+        """When its last target left."""
         self.dead_since: dict[int, float] = {}
-        """For each dead source, by generation, when its replacement was first in place."""
+        """For each earlier source, by generation, when its replacement was first in place."""
         self.unhealed: dict[str, str] = {}
-        """By target: why its pod still has a dead mount."""
+        """By target: why its pod still has an earlier mount."""
+        self.outdated = ""
+        """Why a new daemon would differ from it."""
+        self.requests: dict[str, VolumeRequest] = {}
+        """By target, kubelet's latest publish, newest last. It has secrets, so it is not stored."""
         self.output = Output(folder.log, self.redact, volume=record.volume, daemon=self.id)
+
+    # Slow work.
+
+    @contextmanager
+    def turn(self, patience: float = -1) -> Iterator[None]:
+        """Raises Busy after `patience` seconds. The default waits for ever."""
+        if not self.lock.acquire(timeout=patience):
+            raise Busy(f"the daemon of volume {self.record.volume} is busy")
+        try:
+            yield
+        finally:
+            self.lock.release()
+
+    @contextmanager
+    def interruptible(self, give_up: Callable[[], None]) -> Iterator[None]:
+        """Call `give_up` if the daemon is stopped, or its serving run dies, during the block."""
+        with self._guard:
+            self._interrupts.append(give_up)
+            if self.state is State.STOPPING:
+                give_up()
+        try:
+            yield
+        finally:
+            with self._guard:
+                self._interrupts.remove(give_up)
+
+    def next_step(self) -> Step:
+        due = self.due is not None and self.due <= time.monotonic()
+        return next_step(Facts(self.state, bool(self.live_run()), bool(self.record.targets), due))
+
+    def needs_tending(self, now: float) -> bool:
+        unnoted = any(run.ended and run.role is not Role.WAITING for run in self.runs())
+        return unnoted or (self.due is not None and self.due <= now)
+
+    def look_again(self, seconds: float | None) -> None:
+        self.due = None if seconds is None else time.monotonic() + seconds
+
+    # Targets.
+
+    @contextmanager
+    def attach(self, path: str, target: Target, identity: Credentials) -> Iterator[Run]:
+        """The caller mounts the run's source inside the block. An error undoes it all.
+
+        It waits for a first start, and briefly for a heal. Raises NotServing.
+        """
+        with self._guard:
+            self._guard.wait_for(lambda: self.state is not State.STARTING, _WAIT_FOR_START)
+            if self.quick_deaths <= 1:
+                self._guard.wait_for(self._is_not_healing, _WAIT_FOR_HEAL)
+            run = self.live_run()
+            if not run or self.state not in SERVING:
+                raise NotServing
+            was_member = path in self.record.targets
+            try:
+                self.save(targets=self.record.targets | {path: target})
+                self.offer(path, identity)
+                yield run
+            except BaseException:
+                if not was_member:
+                    self.detach(path)
+                raise
+
+    def _is_not_healing(self) -> bool:
+        return self.state is State.STOPPING or self.live_run() is not None
+
+    def detach(self, path: str) -> None:
+        with self._guard:
+            if self.state is State.STOPPING:
+                return
+            with self.credentials_lock:
+                self.credentials.drop(_credentials_id(path))
+            record = self.record
+            self.save(
+                targets={p: target for p, target in record.targets.items() if p != path},
+                inner={p: paths for p, paths in record.inner.items() if p != path},
+            )
+            self.requests = {p: request for p, request in self.requests.items() if p != path}
+            self.idle_since = time.monotonic()
+
+    # Transitions.
+
+    def adopt(self, run: Run | None, earlier: list[Run]) -> None:
+        """Take over what the last agent left. A run that has died is noted at the next step."""
+        with self._guard:
+            self.run, self.earlier = run, tuple(earlier)
+            self._move(Change.SERVED)
+            if not run or self.earlier or self.dead_sources():
+                self.look_again(0)
+
+    def began(self, run: Run, **changes: Any) -> None:
+        """`run` serves from now on. The one that did drains, or waits for a relay."""
+        with self._guard:
+            before = self.run
+            if before:
+                before.role, before.started = Role.DRAINING, time.monotonic()
+            self._set_runs(
+                (*self.earlier, before) if before else self.earlier,
+                process=run.process.id,
+                generation=run.generation,
+                unit=run.unit,
+                **changes,
+            )
+            self.run = run
+            self._move(Change.SERVED)
+
+    def saw_exit(self, run: Run, hold: float) -> None:
+        """The supervisor's news. From now on the run's callers wait for at most `hold` seconds."""
+        with self._guard:
+            run.ended = True
+            if run.connection:
+                run.connection.close_after(hold)
+            if run is self.run:
+                self._interrupt()
+
+    def died(self, detail: str, max_backoff: float) -> None:
+        with self._guard:
+            run, now = self.run, time.monotonic()
+            if run and now - run.started > STEADY_AFTER:
+                self.quick_deaths = 0
+            self.run, self.down_since = None, now
+            if run:
+                self.earlier = (*self.earlier, run)
+                self.earlier_ended(run)
+            self._back_off(Change.DIED, detail, max_backoff)
+
+    def start_failed(self, detail: str, max_backoff: float) -> None:
+        with self._guard:
+            self._back_off(Change.START_FAILED, detail, max_backoff)
+
+    def earlier_ended(self, run: Run) -> None:
+        """Keep it while its callers can still be given a relay, and otherwise forget it."""
+        with self._guard:
+            if run.is_held() and mounted_device(run.source) == run.device:
+                run.role = Role.WAITING
+                self._set_runs(self.earlier)
+            else:
+                run.let_go()
+                self._set_runs(tuple(other for other in self.earlier if other is not run))
+
+    def relayed(self, relay: Run) -> None:
+        """`relay` takes the place of the waiting run that has its generation."""
+        with self._guard:
+            others = (run for run in self.earlier if run.generation != relay.generation)
+            self._set_runs((*others, relay))
+
+    def saw_inner_mounts(self, inner: dict[str, list[str]], covered: set[str]) -> None:
+        with self._guard:
+            record = self.record
+            inner = record.inner | {p: paths for p, paths in inner.items() if p in record.targets}
+            if inner != record.inner or not covered <= set(record.covered):
+                self.save(inner=inner, covered=sorted(covered.union(record.covered)))
+
+    def keep_sources(self, since: dict[int, float]) -> None:
+        self.dead_since = since
+
+    def set_outdated(self, why: str) -> None:
+        self.outdated = why
+
+    def set_unhealed(self, reasons: dict[str, str]) -> None:
+        self.unhealed = reasons
+
+    def set_responsive(self, responsive: bool) -> bool:
+        """Returns whether that changed its state."""
+        with self._guard:
+            if responsive:
+                return self._move(Change.ANSWERED)
+            return self._move(Change.WENT_SILENT, "the daemon runs but does not answer")
+
+    def stop(self, failure: str = "") -> None:
+        """No target joins from now on, and slow work that is under way gives up."""
+        with self._guard:
+            if self._move(Change.STOPPED, failure):
+                self._interrupt()
+
+    def stop_if_unused(self, is_mounted: Callable[[], bool]) -> bool:
+        """Returns whether this call stopped it, in which case the caller must retire it."""
+        with self._guard:
+            if self.record.targets or self.state in (State.STARTING, State.STOPPING):
+                return False
+            if is_mounted():
+                return False
+            self.stop()
+            return True
+
+    def forget_runs(self) -> None:
+        """For the removal. It closes the pidfds now, not at the next garbage collection."""
+        with self._guard:
+            for run in self.runs():
+                run.let_go()
+            self.run, self.earlier = None, ()
+
+    def save(self, **changes: Any) -> None:
+        with self._guard:
+            record = dataclasses.replace(self.record, **changes)
+            write_atomic(self.folder.record, encode(record))
+            self.record = record
+
+    def set_state(self, state: State, detail: str = "") -> None:
+        with self._guard:
+            self.state, self.detail = state, detail
+            self._guard.notify_all()
+
+    def _move(self, change: Change, detail: str = "") -> bool:
+        if state := advance(self.state, change):
+            self.set_state(state, detail)
+        return state is not None
+
+    def _back_off(self, change: Change, detail: str, longest: float) -> None:
+        if self._move(change, detail):
+            self.quick_deaths += 1
+            self.look_again(restart_delay(self.quick_deaths, longest))
+
+    def _interrupt(self) -> None:
+        for give_up in self._interrupts:
+            give_up()
+
+    def _set_runs(self, earlier: tuple[Run, ...], **changes: Any) -> None:
+        stored = [
+            Earlier(
+                run.role.value, run.generation, run.device, run.process.id, run.unit, run.recipe
+            )
+            for run in earlier
+            if run.role is not Role.WAITING  # The held descriptor goes with this agent.
+        ]
+        if changes or stored != self.record.earlier:
+            self.save(earlier=stored, **changes)
+        self.earlier = earlier
+
+    # Credentials. They have their own lock: a start may be waiting for a republish's token.
 
     @cached_property
     def credentials(self) -> CredentialFolder:
         self.folder.credentials.mkdir(mode=0o700, exist_ok=True)
         return CredentialFolder(self.folder.credentials, self.record.recipe.gid)
 
+    @property
+    def authentication(self) -> Authentication | None:
+        with self.credentials_lock:
+            return self.credentials.authentication
+
+    def offer(self, path: str, identity: Credentials) -> None:
+        """Take the keys or tokens that a target's publish brought."""
+        with self.credentials_lock:
+            self.credentials.put(_credentials_id(path), identity)
+
+    def remember(self, path: str, request: VolumeRequest) -> bool:
+        """Returns whether it may bring news: it is the target's first, or has other secrets."""
+        with self._guard:
+            others = dict(self.requests)
+            before = others.pop(path, None)
+            self.requests = others | {path: request}
+        return before is None or before.secrets != request.secrets
+
+    def refresh_driver(self, identities: Identities) -> None:
+        with self.credentials_lock:
+            if self.state not in (State.STARTING, State.STOPPING):
+                self.credentials.refresh_driver(identities)
+
     def redact(self, text: str) -> str:
         with self.credentials_lock:
             return self.credentials.redact(text)
 
-    def save(self, **changes: Any) -> None:
-        record = dataclasses.replace(self.record, **changes)
-        write_atomic(self.folder.record, encode(record))
-        self.record = record
+    # Questions.
 
-    def set_state(self, state: State, detail: str = "") -> None:
-        self.state, self.detail = state, detail
+    def runs(self) -> list[Run]:
+        return [run for run in (self.run, *self.earlier) if run]
 
     def live_run(self) -> Run | None:
         run = self.run
         return run if run and not run.process.wait(0) else None
 
     def dead_sources(self) -> dict[int, int]:
-        """Devices by generation. While a dead source is mounted, its number cannot be reused."""
-        live = self.run.source if self.run else None
+        """The devices, by generation, of the earlier sources that pods may still have mounted.
+
+        While a source is mounted, its device's number cannot be reused.
+        """
+        done = {run.source for run in self.runs() if run is self.run or run.swapped_out}
         sources = {n: self.folder.source(n) for n in self.folder.generations()}
-        devices = {n: mounted_device(path) for n, path in sources.items() if path != live}
+        devices = {n: mounted_device(path) for n, path in sources.items() if path not in done}
         return {n: device for n, device in devices.items() if device is not None}
 
     def has_device(self, device: int) -> bool:
-        run = self.run
-        return bool(run and run.device == device) or device in self.dead_sources().values()
+        ours = any(run.device == device for run in self.runs())
+        return ours or device in self.dead_sources().values()
+
+    def answers_on(self, device: int | None) -> bool:
+        """Whether a live process of this daemon serves that file system."""
+        return any(run.device == device and not run.process.wait(0) for run in self.runs())
 
     def next_generation(self) -> int:
         return max([self.record.generation, *self.folder.generations()]) + 1
 
+    def pod_uids(self) -> set[str]:
+        return {target.pod_uid for target in self.record.targets.values()}
+
     def pods(self) -> list[PodRef | None]:
         """Where Events about it go. None, the Node, stands for pods that kubelet did not name."""
         return list(dict.fromkeys(target.pod for target in self.record.targets.values()))
+
+
+def _credentials_id(path: str) -> str:
+    return hashlib.sha256(os.fsencode(path)).hexdigest()[:16]

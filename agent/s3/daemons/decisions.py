@@ -13,6 +13,7 @@ STEADY_AFTER = 60.0
 class Verdict(StrEnum):
     FINE = "fine"
     SLOW = "slow"
+    UNCHECKED = "could not be checked"
     DEAD = "dead"
     STOPPED = "was stopped by a signal"
     DISCONNECTED = "lost its FUSE connection"
@@ -25,6 +26,8 @@ class Signs:
     stopped_for: float = 0
     disconnected: bool = False
     silent_for: float = 0
+    probe_failed: bool = False
+    """The probe ended with neither an answer nor a lost connection."""
 
 
 def judge(signs: Signs, *, slow_after: float, replace_after: float) -> Verdict:
@@ -37,9 +40,48 @@ def judge(signs: Signs, *, slow_after: float, replace_after: float) -> Verdict:
         return Verdict.DISCONNECTED
     if replace_after and signs.silent_for > replace_after:
         return Verdict.SILENT
-    return Verdict.SLOW if signs.silent_for > slow_after else Verdict.FINE
+    if signs.silent_for > slow_after:
+        return Verdict.SLOW
+    return Verdict.UNCHECKED if signs.probe_failed else Verdict.FINE
 
 
 def restart_delay(quick_deaths: int, longest: float) -> float:
     """The first death in a row is healed at once; then the wait doubles from half a second."""
     return 0 if quick_deaths <= 1 else min(longest, 0.5 * 2.0 ** min(quick_deaths - 2, 30))
+
+
+class Drain(StrEnum):
+    """What to do with a replaced process."""
+
+    UNUSED = "unused"
+    WAIT = "wait"
+    RELAY = "relay"
+    RELAY_WHEN_QUIET = "relay when quiet"
+
+
+@dataclass(frozen=True)
+class DrainSigns:
+    in_use: bool
+    writers: bool
+    near_inner_mount: bool
+    """A folder is held, and from there a path may lead into another mount."""
+    can_relay: bool
+    overdue: bool
+    refused: bool
+    """The store refuses its keys."""
+    read_only: bool
+    resends: bool
+    """The kernel can give a relay the requests that the process had taken."""
+
+
+def judge_drain(signs: DrainSigns) -> Drain:
+    """A relay takes over only where no caller would notice, or where they are failing already."""
+    if not signs.in_use:
+        return Drain.UNUSED
+    if signs.writers or not signs.can_relay:
+        return Drain.WAIT
+    if signs.refused:
+        return Drain.RELAY
+    if not signs.overdue or signs.near_inner_mount:
+        return Drain.WAIT
+    return Drain.RELAY if signs.read_only and signs.resends else Drain.RELAY_WHEN_QUIET

@@ -1,10 +1,13 @@
 """The resolver files and CA bundle that daemons see. They follow the current agent's."""
 
+import hashlib
 import os
 from contextlib import suppress
 from pathlib import Path
 
 from agent.host.files import write_atomic
+from agent.s3.credentials.types import CA_FILE, KEYS_FILE
+from agent.s3.daemons.record import Trust
 from agent.s3.model import CA_BUNDLE
 
 ETC_DIR = "/run/etc"
@@ -30,3 +33,19 @@ def write_etc(folder: Path, extra_ca: Path | None) -> None:
         contents[CA_BUNDLE] += b"\n" + _read(extra_ca)
     for path, data in contents.items():
         write_atomic(folder / os.path.basename(path), data, mode=0o444)
+
+
+def read_trust(credentials: Path, extra_ca: Path | None) -> Trust:
+    """What a process would start with now. `credentials` is the folder that it sees."""
+    files = _read(credentials / KEYS_FILE), _read(credentials / CA_FILE)
+    return Trust(*map(digest, (*files, _read(extra_ca) if extra_ca else b"")))
+
+
+def guess_trust(credentials: Path, folder: Path, extra_ca: Path | None) -> Trust:
+    """The same for a process whose record does not say, from the files that it was last given."""
+    had_it = extra_ca and _read(extra_ca) in _read(folder / os.path.basename(CA_BUNDLE))
+    return read_trust(credentials, extra_ca if had_it else None)
+
+
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32] if data else ""

@@ -1,4 +1,4 @@
-"""From a daemon's death to its pods reading again. Every method needs the daemon's lock."""
+"""From a daemon's death to its pods reading again. Every method needs the daemon's turn."""
 
 import time
 from collections.abc import Callable
@@ -8,9 +8,12 @@ from agent.host.cgroups import Cgroups
 from agent.report.events import Events
 from agent.report.findings import Finding, Findings
 from agent.s3.daemons.daemon import Daemon, Run, State
-from agent.s3.daemons.decisions import STEADY_AFTER, restart_delay
+from agent.s3.daemons.draining import Drainer, held_on
+from agent.s3.daemons.lifecycle import Step
 from agent.s3.daemons.pool import Pool
+from agent.s3.daemons.relays import Handover, Relays
 from agent.s3.daemons.remount import SETTLE_SECONDS, Outcome, Remount
+from agent.s3.daemons.run import Role
 from agent.s3.daemons.runner import Runner, StartError
 
 log = Log(__name__)
@@ -32,6 +35,8 @@ class Healer:
         max_backoff: float,
         on_death: Callable[[str], None],
         on_heal: Callable[[float], None],
+        hold: float = 10,
+        drain: float = 60,
     ) -> None:
         self._pool = pool
         self._runner = runner
@@ -42,31 +47,69 @@ class Healer:
         self._max_backoff = max_backoff
         self._on_death = on_death
         self._on_heal = on_heal
+        self._hold = hold
+        self._relays = Relays(cgroups, hold)
+        self._drainer = Drainer(cgroups, events, grace=drain, hold=hold)
 
     def tend(self, daemon: Daemon) -> None:
         """Do whatever the daemon needs next, and set when to come back."""
-        if run := daemon.live_run():
+        if daemon.state is State.STOPPING:
+            return
+        self._drainer.reap(daemon)
+        step, run = daemon.next_step(), daemon.run
+        if step is Step.SETTLE and run:
             self.remount(daemon, run)
-        elif not daemon.record.targets:
+        elif step is Step.RETIRE:
             self._pool.retire(daemon)
-        elif daemon.state is State.DOWN:
+        elif step is Step.RESTART:
             self._restart(daemon)
-        else:
+        elif step is Step.NOTE_DEATH:
             death = self._note_death(daemon)
-            if daemon.due is not None and daemon.due <= time.monotonic():
+            if daemon.next_step() is Step.RESTART:
                 self._restart(daemon, first=death)
             else:
                 self._announce(daemon, *death)
 
     def remount(self, daemon: Daemon, run: Run) -> Outcome:
-        """Replace the dead mounts that the daemon's pods still have."""
-        outcome = Remount(daemon, self._pool.helper_cgroups()).finish(run, self._timeout)
+        """Move the daemon's pods, and its relays, from its earlier mounts to `run`'s."""
+        with self._relays.preparing(daemon) as handovers:
+            if run.healer and not run.healer.wait(0):  # It waits for the store, as another would.
+                daemon.look_again(SETTLE_SECONDS)
+                return Outcome(0, daemon.unhealed, settled=False)
+            remount = self._survey(daemon) if daemon.dead_sources() else None
+            return self._swap(daemon, run, remount, handovers)
+
+    def _survey(self, daemon: Daemon) -> Remount:
+        return Remount(daemon, self._pool.helper_cgroups())
+
+    def _swap(
+        self, daemon: Daemon, run: Run, remount: Remount | None, handovers: list[Handover]
+    ) -> Outcome:
+        def relay() -> None:
+            for handover in handovers:
+                try:
+                    handover.complete(run)
+                except OSError as error:
+                    log.warning("a relay did not start", daemon=daemon.id, error=error)
+
+        if daemon.state is State.RUNNING:
+            self._findings.set(f"s3/daemon/{daemon.id}", ())
+        self._relays.point_at(daemon, run)
+        if remount:
+            held = (r.connection.seconds_left for r in daemon.earlier if r.connection)
+            outcome = remount.finish(run, self._timeout, relay, min(held, default=0) / 2)
+        else:
+            relay()
+            outcome = Outcome(0, {}, settled=True)
         self._follow_up(daemon, outcome)
         return outcome
 
     def _note_death(self, daemon: Daemon) -> tuple[str, str]:
-        run, now = daemon.run, time.monotonic()
-        self._cgroups.kill(daemon.id)  # A child may still hold the FUSE descriptor.
+        run = daemon.run
+        if run:
+            daemon.saw_exit(run, self._hold)
+        # A child may still hold the FUSE descriptor.
+        self._cgroups.kill(daemon.record.unit or daemon.id)
         oom = self._runner.was_oom_killed(daemon)
         if run and run.killed_because:
             cause, detail = "replaced", f"the daemon {run.killed_because}"
@@ -75,10 +118,7 @@ class Healer:
             detail = self._runner.explain_exit(daemon, run.process if run else None)
         else:
             cause, detail = "exited", "the daemon ended while no agent was running"
-        if run and now - run.started > STEADY_AFTER:
-            daemon.quick_deaths = 0
-        daemon.run, daemon.down_since = None, now
-        self._back_off(daemon, detail)
+        daemon.died(detail, self._max_backoff)
         self._on_death(cause)
         log.warning("daemon died", volume=daemon.record.volume, daemon=daemon.id, reason=detail)
         message = f"Volume {daemon.record.volume}: {detail}. The agent is restarting it."
@@ -88,59 +128,72 @@ class Healer:
         for pod in daemon.pods():
             self._events.warning(reason, message, pod)
 
-    def _back_off(self, daemon: Daemon, detail: str) -> None:
-        daemon.set_state(State.DOWN, detail)
-        daemon.quick_deaths += 1
-        daemon.due = time.monotonic() + restart_delay(daemon.quick_deaths, self._max_backoff)
-
     def _restart(self, daemon: Daemon, first: tuple[str, str] | None = None) -> None:
         """`first` is the Event about the death. Posting it waits, to leave the CPU to the heal."""
         volume = daemon.record.volume
-        remount = Remount(daemon, self._pool.helper_cgroups())
+        fresh = [d for n, d in daemon.dead_sources().items() if n not in daemon.dead_since]
+        remount = self._survey(daemon)
         try:
-            run = daemon.run = self._runner.start(daemon)
+            with self._relays.preparing(daemon) as handovers:
+                run = self._runner.start(daemon)
+                try:
+                    outcome = self._swap(daemon, run, remount, handovers)
+                finally:
+                    daemon.save(restarts=daemon.record.restarts + 1)
         except StartError as error:
+            self._stay_down(daemon, error)
+            return
+        finally:
             remount.cancel()
-            self._back_off(daemon, str(error))
             if first:
                 self._announce(daemon, *first)
+        seconds = time.monotonic() - (daemon.down_since or run.started)
+        self._on_heal(seconds)
+        log.info("healed", volume=volume, mounts=outcome.replaced, seconds=round(seconds, 3))
+        self._tell_pods(daemon, outcome, fresh)
+
+    def _stay_down(self, daemon: Daemon, error: StartError) -> None:
+        daemon.start_failed(str(error), self._max_backoff)
+        if daemon.state is State.DOWN:
+            volume = daemon.record.volume
             evidence = f"Volume {volume} is down, and its daemon does not start: {error}."
             step = "The agent keeps trying. Check the bucket, the endpoint and the credentials."
             down = (Finding("MountDown", volume, evidence, step, pod) for pod in daemon.pods())
             self._findings.set(f"s3/daemon/{daemon.id}", down)
-            return
-        outcome = remount.finish(run, self._timeout)
-        seconds = time.monotonic() - (daemon.down_since or run.started)
-        daemon.set_state(State.RUNNING)
-        daemon.save(restarts=daemon.record.restarts + 1)
-        self._findings.set(f"s3/daemon/{daemon.id}", ())
-        self._follow_up(daemon, outcome)
-        self._on_heal(seconds)
-        log.info("healed", volume=volume, mounts=outcome.replaced, seconds=round(seconds, 3))
-        if first:
-            self._announce(daemon, *first)
-        message = (
-            f"Volume {volume} works again. Files that were open must be reopened, and uploads "
-            "that were under way are lost."
-        )
+
+    def _tell_pods(self, daemon: Daemon, outcome: Outcome, dead: list[int]) -> None:
+        """A pod hears that its volume works again only if all that it had open does."""
+        volume, lost = daemon.record.volume, dict[str, str]()
+        relayed = {run.device for run in daemon.earlier if run.role is Role.RELAY}
+        for device in dead:
+            if device not in relayed:
+                what = "Its open files and working directories fail until they are opened again."
+                lost |= {held.pod_uid: what for held in held_on(daemon, device)}
+            elif not daemon.record.recipe.read_only:
+                what = "The files that it was writing are lost, and writing to them fails."
+                lost |= {held.pod_uid: what for held in held_on(daemon, device) if held.writing}
         for path, target in daemon.record.targets.items():
-            if path not in outcome.failures:
-                self._events.normal("MountHealed", message, target.pod)
+            if target.pod_uid in lost:
+                message = f"Volume {volume} has a new daemon, which this pod noticed."
+                self._events.warning(
+                    "OpenFilesLost", f"{message} {lost[target.pod_uid]}", target.pod
+                )
+            elif path not in outcome.failures:
+                self._events.normal("MountHealed", f"Volume {volume} works again.", target.pod)
 
     def _follow_up(self, daemon: Daemon, outcome: Outcome) -> None:
         """Look again soon, and name a pod only when it has stayed dead: most failures are races."""
-        now = time.monotonic()
-        age = now - max(daemon.dead_since.values(), default=0)
+        age = time.monotonic() - max(daemon.dead_since.values(), default=0)
         young = age < SETTLE_SECONDS
-        if outcome.settled:
-            daemon.due = None
-        elif young:
-            daemon.due = now + (_SECOND_LOOK if age < _SECOND_LOOK else SETTLE_SECONDS - age)
-        else:
-            daemon.due = now + min(age, _SLOW_RETRY)
+        pauses = [self._drainer.drain(daemon)]
+        if not outcome.settled and young:
+            pauses.append(_SECOND_LOOK if age < _SECOND_LOOK else SETTLE_SECONDS - age)
+        elif not outcome.settled:
+            pauses.append(min(age, _SLOW_RETRY))
+        daemon.look_again(min((pause for pause in pauses if pause is not None), default=None))
         if young and outcome.failures:
             return
-        daemon.unhealed = outcome.failures
+        daemon.set_unhealed(outcome.failures)
         volume, targets = daemon.record.volume, daemon.record.targets
         self._findings.set(
             f"s3/pods/{daemon.id}",
@@ -148,10 +201,11 @@ class Healer:
                 Finding(
                     "PodNeedsRestart",
                     volume,
-                    f"Volume {volume} has a new daemon, but this pod keeps a dead mount ({why}).",
+                    f"Volume {volume} has a new daemon, but this pod keeps the old mount ({why}).",
                     "Restart the pod.",
                     targets[path].pod,
                 )
                 for path, why in outcome.failures.items()
+                if path in targets
             ),
         )

@@ -27,6 +27,8 @@ class Output:
         self._lock = threading.Lock()
         self._recent: deque[str] = deque(maxlen=40)
         self._offset = 0
+        self.listeners: list[Callable[[str], None]] = []
+        """Each gets every line that is forwarded, with no secret in it."""
         with suppress(OSError, ValueError):
             self._offset = int(self._bookmark.read_text())
 
@@ -65,3 +67,5 @@ class Output:
                 line = self._redact(raw.decode(errors="replace"))[:_LINE_LIMIT]
                 self._recent.append(line)
                 log.info("daemon output", **self._tags, line=line)
+                for listener in self.listeners:
+                    listener(line)

@@ -2,15 +2,19 @@
 
 import secrets
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
 from agent.base.logs import Log
 from agent.host.cgroups import Cgroups
+from agent.host.mountinfo import read_mountinfo
+from agent.host.mounts import mounted_device
 from agent.report.findings import Findings
 from agent.s3.daemons.daemon import Daemon, State
 from agent.s3.daemons.record import Record
 from agent.s3.daemons.removal import destroy
+from agent.s3.daemons.users import is_used, sources_under
 from agent.s3.layout import Layout
 
 log = Log(__name__)
@@ -18,6 +22,7 @@ log = Log(__name__)
 # Far above the groups of people, and of pods with user namespaces.
 _FIRST_GID = 1_900_000_000
 _GIDS = 100_000_000
+_FINDING_TOPICS = ("daemon", "pods", "probe", "replace")
 
 
 class PoolFull(Exception):
@@ -25,17 +30,22 @@ class PoolFull(Exception):
 
 
 class Pool:
-    def __init__(self, layout: Layout, cgroups: Cgroups, findings: Findings, limit: int) -> None:
+    def __init__(
+        self, layout: Layout, cgroups: Cgroups, findings: Findings, limit: int, linger: float = 0
+    ) -> None:
         self._layout = layout
         self._cgroups = cgroups
         self._findings = findings
         self._limit = limit
+        self.linger = linger
         self._lock = threading.Lock()
         self._daemons: dict[str, Daemon] = {}
         self.strays: dict[str, str] = {}
         """Daemons that are in use but whose record cannot be read: the reason, by ID."""
         self.changed: Callable[[], None] = lambda: None
         """Wakes the supervisor."""
+        self.is_outdated: Callable[[Daemon], bool] = lambda _: False
+        """Such a daemon keeps its pods, and takes no new one."""
 
     def all(self) -> list[Daemon]:
         return list(self._daemons.values())
@@ -43,8 +53,15 @@ class Pool:
     def owner_of(self, target: str) -> Daemon | None:
         return next((daemon for daemon in self.all() if target in daemon.record.targets), None)
 
+    def is_inherited(self, target: str) -> bool:
+        """Whether the target shows one of the previous driver's sources."""
+        sources = sources_under(str(self._layout.inherited), read_mountinfo())
+        return mounted_device(target) in {source.device for source in sources}
+
     def find(self, key: str) -> Daemon | None:
-        return next((daemon for daemon in self._active() if daemon.record.key == key), None)
+        """The daemon that a new pod with this key joins."""
+        same = (daemon for daemon in self._active() if daemon.record.key == key)
+        return next((daemon for daemon in same if not self.is_outdated(daemon)), None)
 
     def _active(self) -> list[Daemon]:
         return [daemon for daemon in self.all() if daemon.state is not State.STOPPING]
@@ -53,7 +70,14 @@ class Pool:
         self._daemons[daemon.id] = daemon
 
     def reserve(self, key: str, describe: Callable[[int], Record]) -> tuple[Daemon, bool]:
-        """The daemon for `key`, and whether it is new. A new one comes locked and not started.
+        """Like `find_or_add`, but a new daemon comes with its `lock` held."""
+        daemon, is_new = self.find_or_add(key, describe)
+        if is_new:
+            daemon.lock.acquire()
+        return daemon, is_new
+
+    def find_or_add(self, key: str, describe: Callable[[int], Record]) -> tuple[Daemon, bool]:
+        """The daemon for `key`, and whether it is new, in which case the caller must start it.
 
         `describe` takes the gid for a new one.
         """
@@ -69,22 +93,42 @@ class Pool:
             while (gid := _FIRST_GID + secrets.randbelow(_GIDS)) in taken:
                 pass
             daemon = Daemon(self._layout.new_daemon(), describe(gid))
-            daemon.lock.acquire()
             self.add(daemon)
             return daemon, True
 
+    def lingers_until(self, daemon: Daemon) -> float | None:
+        """When a working daemon with no target is removed. None for any other daemon."""
+        idle = self.linger and not daemon.record.targets and daemon.state is State.RUNNING
+        if not idle or not daemon.live_run() or self.is_outdated(daemon):
+            return None
+        return daemon.idle_since + self.linger
+
+    def retire_if_unused(self, daemon: Daemon, *, at_once: bool = False) -> bool:
+        """Remove a daemon that no pod has mounted. `at_once` does not let it linger."""
+        if not at_once and (self.lingers_until(daemon) or 0) > time.monotonic():
+            self.changed()
+            return False
+        if not daemon.stop_if_unused(lambda: is_used(daemon.id, read_mountinfo())):
+            return False
+        with daemon.turn():  # Whoever has it has been told to give up.
+            self.retire(daemon)
+        return True
+
     def retire(self, daemon: Daemon, failure: str = "") -> None:
-        """Stop and remove a daemon whose lock the caller holds. The collector retries a failure."""
-        daemon.set_state(State.STOPPING, failure)
+        """Stop and remove a daemon whose turn the caller has. The collector retries a failure."""
+        if daemon.id not in self._daemons:
+            return
+        daemon.stop(failure)
+        process = daemon.run.process if daemon.run else None
+        daemon.forget_runs()
         try:
             daemon.output.forward(to_the_end=True)
-            destroy(daemon.folder, self._cgroups, daemon.run.process if daemon.run else None)
+            destroy(daemon.folder, self._cgroups, process)
         except OSError as error:
             log.warning("could not remove all of a daemon yet", daemon=daemon.id, error=error)
         finally:
             del self._daemons[daemon.id]
-            daemon.run = None  # Closes its pidfd now, not at the next garbage collection.
-            for topic in ("daemon", "pods"):
+            for topic in _FINDING_TOPICS:
                 self._findings.set(f"s3/{topic}/{daemon.id}", ())
         log.info("daemon removed", volume=daemon.record.volume, daemon=daemon.id)
         if not self._daemons:

@@ -8,7 +8,7 @@ import dataclasses
 import json
 import types
 import typing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from agent.host.cgroups import Limits
@@ -47,6 +47,27 @@ class Target:
 
 
 @dataclass(frozen=True)
+class Earlier:
+    """A process that still serves open files: a replaced one that drains, or a relay."""
+
+    role: str
+    generation: int
+    device: int
+    process: ProcessId
+    unit: str
+    recipe: Recipe | None
+
+
+@dataclass(frozen=True)
+class Trust:
+    """Digests of the files that a process reads only when it starts. Empty for an absent file."""
+
+    keys: str
+    volume_ca: str
+    agent_ca: str
+
+
+@dataclass(frozen=True)
 class Record:
     key: str
     volume: str
@@ -60,6 +81,20 @@ class Record:
     restarts: int = 0
     oom_kills: int = 0
     """The cgroup's count when `process` started."""
+    unit: str = ""
+    """The name of `process`'s cgroup and cache folder. Empty means the daemon's ID."""
+    trust: Trust | None = None
+    """What `process` started with."""
+    release: str = ""
+    """The version of the agent that wrote the recipe. Empty means 0.1.0."""
+    preflight: list[str] = field(default_factory=list)
+    """The arguments of a run that must pass before a replacement is trusted."""
+    replacements: int = 0
+    earlier: list[Earlier] = field(default_factory=list)
+    inner: dict[str, list[str]] = field(default_factory=dict)
+    """By target: where its pod's containers were seen to have a mount inside the volume."""
+    covered: list[str] = field(default_factory=list)
+    """The volume's paths that such mounts cover. A relay never serves them."""
 
 
 def encode(record: Record) -> bytes:
@@ -86,7 +121,7 @@ def _build(kind: Any, value: Any) -> Any:
     if type(value) is not (dict if is_class else origin):
         raise TypeError(kind)
     if is_class:
-        fields = {field.name: field.type for field in dataclasses.fields(kind)}
+        fields = {entry.name: entry.type for entry in dataclasses.fields(kind)}
         return kind(**{name: _build(fields[name], value[name]) for name in fields.keys() & value})
     if origin is dict:
         return {key: _build(arguments[1], item) for key, item in value.items()}

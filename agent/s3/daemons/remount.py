@@ -1,28 +1,34 @@
-"""Runs the healer helper for one daemon, and lets go of dead sources that nothing shows."""
+"""Runs the healer helper for one daemon, and lets go of earlier sources that nothing shows."""
 
 import io
 import marshal
 import subprocess
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from agent.host.processes import Process
 from agent.host.spawn import send, spawn
-from agent.s3.daemons.daemon import Daemon, Run
+from agent.s3.daemons.daemon import Daemon, Run, State
 from agent.s3.daemons.removal import remove_source
+from agent.s3.daemons.run import Role
 
 # A container that was being created during a heal can appear after it with the dead mount.
 SETTLE_SECONDS = 3.0
+
+_SLICE = 0.1
+_TENANTS = "a user namespace that the pod made has its own copy, which the agent must not replace"
 
 
 @dataclass(frozen=True)
 class Outcome:
     replaced: int
     failures: dict[str, str]
-    """By target: why one of its pod's mounts is still dead."""
+    """By target: why one of its pod's mounts is still the earlier one."""
     settled: bool
-    """No dead source is left."""
+    """No earlier source is left to look at."""
 
 
 class Remount:
@@ -33,39 +39,75 @@ class Remount:
         self._dead = daemon.dead_sources()
         self._surveyed = time.monotonic()
         self._helper = spawn("healer", stdout=subprocess.PIPE, stderr=subprocess.PIPE)
-        targets = {path: target.pod_uid for path, target in daemon.record.targets.items()}
-        job = {"cgroups": cgroups, "dead": list(self._dead.values()), "targets": targets}
+        self._process = Process(self._helper.pid, self._helper)
+        record = daemon.record
+        job = {
+            "cgroups": cgroups,
+            "dead": list(self._dead.values()),
+            "targets": {path: target.pod_uid for path, target in record.targets.items()},
+            "inner": record.inner,
+        }
         send(self._helper, job, last=False)
 
     def cancel(self) -> None:
         self._helper.kill()
         with suppress(subprocess.TimeoutExpired):  # Stuck in FUSE, but it will never act again.
-            self._helper.communicate(timeout=1)
+            self._helper.communicate(timeout=_SLICE)
 
-    def finish(self, run: Run, timeout: float) -> Outcome:
-        daemon = self._daemon
+    def finish(
+        self,
+        run: Run,
+        timeout: float,
+        on_swapped: Callable[[], None] = lambda: None,
+        impatient_after: float = float("inf"),
+    ) -> Outcome:
+        """Swap the pods' mounts for `run`'s, and then call `on_swapped`.
+
+        From `impatient_after` seconds on, that is called as soon as the plain mounts are done.
+        """
+        daemon, started = self._daemon, time.monotonic()
+        run.healer = self._process
         send(self._helper, {"source": run.source})
-        try:
-            output, errors = self._helper.communicate(timeout=timeout)
-            last_line = errors.decode(errors="replace").strip().rpartition("\n")[2]
-        except subprocess.TimeoutExpired as expired:
-            self.cancel()
-            output, last_line = expired.output or b"", f"it did not finish in {timeout:g}s"
-        answer = _last_report(output) or {
-            "replaced": 0,
-            "failures": dict.fromkeys(daemon.record.targets, last_line or "the heal was killed"),
-            "still_dead": self._dead.values(),
+        output, last_words, done, told = b"", "", False, False
+        while not done:
+            try:
+                output, errors = self._helper.communicate(timeout=_SLICE)
+                done, last_words = True, errors.decode(errors="replace").strip().rpartition("\n")[2]
+            except subprocess.TimeoutExpired as expired:
+                output, late = expired.output or b"", time.monotonic() - started > timeout
+                if done := late or run.ended or daemon.state is State.STOPPING:
+                    self.cancel()
+                    last_words = f"it did not finish in {timeout:g}s" if late else ""
+            report = _last_report(output)
+            if report and not told and (done or time.monotonic() - started > impatient_after):
+                daemon.saw_inner_mounts(report["inner"], report["covered"])
+                on_swapped()
+                told = True
+        if report is None:
+            failures = dict.fromkeys(daemon.record.targets, last_words or "the heal was killed")
+            return Outcome(0, failures, self._release(set(self._dead.values())))
+        failures = {
+            target: _TENANTS
+            for target, devices in report["left_to_tenants"].items()
+            if not all(map(daemon.answers_on, devices))
         }
+        failures |= report["failures"]
+        return Outcome(report["replaced"], failures, self._release(report["still_dead"]))
 
-        now, kept = time.monotonic(), {}
+    def _release(self, still_shown: set[int]) -> bool:
+        """Let go of the sources that have not been seen for a while. Returns whether all went."""
+        daemon, now, kept = self._daemon, time.monotonic(), {}
+        draining = {run.generation: run for run in daemon.earlier if run.role is Role.DRAINING}
         for generation, device in self._dead.items():
             since = daemon.dead_since.get(generation, now)
-            if device in answer["still_dead"] or self._surveyed - since < SETTLE_SECONDS:
+            if device in still_shown or self._surveyed - since < SETTLE_SECONDS:
                 kept[generation] = since
+            elif generation in draining:  # A relay may yet need its source.
+                draining[generation].swapped_out = True
             else:
                 remove_source(daemon.folder.source(generation))
-        daemon.dead_since = kept
-        return Outcome(answer["replaced"], answer["failures"], settled=not kept)
+        daemon.keep_sources(kept)
+        return not kept
 
 
 def _last_report(output: bytes) -> dict[str, Any] | None:

@@ -9,9 +9,9 @@ from contextlib import suppress
 from agent.base.logs import Log
 from agent.host import mounts
 from agent.host.cgroups import Cgroups
-from agent.host.files import remove_tree
+from agent.host.files import names_in, remove_tree
 from agent.host.processes import Process
-from agent.s3.layout import DaemonFolder
+from agent.s3.layout import DaemonFolder, daemon_of_unit
 
 log = Log(__name__)
 
@@ -25,6 +25,18 @@ def remove_source(source: str) -> None:
         os.rmdir(source)
 
 
+def units_of(folder: DaemonFolder, cgroups: Cgroups) -> set[str]:
+    """The names of the daemon's cgroups and cache folders."""
+    names = {*cgroups.names(), *names_in(folder.cache.parent)}
+    return {name for name in names if daemon_of_unit(name) == folder.id}
+
+
+def remove_unit(folder: DaemonFolder, cgroups: Cgroups, unit: str) -> None:
+    """Kill what runs in one of the daemon's cgroups, and remove that cgroup and its cache."""
+    cgroups.remove(unit)
+    remove_tree(folder.cache_of(unit))
+
+
 def destroy(folder: DaemonFolder, cgroups: Cgroups, process: Process | None = None) -> None:
     """Remove whatever is left of a daemon that nothing uses. Any step can be repeated.
 
@@ -35,21 +47,22 @@ def destroy(folder: DaemonFolder, cgroups: Cgroups, process: Process | None = No
         process.signal(signal.SIGKILL)
     sources = [folder.source(generation) for generation in folder.generations()]
     deadline = time.monotonic() + _LAST_UPLOADS_SECONDS
-    alarm = threading.Timer(_LAST_UPLOADS_SECONDS, cgroups.kill, (folder.id,))
+    units = units_of(folder, cgroups)
+    alarm = threading.Timer(_LAST_UPLOADS_SECONDS, lambda: list(map(cgroups.kill, units)))
     alarm.start()  # The last unmount itself can wait for the daemon.
     try:
         for source in sources:
             remove_source(source)
         if process:
             process.wait(deadline - time.monotonic())
-        while sources and not process and cgroups.pids(folder.id) and time.monotonic() < deadline:
-            time.sleep(0.05)
+        while sources and any(map(cgroups.pids, units)) and time.monotonic() < deadline:
+            time.sleep(0.01)
     finally:
         alarm.cancel()
     if time.monotonic() >= deadline:
         log.warning("daemon did not exit after its last unmount, and is killed", daemon=folder.id)
-    cgroups.remove(folder.id)
-    remove_tree(folder.cache)
+    for unit in units | {folder.id}:
+        remove_unit(folder, cgroups, unit)
     remove_tree(folder.credentials)  # Unmounting alone would leave them to whoever has a copy.
     for path in (folder.log, folder.path):
         mounts.detach(str(path))

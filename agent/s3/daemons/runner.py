@@ -1,29 +1,35 @@
 """Starts a daemon by the FUSE descriptor hand-off."""
 
 import os
+import signal
 import subprocess
 import threading
 import time
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from agent.base.units import format_bytes
 from agent.host import mounts
 from agent.host.cgroups import Cgroups
+from agent.host.connection import Connection
 from agent.host.processes import Process
 from agent.host.spawn import send, spawn
 from agent.host.syscalls import ping
 from agent.s3.backends import BACKENDS
 from agent.s3.daemons.daemon import Daemon, Run
-from agent.s3.daemons.etc import ETC_DIR, write_etc
+from agent.s3.daemons.etc import ETC_DIR, guess_trust, read_trust, write_etc
 from agent.s3.daemons.output import LOG_BYTES
-from agent.s3.daemons.removal import remove_source
+from agent.s3.daemons.record import Record, Trust
+from agent.s3.daemons.removal import remove_source, remove_unit
 from agent.s3.layout import Layout
 from agent.s3.model import CACHE_DIR, CREDENTIALS_DIR, DAEMON_UID, FUSE_FD, Command
 
 _STATE_BYTES = 16 << 20
 _EXIT_SECONDS = 3.0
+# The fields of a record that a new process brings with it.
+_OF_A_RUN = ("key", "recipe", "release", "preflight", "oom_kills", "trust")
 
 
 class StartError(Exception):
@@ -32,50 +38,83 @@ class StartError(Exception):
 
 class Runner:
     def __init__(
-        self, layout: Layout, cgroups: Cgroups, timeout: float, extra_ca: Path | None
+        self,
+        layout: Layout,
+        cgroups: Cgroups,
+        timeout: float,
+        extra_ca: Path | None,
+        *,
+        hold: bool = True,
     ) -> None:
         self._layout = layout
         self._cgroups = cgroups
         self._timeout = timeout
         self._extra_ca = extra_ca
+        self._hold = hold
 
     def prepare(self, daemon: Daemon) -> None:
         """Make a new daemon's folders. Its record has no target yet, so a crash undoes it."""
-        folder, recipe = daemon.folder, daemon.record.recipe
+        folder = daemon.folder
         self._layout.daemons.mkdir(mode=0o700, exist_ok=True)
         for path, size in ((folder.path, _STATE_BYTES), (folder.log, LOG_BYTES)):
             path.mkdir(mode=0o700)
             mounts.mount_tmpfs(str(path), size)
         daemon.save()
-        if recipe.cache == "disk":
-            self._layout.caches.mkdir(mode=0o700, exist_ok=True)
-            folder.cache.mkdir(mode=0o700)
-            os.chown(folder.cache, DAEMON_UID, recipe.gid)
 
     def refresh_etc(self, daemon: Daemon) -> None:
+        if daemon.record.trust is None and daemon.record.process:  # Before the evidence goes.
+            visible, etc = daemon.credentials.visible, daemon.folder.etc
+            daemon.save(trust=guess_trust(visible, etc, self._extra_ca))
         write_etc(daemon.folder.etc, self._extra_ca)
 
-    def start(self, daemon: Daemon, preflight: Command | None = None) -> Run:
-        """Returns once it serves a new source. A failure leaves no process and no such source."""
-        generation = daemon.next_generation()
+    def trust(self, daemon: Daemon) -> Trust:
+        """The keys and certificates that a process would start with now."""
+        return read_trust(daemon.credentials.visible, self._extra_ca)
+
+    def hold(self, process: Process) -> Connection | None:
+        """Copy a serving process's FUSE descriptor. From here on, never wait on its mount."""
+        return Connection.take(process, FUSE_FD) if self._hold else None
+
+    def start(
+        self, daemon: Daemon, preflight: Command | None = None, successor: Record | None = None
+    ) -> Run:
+        """Start a process on a new source, and make it the daemon's serving run once it answers.
+
+        A `successor` brings its own key and recipe, and gets its own cgroup and cache beside the
+        running process. A failure changes nothing, and leaves no process and no such source.
+        """
+        generation, record = daemon.next_generation(), successor or daemon.record
+        unit = f"{daemon.id}.{generation}" if successor else record.unit or daemon.id
         source = daemon.folder.source(generation)
         try:
             with ExitStack() as undo:
+                if successor:
+                    undo.callback(remove_unit, daemon.folder, self._cgroups, unit)
                 undo.callback(remove_source, source)
-                undo.callback(self._cgroups.kill, daemon.id)
-                run = self._start(daemon, generation, preflight, undo)
+                undo.callback(self._cgroups.kill, unit)
+                self.refresh_etc(daemon)
+                draft = replace(
+                    record,
+                    unit=unit,
+                    generation=generation,
+                    oom_kills=self._cgroups.oom_kills(unit),
+                    trust=self.trust(daemon),
+                )
+                run = self._start(daemon, draft, preflight, undo)
+                undo.callback(run.let_go)
+                daemon.began(run, **{name: getattr(draft, name) for name in _OF_A_RUN})
                 undo.pop_all()
         except OSError as error:
             raise StartError(f"cannot start the daemon: {error}") from error
         return run
 
     def _start(
-        self, daemon: Daemon, generation: int, preflight: Command | None, undo: ExitStack
+        self, daemon: Daemon, draft: Record, preflight: Command | None, undo: ExitStack
     ) -> Run:
-        recipe, source = daemon.record.recipe, daemon.folder.source(generation)
+        recipe, source = draft.recipe, daemon.folder.source(draft.generation)
         deadline = time.monotonic() + self._timeout
-        # Our copy of the descriptor must be closed before anyone waits on the mount, or a dead
-        # daemon would hang its callers instead of failing them.
+        # Our copy of the descriptor must be closed before we wait on the mount, or a dead daemon
+        # would hang us instead of failing us.
         with (
             mounts.closing(os.open("/dev/fuse", os.O_RDWR)) as fuse,
             mounts.closing(daemon.output.open_for_daemon()) as output,
@@ -86,49 +125,66 @@ class Runner:
                 checker = spawn("launcher", stdout=subprocess.DEVNULL, stderr=output)
                 undo.callback(_end, checker)
             process = Process(launcher.pid, launcher)
-            job = self._job(daemon)
-            oom_kills = self._cgroups.oom_kills(daemon.id)
-            daemon.save(process=process.id, generation=generation, oom_kills=oom_kills)
+            job = self._job(daemon, draft)
             os.mkdir(source, 0o700)
             backend = BACKENDS.get(recipe.backend)
             name = backend.source_name if backend else recipe.backend
             mounts.mount_fuse(fuse, source, name, read_only=recipe.read_only)
             send(launcher, job | {"argv": recipe.argv, "descriptors": {FUSE_FD: fuse}})
+        check = None
         if preflight:
             argv, environment = [recipe.argv[0], *preflight.arguments], dict(preflight.environment)
-            send(checker, job | {"argv": argv, "environment": environment, "descriptors": {}})
             check = Process(checker.pid, checker)
-            if not check.wait(deadline - time.monotonic()) or check.exit_code:
-                raise StartError(self.explain_exit(daemon, check))
+            send(checker, job | {"argv": argv, "environment": environment, "descriptors": {}})
 
-        # Killing the daemon is the one thing that frees a caller who waits on it.
-        alarm = threading.Timer(deadline - time.monotonic(), self._abort, (daemon.id, source))
-        alarm.start()
-        error = ping(source)
-        alarm.cancel()
+        def abort() -> None:
+            """Killing the daemon is the one thing that frees a caller who waits on it."""
+            for started in filter(None, (process, check)):
+                started.signal(signal.SIGKILL)
+            self._cgroups.kill(draft.unit)
+            mounts.detach(source, abort=True)
+
+        with daemon.interruptible(abort):
+            if check and (not check.wait(deadline - time.monotonic()) or check.exit_code):
+                raise StartError(self.explain_exit(daemon, check, draft))
+            alarm = threading.Timer(deadline - time.monotonic(), abort)
+            alarm.start()
+            error = ping(source)
+            alarm.cancel()
         device = mounts.mounted_device(source)
         if time.monotonic() >= deadline:
-            raise StartError(self.explain_exit(daemon, None))
+            raise StartError(self.explain_exit(daemon, None, draft))
         if error or device is None:
             if process.wait(_EXIT_SECONDS):
-                raise StartError(self.explain_exit(daemon, process))
+                raise StartError(self.explain_exit(daemon, process, draft))
             raise StartError(f"the daemon's mount does not work: {os.strerror(error)}")
-        return Run(process, source, device)
+        return Run(
+            process,
+            source,
+            device,
+            generation=draft.generation,
+            unit=draft.unit,
+            recipe=recipe,
+            connection=self.hold(process),
+        )
 
-    def _job(self, daemon: Daemon) -> dict[str, Any]:
-        recipe, folder = daemon.record.recipe, daemon.folder
-        self.refresh_etc(daemon)
+    def _job(self, daemon: Daemon, draft: Record) -> dict[str, Any]:
+        recipe, folder = draft.recipe, daemon.folder
         binds = [
             (str(daemon.credentials.visible), CREDENTIALS_DIR, False),
             (str(folder.etc), ETC_DIR, False),
         ]
         tmpfs = {}
         if recipe.cache == "disk":
-            binds.append((str(folder.cache), CACHE_DIR, True))
+            cache = folder.cache_of(draft.unit)
+            cache.parent.mkdir(mode=0o700, exist_ok=True)
+            cache.mkdir(mode=0o700, exist_ok=True)
+            os.chown(cache, DAEMON_UID, recipe.gid)
+            binds.append((str(cache), CACHE_DIR, True))
         elif recipe.cache == "memory":
             tmpfs[CACHE_DIR] = recipe.cache_bytes or recipe.limits.memory // 2
         return {
-            "cgroups": self._cgroups.create(daemon.id, recipe.limits),
+            "cgroups": self._cgroups.create(draft.unit, recipe.limits),
             "cgroup_v2": self._cgroups.v2,
             "root": str(self._layout.backends / recipe.copy / "root"),
             "binds": binds,
@@ -138,18 +194,20 @@ class Runner:
             "environment": recipe.environment,
         }
 
-    def _abort(self, daemon_id: str, source: str) -> None:
-        self._cgroups.kill(daemon_id)
-        mounts.detach(source, abort=True)
+    def was_oom_killed(self, daemon: Daemon, draft: Record | None = None) -> bool:
+        record = draft or daemon.record
+        return self._cgroups.oom_kills(record.unit or daemon.id) > record.oom_kills
 
-    def was_oom_killed(self, daemon: Daemon) -> bool:
-        return self._cgroups.oom_kills(daemon.id) > daemon.record.oom_kills
+    def explain_exit(
+        self, daemon: Daemon, process: Process | None, draft: Record | None = None
+    ) -> str:
+        """Why it ended, or, without a process that has ended, that its time ran out.
 
-    def explain_exit(self, daemon: Daemon, process: Process | None) -> str:
-        """Why it ended, or, without a process that has ended, that its time ran out."""
-        recipe = daemon.record.recipe
+        `draft` describes a process that never came to serve.
+        """
+        recipe = (draft or daemon.record).recipe
         program = os.path.basename(recipe.argv[0])
-        if self.was_oom_killed(daemon):
+        if self.was_oom_killed(daemon, draft):
             return (
                 f"{program} ran out of memory and was killed; its limit is "
                 f"{format_bytes(recipe.limits.memory)}, within the node's --mount-budget"

@@ -5,6 +5,7 @@ import select
 import signal
 import threading
 import time
+from weakref import WeakKeyDictionary
 
 from agent.base.logs import Log
 from agent.base.loop import Loop
@@ -15,6 +16,7 @@ from agent.s3.daemons.daemon import Daemon, Run, State
 from agent.s3.daemons.decisions import Signs, Verdict, judge
 from agent.s3.daemons.healing import Healer
 from agent.s3.daemons.pool import Pool
+from agent.s3.daemons.run import Role
 
 log = Log(__name__)
 
@@ -33,6 +35,7 @@ class Supervisor:
         *,
         probe_interval: float,
         replace_after: float,
+        hold: float = 0,
     ) -> None:
         self._pool = pool
         self._healer = healer
@@ -40,11 +43,13 @@ class Supervisor:
         self._findings = findings
         self._probe_interval = probe_interval
         self._replace_after = replace_after
+        self._hold = hold
+        self._lapses: WeakKeyDictionary[Daemon, float] = WeakKeyDictionary()
         self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._busy: set[str] = set()
         self._next_tick = 0.0
         self._next_probe = time.monotonic() + probe_interval
-        self.loop = Loop("s3-supervisor", self._step)
+        self.loop = Loop("s3-supervisor", self._step, stuck_after=2 * _IDLE)
         pool.changed = lambda: os.eventfd_write(self._wakeup, 1)
 
     def _step(self) -> float:
@@ -60,72 +65,74 @@ class Supervisor:
         until = self._next_tick if daemons else now + _IDLE
         watched = {}
         for daemon in daemons:
-            if daemon.id in self._busy:
-                continue
-            run, due = daemon.run, daemon.due
-            if run:
-                poller.register(run.process.pidfd, select.POLLIN)
-                watched[run.process.pidfd] = daemon, run
-            if due is not None:
-                until = min(until, due)
+            for run in daemon.runs():  # Of a busy daemon too: its callers' wait has a deadline.
+                if not run.ended:
+                    poller.register(run.process.pidfd, select.POLLIN)
+                    watched[run.process.pidfd] = daemon, run
+            if daemon.id not in self._busy:
+                due = now if daemon.needs_tending(now) else daemon.due
+                until = until if due is None else min(until, due)
         ready = {fd for fd, _ in poller.poll(max(0, until - time.monotonic()) * 1000)}
         if self._wakeup in ready:
             os.eventfd_read(self._wakeup)
+        for daemon, run in (watched[fd] for fd in ready & watched.keys()):
+            daemon.saw_exit(run, self._hold)
 
-        dead = {watched[fd][0] for fd in ready & watched.keys()}
         now = time.monotonic()
         for daemon in daemons:
-            is_due = daemon.due is not None and daemon.due <= now
-            if daemon.id not in self._busy and (daemon in dead or is_due):
+            if daemon.id not in self._busy and (daemon.needs_tending(now) or self._lapsed(daemon)):
                 self._busy.add(daemon.id)
                 threading.Thread(target=self._tend, args=(daemon,), daemon=True).start()
         return 0
 
+    def _lapsed(self, daemon: Daemon) -> bool:
+        """True once when its lingering ends. If a subPath keeps it, the collector goes on."""
+        until = self._pool.lingers_until(daemon)
+        if until is None or until > time.monotonic() or self._lapses.get(daemon) == until:
+            return False
+        self._lapses[daemon] = until
+        return True
+
     def _tend(self, daemon: Daemon) -> None:
         try:
-            with daemon.lock:
-                if daemon.state is not State.STOPPING:
+            if not self._pool.retire_if_unused(daemon):
+                with daemon.turn():
                     self._healer.tend(daemon)
         except Exception:
             log.exception("heal failed", daemon=daemon.id)
             time.sleep(_RETRY_AFTER_CRASH)
-            daemon.due = time.monotonic()
+            daemon.look_again(0)
         finally:
             self._busy.discard(daemon.id)
             self._pool.changed()
 
     def _inspect(self, daemons: list[Daemon], now: float) -> None:
-        runs = [(daemon, run) for daemon in daemons if (run := daemon.run)]
-        for daemon, run in runs:
-            self._act(daemon, run, _signs(run, now))
+        for daemon in daemons:
+            for run in daemon.runs():
+                if run.role is not Role.WAITING:
+                    self._act(daemon, run, _signs(run, now))
             daemon.output.forward()
+        runs = [serving for daemon in daemons if (serving := daemon.run)]
         if runs and now >= self._next_probe:
             self._next_probe = now + self._probe_interval
-            probes = self._prober.probe(run.source for _, run in runs)
-            for _, run in runs:
+            probes = self._prober.probe(run.source for run in runs)
+            for run in runs:
                 run.probe = probes[run.source]
 
     def _act(self, daemon: Daemon, run: Run, signs: Signs) -> None:
         verdict = judge(signs, slow_after=self._probe_interval, replace_after=self._replace_after)
         if verdict in (Verdict.STOPPED, Verdict.DISCONNECTED, Verdict.SILENT):
-            # No lock: whoever holds it may be waiting on this very daemon.
             run.killed_because = verdict.value
             run.process.signal(signal.SIGKILL)
-        elif verdict is Verdict.SLOW:
-            self._change(daemon, State.RUNNING, State.UNRESPONSIVE)
-        elif verdict is Verdict.FINE:
-            self._change(daemon, State.UNRESPONSIVE, State.RUNNING)
-
-    def _change(self, daemon: Daemon, before: State, after: State) -> None:
-        if daemon.state is not before or not daemon.lock.acquire(blocking=False):
+        if run is not daemon.run:
             return
-        try:
-            if daemon.state is before:
-                slow = after is State.UNRESPONSIVE
-                daemon.set_state(after, "the daemon runs but does not answer" if slow else "")
+        if verdict in (Verdict.SLOW, Verdict.FINE):
+            slow = verdict is Verdict.SLOW
+            if daemon.set_responsive(not slow):
                 self._findings.set(f"s3/daemon/{daemon.id}", _unresponsive(daemon) if slow else ())
-        finally:
-            daemon.lock.release()
+        if run.probe is None or run.probe.done.is_set():
+            unchecked = [_unchecked(daemon, run)] if verdict is Verdict.UNCHECKED else []
+            self._findings.set(f"s3/probe/{daemon.id}", unchecked)
 
 
 def _signs(run: Run, now: float) -> Signs:
@@ -138,6 +145,7 @@ def _signs(run: Run, now: float) -> Signs:
         stopped_for=now - (run.stopped_since or now),
         disconnected=disconnected,
         silent_for=now - probe.started if probe and not probe.done.is_set() else 0,
+        probe_failed=probe is not None and probe.done.is_set() and probe.errno != 0,
     )
 
 
@@ -149,3 +157,11 @@ def _unresponsive(daemon: Daemon) -> list[Finding]:
         "--mount-replace-after has such a daemon replaced."
     )
     return [Finding("MountUnresponsive", volume, evidence, step, pod) for pod in daemon.pods()]
+
+
+def _unchecked(daemon: Daemon, run: Run) -> Finding:
+    volume, code = daemon.record.volume, run.probe.errno if run.probe else None
+    cause = f"it answered '{os.strerror(code)}'" if code else "the probe's helper process died"
+    step = "The agent tries again at the next probe. See the agent's log if this lasts."
+    evidence = f"The agent could not check the mount of volume {volume}: {cause}."
+    return Finding("MountNotChecked", volume, evidence, step)

@@ -6,12 +6,12 @@ from agent.s3.layout import daemon_of_source, parse_target
 
 
 def sources_of(daemon_id: str, table: list[Mount]) -> list[Mount]:
-    """Live or dead."""
+    """The daemon's source mounts in the table, whether live or dead."""
     return [m for m in table if daemon_id in m.path and daemon_of_source(m.path) == daemon_id]
 
 
 def users_of(sources: list[Mount], table: list[Mount]) -> list[Mount]:
-    """Their targets and subPath binds."""
+    """The targets and subPath binds that show one of these sources."""
     devices = {source.device for source in sources}
     return [m for m in table if m.device in devices and "/pods/" in m.path and m not in sources]
 

@@ -29,6 +29,10 @@
   "mount-memory-limit" .mountMemoryLimit
   "max-volumes" .maxVolumes
   "max-daemons" .maxDaemons
+  "replace-outdated" .replaceOutdated
+  "mount-hold" .mountHold
+  "mount-drain" .mountDrain
+  "mount-linger" .mountLinger
   "s3-secret-endpoint" .secretEndpoints
   "default-mount-option" $defaults.mountOptions
   "default-endpoint" $defaults.endpoint

@@ -1,0 +1,36 @@
+"""How a helper that outlives the agent gives up the agent's root folder and privileges."""
+
+import errno
+import os
+
+from agent.host import syscalls as linux
+
+
+def give_up_oom_protection() -> None:
+    """The agent's protection is not for a process that serves one volume."""
+    with open("/proc/self/oom_score_adj", "r+b", buffering=0) as file:
+        if int(file.read()) < 0:
+            file.write(b"0")
+
+
+def pivot(root: str) -> None:
+    """Make `root` the root folder, and let go of every mount outside it."""
+    os.chdir(root)
+    linux.pivot_root(".", ".")
+    linux.umount(".", linux.MNT_DETACH)
+    os.chdir("/")
+
+
+def drop_privileges(uid: int, gid: int) -> None:
+    for capability in range(64):
+        try:
+            linux.prctl(linux.PR_CAPBSET_DROP, capability)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # Past the last one that this kernel has.
+                raise
+            break
+    linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
+    os.setgroups([])
+    os.setresgid(gid, gid, gid)
+    os.setresuid(uid, uid, uid)
+    os.umask(0o077)

@@ -1,0 +1,85 @@
+"""A copy of a FUSE daemon's descriptor. While it is held, a crash makes callers wait, not fail.
+
+A process that holds a connection must never send a request on it: it could not be killed.
+"""
+
+import os
+import select
+import socket
+import threading
+import time
+from contextlib import suppress
+
+from agent.host import syscalls as linux
+from agent.host.mounts import closing
+from agent.host.processes import Process
+
+_FUSE_DEVICE = os.makedev(10, 229)
+
+
+class Connection:
+    def __init__(self, fd: int) -> None:
+        self._lock = threading.Lock()
+        self._fd: int | None = fd
+        self._timer: threading.Timer | None = None
+        self._deadline = float("inf")
+
+    @classmethod
+    def take(cls, process: Process, number: int) -> "Connection | None":
+        """Copy descriptor `number` of a daemon. None if that is denied, or is not `/dev/fuse`."""
+        try:
+            fd = linux.pidfd_getfd(process.pidfd, number)
+        except OSError:
+            return None
+        if os.fstat(fd).st_rdev != _FUSE_DEVICE:
+            os.close(fd)
+            return None
+        return cls(fd)
+
+    def is_open(self) -> bool:
+        """False once it has been closed or aborted, or its last mount has gone."""
+        with self._lock:
+            if self._fd is None:
+                return False
+            poller = select.poll()
+            poller.register(self._fd, select.POLLERR)
+            return not poller.poll(0)
+
+    def close_after(self, seconds: float) -> None:
+        """Set the deadline, once. It has its own thread, so a stuck heal cannot hold callers."""
+        with self._lock:
+            if self._fd is not None and not self._timer:
+                self._deadline = time.monotonic() + seconds
+                self._timer = threading.Timer(seconds, self.close)
+                self._timer.daemon = True
+                self._timer.start()
+
+    @property
+    def seconds_left(self) -> float:
+        return self._deadline - time.monotonic()
+
+    def hand_over(self, receiver: socket.socket, *others: int) -> bool:
+        """Send `others` and then the descriptor, and close this copy. False if it was closed."""
+        with self._lock:
+            if self._fd is None:
+                return False
+            socket.send_fds(receiver, [b"."], [*others, self._fd], socket.MSG_DONTWAIT)
+        self.close()
+        return True
+
+    def close(self) -> None:
+        with self._lock:
+            if self._timer:
+                self._timer.cancel()
+            if self._fd is not None:
+                os.close(self._fd)
+            self._fd = None
+
+
+def requests_under_way(device: int) -> int | None:
+    """How many requests of this FUSE file system have no answer yet. None if that is unknown."""
+    with suppress(OSError), closing(linux.mount_detached("fusectl")) as control:
+        name = f"{os.major(device) << 20 | os.minor(device)}/waiting"
+        with closing(os.open(name, os.O_RDONLY, dir_fd=control)) as fd:
+            return int(os.read(fd, 32))
+    return None

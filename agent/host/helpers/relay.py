@@ -1,0 +1,199 @@
+"""Becomes a relay: takes over a dead daemon's FUSE connection, and serves it until it is unused.
+
+Its first message comes at the death, so that it gets ready while the new daemon starts. The second
+comes once pods have the new mount; by then the connection and that mount wait on its socket. Later
+mounts arrive there too. It outlives the agent's image, so it imports nothing after this point.
+"""
+
+import _socket
+import errno
+import marshal
+import mmap
+import os
+import select
+import signal
+import struct
+import sys
+import threading
+from typing import Any
+
+from agent.host import confine, mounts
+from agent.host import syscalls as linux
+from agent.host.helpers import join_cgroups, read_job
+from agent.host.relay import wire
+from agent.host.relay.files import Node, Nodes
+from agent.host.relay.operations import Operations
+from agent.host.relay.survey import cached_attributes, survey
+from agent.host.relay.upstream import Upstream
+
+_MOST_THREADS = 16
+_IDS_TO_ANSWER = 50_000
+_EMPTY_ROOT = "/sys"  # Any folder that every system has.
+
+
+def main() -> None:
+    job = read_job()
+    join_cgroups(job["cgroups"])
+    with mounts.closing(os.open(job["source"], os.O_PATH)) as source:
+        root = cached_attributes(source)
+    surveyor = _Surveyor(job)
+    listener = _socket.socket(fileno=job["socket"])
+    fuse = os.open("/dev/fuse", os.O_RDWR)
+    # The new mount checks its caller too, so the relay is the user who owns the files.
+    _confine(root.uid if root.uid and not job["users"] else job["uid"], job["gid"])
+
+    covered = read_job()["covered"]
+    signal.setitimer(signal.ITIMER_REAL, job["patience"])  # Its death frees whoever waits.
+    sender, (mount, inherited) = _receive(listener)
+    sender.close()
+    wire.clone(fuse, inherited)
+    resent = wire.resend(inherited)
+    found, early, first_id = surveyor.finish(fuse, root)
+    signal.setitimer(signal.ITIMER_REAL, 0)
+
+    known = [Node(n, g, path, wire.Attributes(*attributes)) for n, g, path, attributes in found]
+    nodes = Nodes([Node(wire.ROOT, 0, "/", root), *known], covered)
+    upstream = Upstream(mount, job["patience"])
+    operations = Operations(upstream, nodes, job["users"], surveyor.saw_writers)
+    _Server(fuse, operations).start(early)
+    if not resent:
+        # Before Linux 6.9, what the daemon had taken can only be failed. IDs count up in twos.
+        for unique in range(first_id - 2, max(0, first_id - 2 * _IDS_TO_ANSWER), -2):
+            wire.reply(inherited, unique, error=errno.ESTALE)
+    os.close(inherited)  # This fails any that is older still.
+    while True:
+        sender, received = _receive(listener)
+        switched = [upstream.switch(fd) for fd in received]
+        sender.close()  # The agent waits for this. Closing files may wait for the agent.
+        if any(switched):
+            threading.Thread(target=operations.let_go_of_upstream).start()
+
+
+def _confine(uid: int, gid: int) -> None:
+    """An empty root with only /proc, no network and no privilege."""
+    confine.give_up_oom_protection()
+    linux.unshare(linux.CLONE_NEWNS | linux.CLONE_NEWIPC | linux.CLONE_NEWNET)
+    linux.mount(None, "/", None, linux.MS_REC | linux.MS_PRIVATE)
+    flags = linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOEXEC
+    linux.mount("tmpfs", _EMPTY_ROOT, "tmpfs", flags, "size=4k,mode=555")
+    os.mkdir(f"{_EMPTY_ROOT}/proc")
+    linux.mount("proc", f"{_EMPTY_ROOT}/proc", "proc", flags | linux.MS_RDONLY)
+    confine.pivot(_EMPTY_ROOT)
+    confine.drop_privileges(uid, gid)
+
+
+def _receive(listener: _socket.socket) -> tuple[_socket.socket, list[int]]:
+    """The `socket` module would do, but importing it would lengthen every crash."""
+    sender = _socket.socket(fileno=listener._accept()[0])  # type: ignore[attr-defined]
+    _, messages, _, _ = sender.recvmsg(1, _socket.CMSG_SPACE(8))
+    return sender, [fd for _, _, data in messages for (fd,) in struct.iter_unpack("i", data)]
+
+
+class _Surveyor:
+    """The child that runs `survey`. It is forked before the relay has the FUSE descriptor."""
+
+    def __init__(self, job: dict[str, Any]) -> None:
+        (go, self._go), (self._result, result) = os.pipe(), os.pipe()
+        self.saw_writers = True
+        self._pid = os.fork()
+        for fd in (go, result) if self._pid else (self._go, self._result, job["socket"], 0):
+            os.close(fd)
+        if self._pid:
+            return
+
+        def wait_for_relay() -> None:
+            if not os.read(go, 1):
+                os._exit(0)
+
+        try:
+            found = survey(job["source"], job["pods"], job["read_only"], wait_for_relay)
+            with open(result, "wb") as file:
+                marshal.dump(found, file)
+        except OSError as error:
+            print(f"Error: the relay's survey failed: {error}", file=sys.stderr, flush=True)
+        finally:
+            os._exit(0)
+
+    def finish(self, fuse: int, folder: wire.Attributes) -> tuple[Any, list[wire.Request], int]:
+        """Returns the nodes, the requests that came meanwhile, and the lowest request ID seen.
+
+        The child only asks whether it may enter folders, and those all have the root's mode.
+        """
+        os.write(self._go, b".")
+        os.set_blocking(fuse, False)
+        early: list[wire.Request] = []
+        ids, data, done = [], b"", False
+        with mmap.mmap(-1, wire.BUFFER_BYTES) as buffer:
+            while not done:
+                if self._result in select.select([fuse, self._result], [], [])[0]:
+                    part = os.read(self._result, 1 << 20)
+                    data, done = data + part, not part
+                while request := _read(fuse, buffer, early=True):
+                    ids.append(request.unique)
+                    if request.pid != self._pid:
+                        early.append(request)
+                    elif request.opcode == wire.GETATTR:
+                        wire.reply(fuse, request.unique, wire.attr_out(folder, seconds=0))
+                    else:
+                        wire.reply(fuse, request.unique, error=errno.ENOSYS)
+        os.set_blocking(fuse, True)
+        os.waitpid(self._pid, 0)
+        found: Any = marshal.loads(data) if data else {"nodes": [], "writers": True}
+        self.saw_writers = found["writers"]
+        return found["nodes"], early, min((n for n in ids if n and n % 2 == 0), default=0)
+
+
+def _read(fuse: int, buffer: mmap.mmap, *, early: bool = False) -> wire.Request | None:
+    """None if there is none just now. The process ends when the mount's last user has gone."""
+    try:
+        return wire.parse(buffer[: os.readv(fuse, [buffer])], early=early)
+    except OSError as error:
+        if error.errno in (errno.ENODEV, errno.ECONNABORTED):
+            os._exit(0)
+        if error.errno not in (errno.EAGAIN, errno.ENOENT):
+            print(f"Error: the relay cannot read its connection: {error}", file=sys.stderr)
+            os._exit(1)
+        return None
+
+
+class _Server:
+    """Threads start as they are needed, so that a slow file holds up no other."""
+
+    def __init__(self, fuse: int, operations: Operations) -> None:
+        self._fuse = fuse
+        self._operations = operations
+        self._lock = threading.Lock()
+        self._threads = self._busy = 0
+        self._early: list[wire.Request] = []
+
+    def start(self, early: list[wire.Request]) -> None:
+        self._early = early[::-1]
+        self._add_thread()
+
+    def _add_thread(self) -> None:
+        self._threads += 1
+        threading.Thread(target=self._work).start()
+
+    def _work(self) -> None:
+        buffer = mmap.mmap(-1, wire.BUFFER_BYTES)
+        while True:
+            with self._lock:
+                request = self._early.pop() if self._early else None
+            if request := request or _read(self._fuse, buffer):
+                with self._lock:
+                    self._busy += 1
+                    if self._busy == self._threads < _MOST_THREADS:
+                        self._add_thread()
+                self._serve(request)
+                with self._lock:
+                    self._busy -= 1
+
+    def _serve(self, request: wire.Request) -> None:
+        try:
+            if (body := self._operations.answer(request)) is not None:
+                wire.reply(self._fuse, request.unique, body)
+        except OSError as error:
+            wire.reply(self._fuse, request.unique, error=error.errno or errno.EIO)
+        except Exception as error:  # Unanswered, its caller would wait for ever.
+            print(f"Error: the relay failed request {request.opcode}: {error!r}", file=sys.stderr)
+            wire.reply(self._fuse, request.unique, error=errno.EIO)

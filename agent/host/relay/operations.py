@@ -1,0 +1,244 @@
+"""What a relay answers to each request.
+
+It never gives bytes of another object than the one that was opened, and never confirms a write that
+the dead daemon took. Whatever it does not know is stale.
+"""
+
+import errno
+import itertools
+import os
+import struct
+from collections.abc import Callable
+
+from agent.host.mounts import fd_path
+from agent.host.relay import wire
+from agent.host.relay.files import FIRST_OWN, Listing, Node, Nodes, Reader, Writer, stale
+from agent.host.relay.upstream import Descriptor, Upstream
+from agent.host.relay.wire import Request
+
+# As for mount-s3, whoever has a file open may use it, whatever its user.
+_ON_AN_OPEN_FILE = frozenset(
+    {wire.READ, wire.READDIR, wire.READDIRPLUS, wire.WRITE, wire.FSYNC, wire.FLUSH}
+    | {wire.RELEASE, wire.RELEASEDIR, wire.FORGET, wire.BATCH_FORGET, wire.INTERRUPT}
+)
+_PASSED_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_TRUNC | os.O_EXCL | os.O_SYNC
+_SET_MODE, _SET_OWNER, _SET_SIZE, _SET_TIMES, _SET_HANDLE, _SET_NOW = 1, 6, 8, 48, 64, 256
+
+_Open = Reader | Writer
+
+
+class Operations:
+    """`users` may enter the volume; None means anyone. `had_writers` is as of the crash."""
+
+    def __init__(
+        self, upstream: Upstream, nodes: Nodes, users: tuple[int, ...] | None, had_writers: bool
+    ) -> None:
+        self._upstream = upstream
+        self._nodes = nodes
+        self._users = users
+        self._had_writers = had_writers
+        self._open: dict[tuple[int, int], _Open] = {}
+        self._handles = itertools.count(FIRST_OWN)
+        self._answers: dict[int, Callable[[Request], bytes | None]] = {
+            wire.LOOKUP: self._lookup,
+            wire.FORGET: self._forget,
+            wire.BATCH_FORGET: self._forget_many,
+            wire.INTERRUPT: lambda _: None,
+            wire.GETATTR: lambda request: wire.attr_out(self._nodes.get(request.node).attributes),
+            wire.SETATTR: self._set_attributes,
+            wire.STATFS: lambda _: wire.statfs_out(upstream.call(lambda r: os.statvfs(r.fd))),
+            wire.OPEN: self._open_file,
+            wire.OPENDIR: self._open_folder,
+            wire.READ: self._read,
+            wire.READDIR: self._list,
+            wire.READDIRPLUS: self._list,
+            wire.WRITE: self._write,
+            wire.FLUSH: self._flush,
+            wire.FSYNC: self._flush,
+            wire.RELEASE: self._release,
+            wire.RELEASEDIR: self._release,
+            wire.CREATE: self._create,
+            wire.MKNOD: self._make,
+            wire.MKDIR: self._make,
+            wire.UNLINK: self._remove,
+            wire.RMDIR: self._remove,
+            wire.RENAME: self._rename,
+        }
+
+    def answer(self, request: Request) -> bytes | None:
+        """The reply's body, or None if the request takes no reply. Raises OSError."""
+        may_enter = self._users is None or request.uid in self._users
+        if not may_enter and request.opcode not in _ON_AN_OPEN_FILE:
+            raise OSError(errno.EACCES, "allow-root")
+        if request.opcode not in self._answers:
+            raise OSError(errno.ENOSYS, "not relayed")
+        return self._answers[request.opcode](request)
+
+    def let_go_of_upstream(self) -> None:
+        """Close what can be opened again, so that an earlier upstream's daemon can exit."""
+        for file in self._open.copy().values():
+            if isinstance(file, Reader):
+                file.let_go()
+
+    def _lookup(self, request: Request) -> bytes:
+        return self._entry(self._find(self._nodes.child(request.node, request.name())))
+
+    def _find(self, path: str) -> Node:
+        found = self._upstream.call(lambda root: os.lstat(f".{path}", dir_fd=root.fd))
+        return self._nodes.enter(path, found)
+
+    def _entry(self, node: Node) -> bytes:
+        return wire.entry_out(node.number, node.generation, node.attributes)
+
+    def _forget(self, request: Request) -> None:
+        self._nodes.forget(request.node, *struct.unpack_from("<Q", request.body))
+
+    def _forget_many(self, request: Request) -> None:
+        for number, lookups in struct.iter_unpack("<QQ", request.body[8:]):
+            self._nodes.forget(number, lookups)
+
+    def _keep(self, node: Node, file: _Open) -> bytes:
+        handle = next(self._handles)
+        self._open[node.number, handle] = file
+        return wire.open_out(handle)
+
+    def _open_file(self, request: Request) -> bytes:
+        node, (flags,) = self._nodes.get(request.node), struct.unpack_from("<I", request.body)
+        if flags & os.O_ACCMODE == os.O_RDONLY:
+            reader = Reader(self._upstream, node)
+            reader.open()
+            return self._keep(node, reader)
+        passed = flags & _PASSED_FLAGS & ~os.O_EXCL | os.O_NOFOLLOW
+        file = Descriptor(
+            self._upstream.once(lambda r: os.open(node.relative, passed, dir_fd=r.fd))
+        )
+        if flags & os.O_TRUNC:
+            node.attributes = node.attributes._replace(size=0)
+        elif os.fstat(file.fd).st_size != node.attributes.size:
+            raise stale()
+        return self._keep(node, Writer(file, node, request.pid))
+
+    def _open_folder(self, request: Request) -> bytes:
+        node = self._nodes.get(request.node)
+        return self._keep(node, Listing(self._upstream, node))
+
+    def _file(self, request: Request, handle: int, kind: type[Reader]) -> _Open:
+        """A handle that the dead daemon gave out gets its file at its first use."""
+        key = request.node, handle
+        return self._open.get(key) or self._open.setdefault(
+            key, kind(self._upstream, self._nodes.get(request.node))
+        )
+
+    def _read(self, request: Request) -> bytes:
+        handle, offset, size = struct.unpack_from("<QQI", request.body)
+        return self._file(request, handle, Reader).read(offset, size)
+
+    def _list(self, request: Request) -> bytes:
+        handle, offset, size = struct.unpack_from("<QQI", request.body)
+        listing = self._file(request, handle, Listing)
+        if not isinstance(listing, Listing):
+            raise stale()
+        return listing.entries(offset, size, plus=request.opcode == wire.READDIRPLUS)
+
+    def _write(self, request: Request) -> bytes:
+        handle, offset = struct.unpack_from("<QQ", request.body)
+        writer = self._open.get((request.node, handle))
+        if not isinstance(writer, Writer):
+            raise stale()
+        return struct.pack("<I4x", writer.write(offset, request.body[40:]))
+
+    def _flush(self, request: Request) -> bytes:
+        """FLUSH does not say how its file was opened, so it fails unless no write can be lost.
+
+        A known node had no writer that the survey could see. It could not see one whose `close`
+        had begun, and such a FLUSH is an early one.
+        """
+        (handle,) = struct.unpack_from("<Q", request.body)
+        file = self._open.get((request.node, handle))
+        unseen = request.early or request.node not in self._nodes
+        if isinstance(file, Writer) and request.opcode == wire.FSYNC:
+            os.fsync(file.file.fd)
+        elif isinstance(file, Writer):
+            file.flush(request.pid)
+        elif handle < FIRST_OWN and self._had_writers and unseen:
+            raise stale()
+        return b""
+
+    def _release(self, request: Request) -> bytes:
+        (handle,) = struct.unpack_from("<Q", request.body)
+        file = self._open.pop((request.node, handle), None)
+        if isinstance(file, Writer):
+            file.release()
+        return b""
+
+    def _in_its_folder(self, path: str, make: Callable[[int], int | None]) -> int | None:
+        """mount-s3 keeps an empty folder only in its memory, so the upstream may lack this one."""
+
+        def attempt(root: Descriptor) -> int | None:
+            try:
+                return make(root.fd)
+            except FileNotFoundError:
+                os.makedirs(fd_path(root.fd) + os.path.dirname(path), exist_ok=True)
+                return make(root.fd)
+
+        return self._upstream.once(attempt)
+
+    def _create(self, request: Request) -> bytes:
+        flags, mode = struct.unpack_from("<II", request.body)
+        path = self._nodes.child(request.node, request.name(16))
+        passed = flags & _PASSED_FLAGS | os.O_CREAT | os.O_NOFOLLOW
+        fd = self._in_its_folder(path, lambda root: os.open(f".{path}", passed, mode, dir_fd=root))
+        assert fd is not None
+        file = Descriptor(fd)
+        node = self._nodes.enter(path, os.fstat(fd))
+        return self._entry(node) + self._keep(node, Writer(file, node, request.pid))
+
+    def _make(self, request: Request) -> bytes:
+        is_folder = request.opcode == wire.MKDIR
+        (mode,) = struct.unpack_from("<I", request.body)
+        path = self._nodes.child(request.node, request.name(8 if is_folder else 16))
+        make: Callable[..., None] = os.mkdir if is_folder else os.mknod
+        self._in_its_folder(path, lambda root: make(f".{path}", mode, dir_fd=root))
+        return self._entry(self._find(path))
+
+    def _remove(self, request: Request) -> bytes:
+        path = self._nodes.child(request.node, request.name())
+        remove = os.rmdir if request.opcode == wire.RMDIR else os.unlink
+        self._upstream.once(lambda root: remove(f".{path}", dir_fd=root.fd))
+        self._nodes.removed(path)
+        return b""
+
+    def _rename(self, request: Request) -> bytes:
+        (parent,) = struct.unpack_from("<Q", request.body)
+        name = request.name(8)
+        old = self._nodes.child(request.node, name)
+        new = self._nodes.child(parent, request.name(9 + len(os.fsencode(name))))
+        self._upstream.once(lambda root: os.rename(*(fd_path(root.fd) + p for p in (old, new))))
+        self._nodes.renamed(old, new)
+        return b""
+
+    def _set_attributes(self, request: Request) -> bytes:
+        valid, handle, size, mtime, part, mode = struct.unpack_from(
+            "<I4xQQ16xQ12xI4xI", request.body
+        )
+        node = self._nodes.get(request.node)
+        writer = self._open.get((request.node, handle)) if valid & _SET_HANDLE else None
+
+        def change(root: Descriptor) -> os.stat_result:
+            what = writer.file.fd if isinstance(writer, Writer) else fd_path(root.fd) + node.path
+            if valid & _SET_OWNER:
+                raise OSError(errno.EPERM, "owners are fixed")
+            if not node.writers and not node.attributes.describe_the_same(os.stat(what)):
+                raise stale()
+            if valid & _SET_SIZE:
+                os.truncate(what, size)
+            if valid & _SET_MODE:
+                os.chmod(what, mode & 0o777)
+            if valid & _SET_NOW:
+                os.utime(what)
+            elif valid & _SET_TIMES:
+                os.utime(what, ns=(mtime * 10**9 + part,) * 2)
+            return os.stat(what)
+
+        node.attributes = wire.Attributes.of(self._upstream.once(change), node.attributes.inode)
+        return wire.attr_out(node.attributes)

@@ -1,0 +1,143 @@
+"""Gives a dead process's connection to a relay, and tells relays of each new mount."""
+
+import os
+import signal
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from agent.base.logs import Log
+from agent.base.sockets import short_address
+from agent.base.units import MIB
+from agent.host import mounts
+from agent.host.cgroups import Cgroups, Limits
+from agent.host.processes import Process
+from agent.host.spawn import send, spawn
+from agent.s3.daemons.daemon import Daemon
+from agent.s3.daemons.removal import remove_unit
+from agent.s3.daemons.run import MOST_EARLIER, Role, Run
+from agent.s3.model import DAEMON_UID
+
+log = Log(__name__)
+
+RELAY_MEMORY = 128 * MIB
+"""One relay's ceiling, which is mostly page cache."""
+
+_ANSWER_SECONDS = 1.0
+
+
+class Handover:
+    """A relay that gets ready while the new daemon starts. End it with `complete` or `cancel`."""
+
+    def __init__(self, daemon: Daemon, dead: Run, cgroups: Cgroups, patience: float) -> None:
+        self._daemon = daemon
+        self._dead = dead
+        self._cgroups = cgroups
+        self._unit = f"{daemon.id}.relay-{dead.generation}"
+        self._socket = daemon.folder.relay_socket(dead.generation)
+        self._is_over = False
+        recipe = dead.recipe or daemon.record.recipe
+        self._socket.unlink(missing_ok=True)
+        with (
+            socket.socket(socket.AF_UNIX) as listener,
+            short_address(self._socket) as address,
+            mounts.closing(daemon.output.open_for_daemon()) as output,
+        ):
+            listener.bind(address)
+            listener.listen()
+            self._helper = spawn(
+                "relay", stdout=output, stderr=output, pass_fds=[listener.fileno()]
+            )
+            self._process = Process(self._helper.pid, self._helper)
+            job = {
+                "cgroups": cgroups.create(self._unit, Limits(RELAY_MEMORY)),
+                "socket": listener.fileno(),
+                "source": dead.source,
+                "pods": daemon.pod_uids(),
+                "read_only": recipe.read_only,
+                # mount-s3 enforces this option itself, so its relay must.
+                "users": (0, DAEMON_UID) if "--allow-root" in recipe.argv else None,
+                "uid": DAEMON_UID,
+                "gid": recipe.gid,
+                "patience": patience,
+            }
+        send(self._helper, job, last=False)
+
+    def complete(self, serving: Run) -> None:
+        """Call this only once pods have `serving`'s mount: callers are sent there."""
+        daemon, dead = self._daemon, self._dead
+        if self._is_over or not dead.connection:
+            return
+        with _connected(daemon, dead.generation, serving) as (relay, mount):
+            if not dead.connection.hand_over(relay, mount):
+                return
+        run = Run(self._process, dead.source, dead.device, role=Role.RELAY)
+        run.generation, run.unit = dead.generation, self._unit
+        daemon.relayed(run)
+        send(self._helper, {"covered": daemon.record.covered})
+        self._is_over = True
+        log.info("relay started", volume=daemon.record.volume, pid=self._helper.pid)
+
+    def cancel(self) -> None:
+        """It does nothing after `complete`."""
+        if not self._is_over:
+            self._is_over = True
+            self._process.signal(signal.SIGKILL)
+            if self._helper.stdin:
+                self._helper.stdin.close()
+            self._socket.unlink(missing_ok=True)
+            with suppress(OSError):  # The collector tries again.
+                remove_unit(self._daemon.folder, self._cgroups, self._unit)
+            self._process.wait(0)
+
+
+class Relays:
+    def __init__(self, cgroups: Cgroups, patience: float) -> None:
+        self._cgroups = cgroups
+        self._patience = patience
+
+    @contextmanager
+    def preparing(self, daemon: Daemon) -> Iterator[list[Handover]]:
+        """A handover for each run that waits. Those that were not completed are cancelled."""
+        handovers = []
+        try:
+            for run in daemon.earlier:
+                if run.role is Role.WAITING and run.is_held():
+                    try:
+                        if len(daemon.earlier) > MOST_EARLIER:
+                            raise OSError(
+                                f"the volume already has {MOST_EARLIER} earlier processes"
+                            )
+                        handovers.append(Handover(daemon, run, self._cgroups, self._patience))
+                    except OSError as error:
+                        log.warning("no relay can start", daemon=daemon.id, error=error)
+                        run.let_go()
+            yield handovers
+        finally:
+            for handover in handovers:
+                handover.cancel()
+
+    def point_at(self, daemon: Daemon, serving: Run) -> None:
+        """Have every relay serve from `serving`'s mount. Repeating it is harmless."""
+        for run in daemon.earlier:
+            if run.role is Role.RELAY:
+                with suppress(OSError), _connected(daemon, run.generation, serving) as pair:
+                    relay, mount = pair
+                    socket.send_fds(relay, [b"."], [mount])
+                    relay.recv(1)
+
+
+@contextmanager
+def _connected(daemon: Daemon, generation: int, run: Run) -> Iterator[tuple[socket.socket, int]]:
+    """A relay's socket, and a detached mount of `run`'s source, from which no path leads out."""
+    with (
+        socket.socket(socket.AF_UNIX) as relay,
+        short_address(daemon.folder.relay_socket(generation)) as address,
+        mounts.closing(os.open(run.source, os.O_PATH | os.O_NOFOLLOW)) as source,
+        mounts.closing(mounts.clone(source, read_only=False, propagation=mounts.PRIVATE)) as mount,
+    ):
+        if mounts.device_of(mount) != run.device:
+            raise OSError("the new daemon's source is not mounted")
+        relay.settimeout(_ANSWER_SECONDS)
+        relay.connect(address)
+        yield relay, mount
