@@ -12,7 +12,7 @@ from agent.gate.registry import Registry
 from agent.host.cgroups import Cgroups
 from agent.host.probes import Prober
 from agent.s3.budget import plan_budget
-from agent.s3.credentials import Identities, ServiceAccountRoles
+from agent.s3.credentials import Identities, SecretReferences, ServiceAccountRoles
 from agent.s3.daemons import copies
 from agent.s3.daemons.collector import Collector
 from agent.s3.daemons.healing import Healer
@@ -31,6 +31,7 @@ from agent.s3.rollout import Rollout
 from agent.s3.service import Service
 from agent.s3.sharing import Sharing
 from agent.s3.succession import Succession
+from agent.s3.token_expiry import TokenWatch
 from agent.s3.upkeep import Upkeep
 
 
@@ -42,7 +43,8 @@ def start(context: Context) -> OwnDriver | None:
     life = context.settings.life
     layout = Layout(node.kubelet_dir, name)
     budget = plan_budget(psutil.virtual_memory().total, s3.budget, s3.max_volumes, s3.max_daemons)
-    identities = Identities(os.environ, ServiceAccountRoles(context.cluster.api))
+    cluster = context.cluster
+    identities = Identities(os.environ, ServiceAccountRoles(cluster.api), cluster.node.one)
 
     cgroups = Cgroups(budget.memory)
     readiness = Readiness(findings)
@@ -73,7 +75,10 @@ def start(context: Context) -> OwnDriver | None:
         hold=life.hold,
     )
     collector = Collector(layout, pool, runner, cgroups, findings)
-    planner = Planner(volumes.policy, identities, volumes.memory_limit, budget.memory, layout.root)
+    references = SecretReferences(cluster.api)
+    planner = Planner(
+        volumes.policy, identities, volumes.memory_limit, budget.memory, layout.root, references
+    )
     sharing = Sharing(pool, runner, planner, readiness.backend)
     succession = Succession(planner, lambda: readiness.copy, runner.trust)
     pool.is_outdated = succession.takes_no_new_pod
@@ -90,6 +95,8 @@ def start(context: Context) -> OwnDriver | None:
         on_news=rollout.loop.wake,
     )
     upkeep = Upkeep(pool, cgroups, collector, publisher, identities, readiness, rollout.loop.wake)
+    tokens = TokenWatch(pool, cluster.pods.items, findings)
+    cluster.pods.subscribe(tokens.loop.wake)
     service = Service(name, node.node_name, budget.max_volumes, readiness.problem, publisher, pool)
 
     def rival() -> str | None:
@@ -130,4 +137,5 @@ def start(context: Context) -> OwnDriver | None:
     context.run_loop(supervisor.loop)
     context.run_loop(driver.loop)
     context.run_loop(rollout.loop)
+    context.run_loop(tokens.loop)
     return OwnDriver(name, layout.socket, readiness.problem, readiness.subscribe, pods_served)

@@ -75,7 +75,7 @@ class Publisher:
             is_new = not owner and not mounts.exists(path)
             try:
                 if device is None:
-                    self._mount(self._planner.plan(request), path, target, owner)
+                    self._mount(self._planner.admit(request), path, target, owner)
                 else:
                     self._inherit(request, path, target, owner)
             except (CsiError, VolumeError, IdentityUnavailable, OSError) as error:
@@ -179,7 +179,7 @@ class Publisher:
         if lives and self._pool.strays and not self._pool.is_inherited(path):
             return
         try:
-            with self._sharing.join(self._planner.plan(request), path, target, owner) as (
+            with self._sharing.join(self._planner.admit(request), path, target, owner) as (
                 daemon,
                 _,
             ):

@@ -103,7 +103,7 @@ class Sharing:
             daemon.offer(path, plan.identity)
             run = self._runner.start(daemon, command.preflight)
         except BaseException as error:
-            reason = plan.identity.redact(f"cannot mount bucket {plan.volume.bucket}: {error}")
+            reason = plan.identity.explain(f"cannot mount bucket {plan.volume.bucket}: {error}")
             with suppress(Exception):
                 self._pool.retire(daemon, reason)
             if isinstance(error, StartError | OSError):
