@@ -21,6 +21,7 @@ from agent.s3.daemons.replacing import Replacer
 from agent.s3.daemons.runner import Runner
 from agent.s3.daemons.supervisor import Supervisor
 from agent.s3.driver import Driver
+from agent.s3.failures import PublishFailures
 from agent.s3.layout import Layout
 from agent.s3.observation import Metrics, describe_daemon
 from agent.s3.planning import Planner
@@ -28,6 +29,7 @@ from agent.s3.prerequisites import host_problem
 from agent.s3.publishing import Publisher
 from agent.s3.readiness import Readiness
 from agent.s3.rollout import Rollout
+from agent.s3.selftest import SelfTest
 from agent.s3.service import Service
 from agent.s3.sharing import Sharing
 from agent.s3.succession import Succession
@@ -84,6 +86,8 @@ def start(context: Context) -> OwnDriver | None:
     pool.is_outdated = succession.takes_no_new_pod
     replacer = Replacer(runner, healer, events, lambda: pool.changed())
     rollout = Rollout(pool, succession, replacer, prober, findings, life.replace_outdated)
+    failures = PublishFailures(findings)
+    cluster.pods.subscribe(lambda: failures.keep_only(cluster.pods.items()))
     publisher = Publisher(
         pool,
         planner,
@@ -93,6 +97,7 @@ def start(context: Context) -> OwnDriver | None:
         events,
         lambda: driver.loop.wake(),
         on_news=rollout.loop.wake,
+        failures=failures,
     )
     upkeep = Upkeep(pool, cgroups, collector, publisher, identities, readiness, rollout.loop.wake)
     tokens = TokenWatch(pool, cluster.pods.items, findings)
@@ -113,6 +118,7 @@ def start(context: Context) -> OwnDriver | None:
         install=lambda: copies.install(layout, volumes.backend, s3.backend_extras),
         recover=upkeep.recover,
         tidy=upkeep.tidy,
+        self_test=SelfTest(layout, cgroups, findings).problem,
     )
 
     def status() -> dict[str, Any]:
@@ -138,4 +144,6 @@ def start(context: Context) -> OwnDriver | None:
     context.run_loop(driver.loop)
     context.run_loop(rollout.loop)
     context.run_loop(tokens.loop)
-    return OwnDriver(name, layout.socket, readiness.problem, readiness.subscribe, pods_served)
+    return OwnDriver(
+        name, layout.socket, readiness.problem, readiness.subscribe, pods_served, prober
+    )

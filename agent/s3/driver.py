@@ -29,6 +29,7 @@ class Driver:
         install: Callable[[], Copy],
         recover: Callable[[], None],
         tidy: Callable[[], None],
+        self_test: Callable[[Copy], str | None] = lambda _: None,
     ) -> None:
         self._socket = socket
         self._readiness = readiness
@@ -39,6 +40,7 @@ class Driver:
         self._install = install
         self._recover = recover
         self._tidy = tidy
+        self._self_test = self_test
         self._server: SocketServer | None = None
         self._inode: int | None = None
         self._recovered = False
@@ -79,9 +81,10 @@ class Driver:
             self.stop()
             self._server = serve_plugin(self._socket, self._methods, self._observe)
             self._inode = _inode(self._socket)
-        if not problem and not self._readiness.copy:
-            self._readiness.copy = self._install()
-        return problem
+        if problem:
+            return problem
+        self._readiness.copy = self._readiness.copy or self._install()
+        return self._self_test(self._readiness.copy)
 
 
 def _inode(path: Path) -> int | None:

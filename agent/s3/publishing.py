@@ -22,6 +22,7 @@ from agent.s3.daemons.healing import Healer
 from agent.s3.daemons.pool import Pool
 from agent.s3.daemons.record import Target
 from agent.s3.daemons.replacing import take_over
+from agent.s3.failures import PublishFailures
 from agent.s3.model import AccessMode, IdentityUnavailable, VolumeError, VolumeRequest
 from agent.s3.planning import Plan, Planner
 from agent.s3.sharing import Sharing, being_healed
@@ -52,6 +53,7 @@ class Publisher:
         collect_soon: Callable[[], None],
         *,
         on_news: Callable[[], None] = lambda: None,
+        failures: PublishFailures | None = None,
     ) -> None:
         """`on_news` is called when a republish may have made its daemon outdated."""
         self._pool = pool
@@ -59,6 +61,7 @@ class Publisher:
         self._sharing = sharing
         self._healer = healer
         self._on_news = on_news
+        self._failures = failures
         self._prober = prober
         self._events = events
         self._collect_soon = collect_soon
@@ -70,6 +73,7 @@ class Publisher:
             owner = self._pool.owner_of(path)
             device = mounts.mounted_device(path)
             if owner and device is not None and owner.has_device(device):
+                self._forget_failure(path)
                 self._republish(owner, request, path, target, device)
                 return
             is_new = not owner and not mounts.exists(path)
@@ -85,10 +89,14 @@ class Publisher:
                 code = _code_of(error)
                 log.warning("publish failed", volume=request.name, pod=target.pod, error=error)
                 code = code if is_new or code in _UNCERTAIN else Code.UNAVAILABLE
+                if self._failures:
+                    self._failures.record(path, request.name, target.pod, error)
                 raise CsiError(code, str(error)) from error
+            self._forget_failure(path)
 
     def unpublish(self, path: str, volume_id: str) -> None:
         with self._claim(path, volume_id):
+            self._forget_failure(path)
             try:
                 if owner := self._pool.owner_of(path):
                     self._sharing.leave(owner, path, lambda: _remove_target(path))
@@ -113,6 +121,10 @@ class Publisher:
                     with suppress(CsiError), self._claim(path, ""):
                         if not mounts.exists(path):
                             self._sharing.leave(daemon, path)
+
+    def _forget_failure(self, path: str) -> None:
+        if self._failures:
+            self._failures.forget(path)
 
     @contextmanager
     def _claim(self, path: str, volume_id: str) -> Iterator[None]:

@@ -1,0 +1,45 @@
+"""Tries the privileged steps of a mount and a heal, where nothing else can see the result.
+
+Prints each step's name before it, and the error after it if it fails, so that a step which the
+kernel answers with a signal is named too.
+"""
+
+import os
+
+from agent.host import mounts
+from agent.host import syscalls as linux
+from agent.host.helpers import join_cgroups, read_job
+
+
+def main() -> None:
+    job = read_job()
+    try:
+        print("cgroup", flush=True)
+        join_cgroups(job["cgroups"])
+        print("mount", flush=True)
+        _mount(job["folder"])
+        print("namespace", flush=True)
+        _enter_namespace()
+    except OSError as error:
+        print(error, flush=True)
+        os._exit(1)
+
+
+def _mount(folder: str) -> None:
+    linux.unshare(linux.CLONE_NEWNS)
+    linux.mount(None, "/", None, linux.MS_REC | linux.MS_PRIVATE)
+    mounts.mount_tmpfs(folder, 4096)
+    source, target = f"{folder}/source", f"{folder}/target"
+    os.mkdir(source)
+    os.mkdir(target)
+    with mounts.closing(os.open("/dev/fuse", os.O_RDWR)) as fuse:  # Closed, so nothing waits on it.
+        mounts.mount_fuse(fuse, source, "selftest", read_only=False)
+    mounts.bind(source, target, read_only=True)
+    mounts.detach(target)
+
+
+def _enter_namespace() -> None:
+    """Enters the node's mount namespace, as a heal enters a container's."""
+    with mounts.closing(os.open("/proc/1/ns/mnt", os.O_RDONLY)) as namespace:
+        linux.setns(namespace)
+    os.chroot("/")
