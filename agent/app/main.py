@@ -22,7 +22,7 @@ from agent.host.lock import NodeLock
 from agent.kube.client import Api, ConfigError
 from agent.kube.cluster import Cluster
 from agent.report import metrics
-from agent.report.control import ControlError, ControlServer
+from agent.report.control import SCHEMA_VERSION, ControlError, ControlServer
 from agent.report.events import Events
 from agent.report.findings import Findings
 from agent.report.health import STARTING, Checks
@@ -134,6 +134,7 @@ def _start_watches(context: Context) -> None:
 def _serve_control(context: Context) -> None:
     def status(_: dict[str, Any]) -> dict[str, Any]:
         return {
+            "schemaVersion": SCHEMA_VERSION,
             "version": __version__,
             "node": context.cluster.node_name,
             "checks": context.ready.results(),

@@ -13,7 +13,7 @@ from agent.inventory.claims import Lookup, Use
 from agent.inventory.model import Pod
 from agent.kube.client import ApiError, Json, segment
 from agent.kube.cluster import Cluster
-from agent.report.control import ControlError
+from agent.report.control import SCHEMA_VERSION, ControlError
 from agent.report.events import PodRef
 from agent.report.findings import Finding, Findings
 
@@ -72,6 +72,7 @@ class Explainer:
             inquiry.gaps.append(f"the pods as they are now: {error}")
         findings = [f for f in sight.findings if not wanted or _concerns(f, wanted, inquiry.pods)]
         return {
+            "schemaVersion": SCHEMA_VERSION,
             "node": self._cluster.node_name,
             "gate": self._gate(),
             "drain": export.section(report),
