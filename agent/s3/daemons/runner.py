@@ -3,13 +3,14 @@
 import os
 import signal
 import subprocess
-import threading
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from agent.base.logs import Log
 from agent.base.units import format_bytes
 from agent.host import mounts
 from agent.host.cgroups import Cgroups
@@ -18,13 +19,16 @@ from agent.host.processes import Process
 from agent.host.spawn import send, spawn
 from agent.host.syscalls import ping
 from agent.s3.backends import BACKENDS
-from agent.s3.daemons.daemon import Daemon, Run
+from agent.s3.daemons.daemon import Daemon, Run, State
 from agent.s3.daemons.etc import ETC_DIR, guess_trust, read_trust, write_etc
 from agent.s3.daemons.output import LOG_BYTES
 from agent.s3.daemons.record import Record, Trust
 from agent.s3.daemons.removal import remove_source, remove_unit
+from agent.s3.diagnosis import StartWatch, store_of
 from agent.s3.layout import Layout
 from agent.s3.model import CACHE_DIR, CREDENTIALS_DIR, DAEMON_UID, FUSE_FD, Command
+
+log = Log(__name__)
 
 _STATE_BYTES = 16 << 20
 _EXIT_SECONDS = 3.0
@@ -76,12 +80,17 @@ class Runner:
         return Connection.take(process, FUSE_FD) if self._hold else None
 
     def start(
-        self, daemon: Daemon, preflight: Command | None = None, successor: Record | None = None
+        self,
+        daemon: Daemon,
+        preflight: Command | None = None,
+        successor: Record | None = None,
+        on_slow: Callable[[str], None] = lambda _: None,
     ) -> Run:
         """Start a process on a new source, and make it the daemon's serving run once it answers.
 
         A `successor` brings its own key and recipe, and gets its own cgroup and cache beside the
         running process. A failure changes nothing, and leaves no process and no such source.
+        `on_slow` is told what the store does if the start is overdue but may yet succeed.
         """
         generation, record = daemon.next_generation(), successor or daemon.record
         unit = f"{daemon.id}.{generation}" if successor else record.unit or daemon.id
@@ -100,7 +109,7 @@ class Runner:
                     oom_kills=self._cgroups.oom_kills(unit),
                     trust=self.trust(daemon),
                 )
-                run = self._start(daemon, draft, preflight, undo)
+                run = self._start(daemon, draft, preflight, on_slow, undo)
                 undo.callback(run.let_go)
                 daemon.began(run, **{name: getattr(draft, name) for name in _OF_A_RUN})
                 undo.pop_all()
@@ -109,7 +118,12 @@ class Runner:
         return run
 
     def _start(
-        self, daemon: Daemon, draft: Record, preflight: Command | None, undo: ExitStack
+        self,
+        daemon: Daemon,
+        draft: Record,
+        preflight: Command | None,
+        on_slow: Callable[[str], None],
+        undo: ExitStack,
     ) -> Run:
         recipe, source = draft.recipe, daemon.folder.source(draft.generation)
         deadline = time.monotonic() + self._timeout
@@ -147,17 +161,18 @@ class Runner:
         with daemon.interruptible(abort):
             if check and (not check.wait(deadline - time.monotonic()) or check.exit_code):
                 raise StartError(self.explain_exit(daemon, check, draft))
-            alarm = threading.Timer(deadline - time.monotonic(), abort)
-            alarm.start()
-            error = ping(source)
-            alarm.cancel()
+            with _watch(daemon, draft, deadline, abort, on_slow) as watch:
+                error = ping(source)
+                if not error and (
+                    missing := watch.missing_bucket(source, daemon.output.last_words)
+                ):
+                    raise StartError(missing)
+                if error and (reason := self._explain_failure(daemon, draft, process, watch)):
+                    raise StartError(reason)
         device = mounts.mounted_device(source)
-        if time.monotonic() >= deadline:
-            raise StartError(self.explain_exit(daemon, None, draft))
         if error or device is None:
-            if process.wait(_EXIT_SECONDS):
-                raise StartError(self.explain_exit(daemon, process, draft))
-            raise StartError(f"the daemon's mount does not work: {os.strerror(error)}")
+            why = os.strerror(error) if error else "it was given up"
+            raise StartError(f"the daemon's mount does not work: {why}")
         return Run(
             process,
             source,
@@ -167,6 +182,19 @@ class Runner:
             recipe=recipe,
             connection=self.hold(process),
         )
+
+    def _explain_failure(
+        self, daemon: Daemon, draft: Record, process: Process, watch: StartWatch
+    ) -> str:
+        """Why a process did not come to serve. Empty if it still runs."""
+        ended = process.wait(_EXIT_SECONDS)
+        if watch.ended_by:
+            return watch.ended_by
+        if not ended and not watch.timed_out:
+            return ""
+        reason = self.explain_exit(daemon, None if watch.timed_out else process, draft)
+        about = watch.about_the_store() if watch.timed_out or (process.exit_code or 0) > 0 else ""
+        return f"{reason.rstrip('.')}; {about}" if about else reason
 
     def _job(self, daemon: Daemon, draft: Record) -> dict[str, Any]:
         recipe, folder = draft.recipe, daemon.folder
@@ -218,9 +246,30 @@ class Runner:
                 return summary
         else:
             summary = f"{program} was not serving after {self._timeout:g}s (--mount-timeout)"
-        words = daemon.output.last_words()
         backend = BACKENDS.get(recipe.backend)
-        return f"{summary}: {backend.failure_reason(words)}" if words and backend else summary
+        reason = backend and backend.failure_reason(daemon.output.last_words())
+        return f"{summary}: {reason}" if reason else summary
+
+
+def _watch(
+    daemon: Daemon,
+    draft: Record,
+    deadline: float,
+    abort: Callable[[], None],
+    on_slow: Callable[[str], None],
+) -> StartWatch:
+    """Only a first start checks its bucket: pods that have the volume are better off healed."""
+    recipe, store = draft.recipe, None
+    if recipe.backend == "mountpoint":  # rclone's preflight names the cause itself.
+        keys, etc = daemon.credentials.visible, daemon.folder.etc
+        store = store_of(recipe.argv, recipe.environment, credentials=keys, etc=etc)
+
+    def tell(words: str) -> None:
+        log.warning("a daemon is slow to start", volume=draft.volume, daemon=daemon.id, why=words)
+        on_slow(words)
+
+    is_first, seconds = daemon.state is State.STARTING, deadline - time.monotonic()
+    return StartWatch(store, seconds, check_bucket=is_first, abort=abort, on_slow=tell)
 
 
 def _end(helper: subprocess.Popen[bytes]) -> None:

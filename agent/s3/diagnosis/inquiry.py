@@ -83,7 +83,6 @@ class Inquiry:
                 return self._outcome(Verdict.WAITING, "is behind a proxy that takes connections")
         else:
             connection = self._straight(sockets)
-        self.so_far = self._outcome(Verdict.WAITING, "takes the connection but does not answer")
         if url.scheme == "https":
             connection = self._with_tls(connection, sockets)
         answer = _exchange(connection, store.listing(signed=self._for_bucket), until=b"</")
@@ -163,6 +162,7 @@ class Inquiry:
         raise _Unreachable(f"{failure}: {os.strerror(code).lower()} ({host}, port {port})")
 
     def _in_use(self, connection: socket.socket) -> socket.socket:
+        self.so_far = self._outcome(Verdict.WAITING, "takes the connection but does not answer")
         self._socket = connection
         if self._cancelled:
             self.cancel()
