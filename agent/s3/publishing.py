@@ -146,7 +146,12 @@ class Publisher:
             )
         with suppress(FileExistsError):
             os.mkdir(path, 0o750)
-        with self._sharing.join(plan, path, target, owner) as (daemon, run):
+
+        def on_slow(why: str) -> None:
+            message = f"Volume {request.name} is not mounted yet: {why}. The agent keeps waiting."
+            self._events.warning("MountStartSlow", message, target.pod)
+
+        with self._sharing.join(plan, path, target, owner, on_slow) as (daemon, run):
             mounts.bind(run.source, path, read_only=plan.volume.read_only)
         log.info("published", volume=request.name, pod=target.pod, daemon=daemon.id)
         recipe = daemon.record.recipe

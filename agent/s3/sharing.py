@@ -47,17 +47,23 @@ class Sharing:
 
     @contextmanager
     def join(
-        self, plan: Plan, path: str, target: Target, owner: Daemon | None
+        self,
+        plan: Plan,
+        path: str,
+        target: Target,
+        owner: Daemon | None,
+        on_slow: Callable[[str], None] = lambda _: None,
     ) -> Iterator[tuple[Daemon, Run]]:
         """The caller mounts the run's source inside the block. An error undoes it all.
 
         `owner` has the target in its record, although the target has lost its mount.
+        `on_slow` is told why a new daemon's start is overdue.
         """
         if owner and owner.record.key != plan.key:
             self.leave(owner, path)
             owner = None
         while True:
-            daemon = owner or self._pool.find(plan.key) or self._start(plan, path)
+            daemon = owner or self._pool.find(plan.key) or self._start(plan, path, on_slow)
             try:
                 with ExitStack() as attached:
                     try:
@@ -81,7 +87,7 @@ class Sharing:
         daemon.detach(path)
         self._pool.retire_if_unused(daemon)
 
-    def _start(self, plan: Plan, path: str) -> Daemon:
+    def _start(self, plan: Plan, path: str, on_slow: Callable[[str], None]) -> Daemon:
         """A new daemon, or the one that another call has begun to start meanwhile."""
         copy, plan = self._backend(), self._planner.fitted(plan)
         command = self._planner.command(plan, copy)
@@ -94,14 +100,21 @@ class Sharing:
             raise CsiError(Code.RESOURCE_EXHAUSTED, str(error)) from error
         if is_new:
             with daemon.turn():
-                self._start_first_run(daemon, plan, path, command)
+                self._start_first_run(daemon, plan, path, command, on_slow)
         return daemon
 
-    def _start_first_run(self, daemon: Daemon, plan: Plan, path: str, command: Command) -> None:
+    def _start_first_run(
+        self,
+        daemon: Daemon,
+        plan: Plan,
+        path: str,
+        command: Command,
+        on_slow: Callable[[str], None],
+    ) -> None:
         try:
             self._runner.prepare(daemon)
             daemon.offer(path, plan.identity)
-            run = self._runner.start(daemon, command.preflight)
+            run = self._runner.start(daemon, command.preflight, on_slow=on_slow)
         except BaseException as error:
             reason = plan.identity.explain(f"cannot mount bucket {plan.volume.bucket}: {error}")
             with suppress(Exception):
