@@ -123,7 +123,7 @@ class Cleanup:
         linked = self._driver in self._registry.linked_drivers()
         taken = is_listening(self._registry.default_socket(self._driver))
         if self._has_s3_driver() and not taken:
-            s3.remove_everything(self._kubelet_dir, self._driver)
+            s3.remove_everything(self._kubelet_dir, self._driver, self._settings.s3.cache_dir)
         self._registry.our_files(self._driver).remove()
         Notes(self._kubelet_dir).path.unlink(missing_ok=True)
         gate.clear_node(self._cluster, self._settings.gate.taint_key)

@@ -22,6 +22,7 @@ from agent.s3.daemons.runner import Runner
 from agent.s3.daemons.supervisor import Supervisor
 from agent.s3.driver import Driver
 from agent.s3.failures import PublishFailures
+from agent.s3.guard import Guard
 from agent.s3.layout import Layout
 from agent.s3.observation import Metrics, describe_daemon
 from agent.s3.planning import Planner
@@ -34,6 +35,7 @@ from agent.s3.service import Service
 from agent.s3.sharing import Sharing
 from agent.s3.succession import Succession
 from agent.s3.token_expiry import TokenWatch
+from agent.s3.traffic.monitor import Monitor
 from agent.s3.upkeep import Upkeep
 
 
@@ -43,7 +45,7 @@ def start(context: Context) -> OwnDriver | None:
         return None
     events, findings, name = context.events, context.findings, volumes.driver_name
     life = context.settings.life
-    layout = Layout(node.kubelet_dir, name)
+    layout = Layout(node.kubelet_dir, name, s3.cache_dir)
     budget = plan_budget(psutil.virtual_memory().total, s3.budget, s3.max_volumes, s3.max_daemons)
     cluster = context.cluster
     identities = Identities(os.environ, ServiceAccountRoles(cluster.api), cluster.node.one)
@@ -51,8 +53,13 @@ def start(context: Context) -> OwnDriver | None:
     cgroups = Cgroups(budget.memory)
     readiness = Readiness(findings)
     pool = Pool(layout, cgroups, findings, budget.max_daemons, life.linger)
-    metrics = Metrics(context.registry, pool, budget)
+    pool.budget = budget
+    guard = Guard(pool, cgroups)
+    traffic = Monitor(pool, findings, s3.metrics_port or 0, s3.probe_interval)
+    metrics = Metrics(context.registry, pool, budget, traffic)
     runner = Runner(layout, cgroups, s3.mount_timeout, s3.ca_bundle, hold=life.hold > 0)
+    runner.explain_kill = guard.explain_kill
+    runner.reporting = traffic.reporting
     prober = Prober(pool.helper_cgroups)
     healer = Healer(
         pool,
@@ -64,6 +71,7 @@ def start(context: Context) -> OwnDriver | None:
         max_backoff=s3.max_backoff,
         on_death=metrics.died,
         on_heal=metrics.healed,
+        on_oom=guard.after_kill,
         hold=life.hold,
         drain=life.drain,
     )
@@ -78,8 +86,16 @@ def start(context: Context) -> OwnDriver | None:
     )
     collector = Collector(layout, pool, runner, cgroups, findings)
     references = SecretReferences(cluster.api)
+    ceiling = volumes.memory_limit or budget.default_limit
     planner = Planner(
-        volumes.policy, identities, volumes.memory_limit, budget.memory, layout.root, references
+        volumes.policy,
+        identities,
+        ceiling,
+        budget.memory,
+        layout.root,
+        references,
+        s3.cache_dir,
+        pool.active,
     )
     sharing = Sharing(pool, runner, planner, readiness.backend)
     succession = Succession(planner, lambda: readiness.copy, runner.trust)
@@ -102,7 +118,9 @@ def start(context: Context) -> OwnDriver | None:
     upkeep = Upkeep(pool, cgroups, collector, publisher, identities, readiness, rollout.loop.wake)
     tokens = TokenWatch(pool, cluster.pods.items, findings)
     cluster.pods.subscribe(tokens.loop.wake)
-    service = Service(name, node.node_name, budget.max_volumes, readiness.problem, publisher, pool)
+    service = Service(
+        name, node.node_name, budget.max_volumes, readiness.problem, publisher, pool, traffic
+    )
 
     def rival() -> str | None:
         socket = Registry(node.kubelet_dir).sidecar_socket(name)
@@ -122,6 +140,7 @@ def start(context: Context) -> OwnDriver | None:
     )
 
     def status() -> dict[str, Any]:
+        daemons = (describe_daemon(daemon, traffic) for daemon in pool.all())
         return {
             "driver": name,
             "backend": volumes.backend,
@@ -130,7 +149,7 @@ def start(context: Context) -> OwnDriver | None:
             "maxVolumes": budget.max_volumes,
             "maxDaemons": budget.max_daemons,
             "budgetBytes": budget.memory,
-            "daemons": sorted(map(describe_daemon, pool.all()), key=itemgetter("volume", "id")),
+            "daemons": sorted(daemons, key=itemgetter("volume", "id")),
         }
 
     def pods_served() -> set[str]:
@@ -142,6 +161,8 @@ def start(context: Context) -> OwnDriver | None:
     context.on_exit.append(driver.stop)
     context.run_loop(supervisor.loop)
     context.run_loop(driver.loop)
+    context.run_loop(guard.loop)
+    context.run_loop(traffic.loop)
     context.run_loop(rollout.loop)
     context.run_loop(tokens.loop)
     return OwnDriver(

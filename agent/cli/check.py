@@ -13,7 +13,8 @@ import click
 from agent.base.units import MIB, format_bytes
 from agent.cli.options import with_settings
 from agent.s3.backends import BACKENDS
-from agent.s3.budget import cuts, fit
+from agent.s3.budget import LEAST_DEFAULT_LIMIT, cuts, fit
+from agent.s3.buffers import Crowd
 from agent.s3.credentials.redaction import redact
 from agent.s3.model import AWS_DRIVER, VolumeError
 from agent.s3.volume import Authentication, Volume, parse_volume, values
@@ -120,8 +121,9 @@ def _report(
         first = handles.setdefault((found.driver, request.volume_id), found.label)
         asked = parse_volume(request, settings.policy)
         # The node's size is not known here.
-        volume = fit(asked, default_memory=settings.memory_limit, budget=_ANY, disk_room=_ANY)
-        memory_limit = volume.memory_limit(settings.memory_limit)
+        ceiling = settings.memory_limit or LEAST_DEFAULT_LIMIT
+        volume = fit(asked, default_memory=ceiling, budget=_ANY, disk_room=_ANY)
+        memory_limit = volume.memory_limit(ceiling)
         run = backend.command(
             volume, identity_environment={}, memory_limit=memory_limit, help_text=""
         )
@@ -129,7 +131,8 @@ def _report(
         _say(f"{found.label}: REFUSED", f"  {error}", "")
         return "refused"
 
-    warnings = [*volume.warnings, *cuts(asked, memory_limit, volume.resources.cache_bytes)]
+    buffers = backend.buffers(asked, volume.resources, Crowd(_ANY), help_text="")
+    warnings = [*volume.warnings, *cuts(asked, memory_limit, volume.resources.cache_bytes, buffers)]
     summary = _summary(volume, memory_limit)
     if isinstance(found, FoundClass):
         parsed = found.parsed()

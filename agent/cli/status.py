@@ -164,17 +164,27 @@ def _daemons(s3: Json | None) -> str:
             daemon["version"],
             daemon["restarts"],
             f"{_size(daemon['memoryBytes'])}/{_size(daemon['memoryLimitBytes'])}",
+            *_traffic(daemon.get("io")),
         )
         for daemon in daemons
     ]
-    headers = ("DAEMON", "BUCKET", "STATE", "PID", "VERSION", "RESTARTS", "MEMORY")
+    headers: tuple[str, ...] = ("DAEMON", "BUCKET", "STATE", "PID", "VERSION", "RESTARTS", "MEMORY")
+    headers += ("READ/S", "WRITE/S", "ERRORS")
     details = [paragraph(f"{d['volume']}: {note}", "  ") for d in daemons for note in _notes(d)]
     return "\n".join((table(headers, rows), *details))
+
+
+def _traffic(io: Json | None) -> tuple[str, str, str]:
+    if not io:
+        return "-", "-", "-"
+    return _size(io["readBytesPerSecond"]), _size(io["writtenBytesPerSecond"]), str(io["errors"])
 
 
 def _notes(daemon: Json) -> Iterator[str]:
     if daemon["detail"]:
         yield daemon["detail"]
+    if daemon.get("failing"):
+        yield daemon["failing"]
     if daemon.get("outdated"):
         yield f"outdated, as {daemon['outdated']}"
     if not daemon["targets"] and daemon["state"] == "running":

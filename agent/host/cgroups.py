@@ -135,6 +135,16 @@ class Cgroups:
             log.warning("daemons use more than --mount-budget; the old budget stays until they fit")
         self._budget_waits = waits
 
+    def budget_in_force(self) -> int | None:
+        """It is above the configured one while that waits, and None while no daemon runs."""
+        file = "memory.max" if self.v2 else "memory.limit_in_bytes"
+        text = _read(self._memory.path / TOP / file).strip() if self._memory else ""
+        return int(text) if text.isdecimal() else None
+
+    def memory_held(self, name: str = "") -> int:
+        """What the kernel cannot reclaim from one group, or else from all."""
+        return _unreclaimable(self._memory.path / TOP / name) if self._memory else 0
+
     def names(self) -> set[str]:
         tops = (hierarchy.path / TOP for hierarchy in self._hierarchies)
         return {name for top in tops for name in next(os.walk(top), ("", [], []))[1]}
@@ -196,7 +206,8 @@ def _counters(file: Path) -> dict[str, int]:
 
 def _unreclaimable(folder: Path) -> int:
     usage = _counters(folder / "memory.stat")
-    return usage.get("anon", 0) + usage.get("shmem", 0)
+    names = ("total_rss", "total_shmem") if "total_rss" in usage else ("anon", "shmem")
+    return sum(usage.get(name, 0) for name in names)
 
 
 def _remove_if_empty(folder: Path) -> bool:

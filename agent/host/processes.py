@@ -79,6 +79,14 @@ class Process:
             return "exited"
         return f"exited with status {code}" if code >= 0 else f"was killed by signal {-code}"
 
+    def bytes_moved(self) -> int:
+        """All that it has passed through `read` and `write`. 0 if that cannot be read."""
+        try:
+            counters = psutil.Process(self.id.pid).io_counters()
+        except (psutil.Error, OSError, AttributeError):  # A kernel can be built without them.
+            return 0
+        return counters.read_chars + counters.write_chars
+
     def usage(self) -> tuple[int, float] | None:
         """Resident bytes and CPU seconds, while it lives."""
         try:

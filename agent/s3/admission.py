@@ -5,10 +5,13 @@ volume. So each volume that it may place has a slot kept for it, and all other d
 spare slots.
 """
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from agent.s3.budget import Budget
+from agent.s3.daemons.record import Record
+from agent.s3.volume.parse import is_inline_handle
 
 _REMEDY = "Raise --max-daemons or --mount-budget, or move the pod to another node."
 
@@ -23,14 +26,26 @@ class Seat:
     namespace: str = ""
 
 
+def seat_of(record: Record) -> Seat:
+    inline = record.inline or is_inline_handle(record.volume_id)
+    pods = (target.pod.namespace for target in record.targets.values() if target.pod)
+    return Seat(
+        record.key, None if inline else record.volume_id, record.namespace or next(pods, "")
+    )
+
+
 def refusal(new: Seat, present: Iterable[Seat], budget: Budget) -> str | None:
     """Why `new` gets no daemon, or None if it does. `present` is in order of age."""
-    seats = {seat.key: seat for seat in present}
-    if new.key in seats:  # It takes over from an outdated daemon, and shares that one's slot.
+    seats, with_key = [], Counter[str]()
+    for seat in present:
+        with_key[seat.key] += 1
+        if with_key[seat.key] != 2:  # An outdated daemon shares its slot with the one after it.
+            seats.append(seat)
+    if with_key[new.key] == 1:
         return None
     placed: set[str] = set()
     spares = []
-    for seat in seats.values():
+    for seat in seats:
         if seat.handle and _has_kept_slot(seat, placed, budget):
             placed.add(seat.handle)
         else:

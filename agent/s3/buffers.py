@@ -47,6 +47,11 @@ class Buffers:
     """A ceiling on its throughput setting, which decides how many parts it sends at once."""
 
     @property
+    def shown_limit(self) -> int:
+        """The memory limit from which mount-s3, if it is given no target, arrives at this one."""
+        return self.target * 100 // 95
+
+    @property
     def writers(self) -> int:
         """How many files can be open for writing."""
         room = self.target - max(128 * MIB, self.target // 8) - self.read_part
@@ -61,6 +66,8 @@ class Crowd:
     budget: int
     promised: int = 0
     daemons: int = 0
+    inherited: int = 0
+    """The share of the process that the new one replaces, which it keeps."""
 
 
 def appetite(volume: Volume) -> int:
@@ -85,7 +92,8 @@ def size_buffers(asked: Volume, given: Resources, crowd: Crowd, *, strict: bool)
     wish = most if asked.resources.memory_limit else appetite(asked)
     requested = int(((given.memory_request or 0) - cache) * TARGET_SHARE)
     free = crowd.budget - crowd.promised - cache
-    share = min(most, max(free // 4, min(wish, free * 3 // 4), requested, _LEAST_SHARE))
+    least = max(requested, crowd.inherited, _LEAST_SHARE)
+    share = min(most, max(free // 4, min(wish, free * 3 // 4), least))
     even = min(most, crowd.budget // max(4, crowd.daemons + 1))
     return _within(Buffers(0, 0, None, read, write, strict), share, even)
 
@@ -94,9 +102,9 @@ def tightened(buffers: Buffers, share: int) -> Buffers:
     """Smaller buffers for a daemon that has outgrown `share`, or the same if it can have none."""
     if buffers.pinned:
         return buffers
-    share = min(buffers.share, max(share, _LEAST_SHARE))
+    share = min(buffers.share, max(share * 3 // 4, _LEAST_SHARE))
     smaller = _within(buffers, share, share)
-    gains = smaller.target < buffers.target or smaller.window != buffers.window
+    gains = smaller.target < buffers.target * 0.9 or smaller.window != buffers.window
     # A volume that could write must still be able to.
     return smaller if gains and (smaller.writers or not buffers.writers) else buffers
 

@@ -9,14 +9,18 @@
         credentials/
         etc/              resolver files and the CA bundle
         log/              a small tmpfs of its own
+        metrics-token     the secret that the daemon posts its metrics with
         source-<n>/       FUSE mounts: the record names the one that serves
         relay-<n>.sock    where the relay of source n is told of a new mount
+
+With --cache-dir, new caches are in <cache-dir>/csi-node-agent-<digest>/<unit>/.
 """
 
 import hashlib
 import os
 import re
 import secrets
+from contextlib import suppress
 from pathlib import Path
 
 from agent.host.files import names_in
@@ -43,15 +47,26 @@ def daemon_of_unit(unit: str) -> str:
     return unit.partition(".")[0]
 
 
+def _names_under(roots: tuple[Path, ...]) -> set[str]:
+    """A cache disk that has failed must not stop the volumes that have no cache."""
+    names: set[str] = set()
+    for root in roots:
+        with suppress(OSError):
+            names.update(names_in(root))
+    return names
+
+
 class DaemonFolder:
-    def __init__(self, path: Path, cache: Path) -> None:
+    def __init__(self, path: Path, cache: Path, cache_roots: tuple[Path, ...] = ()) -> None:
         self.id = path.name
         self.path = path
         self.cache = cache
+        self.cache_roots = cache_roots or (cache.parent,)
         self.record = path / "record.json"
         self.credentials = path / "credentials"
         self.etc = path / "etc"
         self.log = path / "log"
+        self.metrics_token = path / "metrics-token"
 
     def source(self, generation: int) -> str:
         return f"{self.path}/source-{generation}"
@@ -60,14 +75,20 @@ class DaemonFolder:
         return self.path / f"relay-{generation}.sock"
 
     def cache_of(self, unit: str) -> Path:
-        return self.cache.with_name(unit)
+        """Where it is, or else where a new one goes."""
+        places = (root / unit for root in self.cache_roots)
+        return next(filter(os.path.lexists, places), self.cache.with_name(unit))
+
+    def cache_units(self) -> set[str]:
+        """The names of all daemons' caches."""
+        return _names_under(self.cache_roots)
 
     def generations(self) -> list[int]:
         return [int(match[1]) for match in map(_SOURCE.fullmatch, names_in(self.path)) if match]
 
 
 class Layout:
-    def __init__(self, kubelet_dir: Path, driver_name: str) -> None:
+    def __init__(self, kubelet_dir: Path, driver_name: str, cache_dir: Path | None = None) -> None:
         self.socket = kubelet_dir / "plugins" / driver_name / "csi.sock"
         """By the path that kubelet knows. The rest are free of symlinks, like the mount table."""
         self.root = Path(os.path.realpath(self.socket.parent))
@@ -79,9 +100,17 @@ class Layout:
         self.id_prefix = hashlib.sha256(bytes(self.socket)).hexdigest()[:6] + "-"
         """Tells our cgroups from those of a driver with another name on the same node."""
         self.helper_cgroup = self.id_prefix + "helpers"
+        self.cache_roots: tuple[Path, ...] = (self.caches,)
+        """New caches go in the last. A running daemon's cache stays where it is."""
+        if cache_dir:
+            self.cache_roots += (cache_dir / f"csi-node-agent-{self.id_prefix[:-1]}",)
+
+    def cache_units(self) -> set[str]:
+        return _names_under(self.cache_roots)
 
     def daemon(self, daemon_id: str) -> DaemonFolder:
-        return DaemonFolder(self.daemons / daemon_id, self.caches / daemon_id)
+        cache = self.cache_roots[-1] / daemon_id
+        return DaemonFolder(self.daemons / daemon_id, cache, self.cache_roots)
 
     def new_daemon(self) -> DaemonFolder:
         return self.daemon(self.id_prefix + secrets.token_hex(4))

@@ -81,6 +81,16 @@ class Command:
     """A run that must exit 0, for a backend that mounts even with wrong keys."""
 
 
+@dataclass(frozen=True)
+class Reporting:
+    """Where a daemon posts its metrics. It is added at each start, and is in no record."""
+
+    endpoint: str
+    interval: int
+    header: str = field(repr=False)
+    """`name=value`, with the secret by which the agent knows the daemon."""
+
+
 class VolumeError(Exception):
     """The volume cannot work as written. The message names the cause and the fix, and no secret."""
 

@@ -12,21 +12,27 @@ from agent.s3.budget import Budget
 from agent.s3.daemons.daemon import Daemon, State
 from agent.s3.daemons.pool import Pool
 from agent.s3.daemons.run import Role, Run
+from agent.s3.traffic.monitor import Monitor
 
 _PREFIX = "csi_node_agent_"
 _BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 10, 30, 120)
 _DAEMON = ["volume", "daemon"]
 
 
-def describe_daemon(daemon: Daemon) -> dict[str, Any]:
+def describe_daemon(daemon: Daemon, traffic: Monitor | None = None) -> dict[str, Any]:
+    watch = traffic.watch_of(daemon) if traffic else None
+    state, detail = daemon.state, daemon.detail
+    if watch and watch.stalled and state is State.RUNNING:
+        state, detail = State.UNRESPONSIVE, "calls wait for the store, and none completes"
     record, run = daemon.record, daemon.live_run()
+    buffers = record.recipe.buffers
     memory, cpu = (run and run.process.usage()) or (None, None)
     return {
         "id": daemon.id,
         "volume": record.volume,
         "bucket": record.bucket,
-        "state": daemon.state.value,
-        "detail": daemon.detail,
+        "state": state.value,
+        "detail": detail,
         "pid": run.process.id.pid if run else None,
         "backend": record.recipe.backend,
         "version": record.recipe.version,
@@ -36,7 +42,11 @@ def describe_daemon(daemon: Daemon) -> dict[str, Any]:
         "earlier": [_describe_earlier(r) for r in daemon.earlier if r.role is not Role.WAITING],
         "memoryBytes": memory,
         "memoryLimitBytes": record.recipe.limits.memory,
+        "memoryTargetBytes": buffers.target if buffers else None,
+        "maxWriters": buffers.writers if buffers else None,
         "cpuSeconds": cpu,
+        "io": watch.describe() if watch else None,
+        "failing": watch.failing if watch else "",
         "targets": [
             {"path": path, "pod": str(target.pod) if target.pod else None}
             for path, target in record.targets.items()
@@ -78,7 +88,14 @@ def _versions(daemons: list[dict[str, Any]]) -> Iterator[Metric]:
 
 
 class Metrics:
-    def __init__(self, registry: CollectorRegistry, pool: Pool, budget: Budget) -> None:
+    def __init__(
+        self,
+        registry: CollectorRegistry,
+        pool: Pool,
+        budget: Budget,
+        traffic: Monitor | None = None,
+    ) -> None:
+        self._traffic = traffic
         self._pool = pool
         self._budget = budget
         self._calls = Counter(
@@ -109,6 +126,8 @@ class Metrics:
             registry=registry,
         )
         register(registry, self._collect)
+        if traffic:
+            register(registry, traffic.collect)
 
     def called(self, method: str, code: str, seconds: float) -> None:
         self._calls.labels(method, code).inc()
@@ -121,7 +140,7 @@ class Metrics:
         self._heal_seconds.observe(seconds)
 
     def _collect(self) -> Iterator[Metric]:
-        daemons = [describe_daemon(daemon) for daemon in self._pool.all()]
+        daemons = [describe_daemon(daemon, self._traffic) for daemon in self._pool.all()]
         for name, text, value in (
             ("s3_budget_bytes", "Memory for all daemons together.", self._budget.memory),
             ("s3_daemons", "Daemons on this node.", len(daemons) + len(self._pool.strays)),

@@ -1,17 +1,21 @@
 """From a publish request to the daemon that would serve it."""
 
-import shutil
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from agent.host.cgroups import Limits
 from agent.s3.backends import BACKENDS
-from agent.s3.budget import disk_cache_room, fit
+from agent.s3.budget import fit
+from agent.s3.buffers import Buffers, Crowd, memory_cache
+from agent.s3.caches import room_for_cache
 from agent.s3.credentials import Credentials, Identities, Identity, SecretReferences
 from agent.s3.daemons.copies import Copy
+from agent.s3.daemons.daemon import Daemon, State
 from agent.s3.daemons.record import Recipe, Record
 from agent.s3.model import Command, Policy, VolumeError, VolumeRequest
 from agent.s3.volume import Authentication, Volume, parse_volume
+from agent.s3.volume.parse import KUBELET_PREFIX, is_inline
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,8 @@ class Plan:
     request: VolumeRequest
     volume: Volume
     identity: Identity
+    buffers: Buffers | None = None
+    """Known once the plan is fitted to the node."""
 
     @property
     def key(self) -> str:
@@ -32,8 +38,11 @@ class Planner:
     default_memory: int
     budget: int
     disk: Path
-    """A folder on the disk that holds the caches."""
+    """A folder on kubelet's disk, which holds the caches unless there is a `cache_dir`."""
     references: SecretReferences | None = None
+    cache_dir: Path | None = None
+    neighbours: Callable[[], list[Daemon]] = list
+    """The daemons that have a claim on the node's memory and disk."""
 
     def admit(self, request: VolumeRequest) -> Plan:
         """The plan for a new target. Unlike `plan`, it may ask the API server about the volume."""
@@ -64,22 +73,49 @@ class Planner:
                 "restart the pod to change it"
             )
 
-    def fitted(self, plan: Plan) -> Plan:
-        """For a new daemon: with no more than the node can give now."""
-        disk = shutil.disk_usage(self.disk)
-        room = disk_cache_room(disk.total, disk.free)
+    def fitted(self, plan: Plan, copy: Copy | None = None, replacing: Daemon | None = None) -> Plan:
+        """For a new process of `copy`: with no more than the node can give now.
+
+        One that is `replacing` another gets no less than that had, since the other is about to go.
+        """
+        others = [daemon for daemon in self.neighbours() if daemon is not replacing]
+        before = replacing.record.recipe if replacing else None
+        room = self._disk_room(plan, others)
+        if before and before.cache == "disk":
+            room = max(room, before.cache_bytes or 0)
         volume = fit(
             plan.volume, default_memory=self.default_memory, budget=self.budget, disk_room=room
         )
-        return replace(plan, volume=volume)
+        # One that lingers is idle, and is removed when its memory is needed.
+        used = [d for d in others if d.record.targets or d.state is State.STARTING]
+        promised = sum(_promised(daemon.record.recipe, self.budget) for daemon in used)
+        inherited = before.buffers.share if before and before.buffers else 0
+        crowd = Crowd(self.budget, promised, len(used), inherited)
+        buffers = None
+        if copy:
+            backend = BACKENDS[copy.backend]
+            buffers = backend.buffers(plan.volume, volume.resources, crowd, copy.help_text)
+        return replace(plan, volume=volume, buffers=buffers)
+
+    def _disk_room(self, plan: Plan, others: list[Daemon]) -> int:
+        asked = plan.volume.resources
+        if asked.cache != "disk":
+            return 0
+        caches = {path: size for daemon in others for path, size in _disk_caches(daemon)}
+        # One volume's pods can call for many daemons, and must not take the disk from others.
+        parts = 2 if any(d.record.volume_id == plan.request.volume_id for d in others) else 1
+        wanted = parts * (asked.cache_bytes or 0)
+        return room_for_cache(wanted, self.cache_dir or self.disk, self.disk, caches) // parts
 
     def command(self, plan: Plan, copy: Copy) -> Command:
-        return BACKENDS[copy.backend].command(
+        backend = BACKENDS[copy.backend]
+        command = backend.command(
             plan.volume,
             identity_environment=plan.identity.environment,
             memory_limit=plan.volume.memory_limit(self.default_memory),
             help_text=copy.help_text,
         )
+        return backend.sized(command, plan.buffers) if plan.buffers else command
 
     def record(self, plan: Plan, copy: Copy, command: Command, gid: int) -> Record:
         resources = plan.volume.resources
@@ -99,6 +135,24 @@ class Planner:
             ),
             cache=resources.cache,
             cache_bytes=resources.cache_bytes,
+            buffers=plan.buffers,
         )
         request = plan.request
-        return Record(plan.key, request.name, request.volume_id, plan.volume.bucket, recipe, {})
+        record = Record(plan.key, request.name, request.volume_id, plan.volume.bucket, recipe, {})
+        namespace = request.context.get(f"{KUBELET_PREFIX}pod.namespace", "")
+        return replace(record, inline=is_inline(request), namespace=namespace)
+
+
+def _promised(recipe: Recipe, budget: int) -> int:
+    """A daemon with no recorded share counts as the largest that is given unasked."""
+    if not recipe.buffers:
+        return min(recipe.limits.memory, budget // 4)
+    return recipe.buffers.share + memory_cache(recipe.cache, recipe.cache_bytes)
+
+
+def _disk_caches(daemon: Daemon) -> Iterator[tuple[Path, int]]:
+    record = daemon.record
+    recipes = {run.unit: run.recipe for run in record.earlier}
+    for unit, recipe in (recipes | {record.unit or daemon.id: record.recipe}).items():
+        if recipe and recipe.cache == "disk":
+            yield daemon.folder.cache_of(unit), recipe.cache_bytes or 0

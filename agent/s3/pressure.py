@@ -1,35 +1,33 @@
 """Decides which daemon gives way when the budget runs out, and says why one was killed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from agent.base.units import format_bytes
 
-WATCH_FROM = 0.7
-"""The part of the budget from which each daemon's use is followed."""
+WATCH_FROM = 0.75
+"""The part of the budget past which some daemon is over its share."""
 ACT_FROM = 0.9
 """The part of the budget from which a daemon is restarted with smaller buffers."""
 
-_AIM = 0.8
+_FULL = 0.95  # The kernel counts some memory of its own besides.
 _NAMED = 5
 
 
 @dataclass(frozen=True)
 class Use:
-    """What all of one daemon's processes hold, and the kernel cannot reclaim."""
+    """What one of a daemon's cgroups holds, and the kernel cannot reclaim."""
 
-    daemon: str
+    unit: str
     volume: str
     used: int
-    cache: int = 0
-    """The size of its cache in memory, which smaller buffers would not free."""
     request: int = 0
     writing: bool = False
 
 
 def fair_share(uses: Sequence[Use], budget: int) -> int:
     """The level to which the largest daemons must fall, with the others left as they are."""
-    left = int(budget * _AIM)
+    left = int(budget * WATCH_FROM)
     sizes = sorted(use.used for use in uses)
     for count, size in enumerate(sizes):
         if size > (level := left // (len(sizes) - count)):
@@ -50,6 +48,19 @@ def giving_way(uses: Sequence[Use], budget: int) -> list[Use]:
 
     over = (use for use in uses if excess(use) > 0)
     return sorted(over, key=lambda use: (use.writing, -excess(use)))
+
+
+def at_budget_kill(killed: Use, seen: Sequence[Use], budget: int) -> list[Use]:
+    """Who held what when the budget ran out. Empty if `killed` met its own limit first.
+
+    `killed.used` is that limit. `seen` are measurements from about then, in any order.
+    """
+    largest = {use.unit: use for use in sorted(seen, key=lambda use: use.used)}
+    own = largest.pop(killed.unit, replace(killed, used=0))
+    others = sum(use.used for use in largest.values())
+    if not budget or others + killed.used < budget * _FULL:
+        return []
+    return [*largest.values(), replace(own, used=max(own.used, budget - others))]
 
 
 def budget_users(uses: Sequence[Use], budget: int) -> str:

@@ -155,7 +155,7 @@ class Publisher:
             mounts.bind(run.source, path, read_only=plan.volume.read_only)
         log.info("published", volume=request.name, pod=target.pod, daemon=daemon.id)
         recipe = daemon.record.recipe
-        cut = cuts(plan.volume, recipe.limits.memory, recipe.cache_bytes)
+        cut = cuts(plan.volume, recipe.limits.memory, recipe.cache_bytes, recipe.buffers)
         for warning in (*plan.volume.warnings, *cut):
             self._events.warning("VolumeAdjusted", f"Volume {request.name}: {warning}", target.pod)
 

@@ -17,6 +17,8 @@ from agent.s3.daemons.record import Target
 from agent.s3.layout import parse_target
 from agent.s3.model import AccessMode, VolumeRequest
 from agent.s3.publishing import Publisher
+from agent.s3.traffic.monitor import Monitor
+from agent.s3.volume.parse import is_inline
 
 _RPC = pb.NodeServiceCapability.RPC
 _CAPABILITIES = (
@@ -38,12 +40,14 @@ class Service:
         problem: Callable[[], str | None],
         publisher: Publisher,
         pool: Pool,
+        traffic: Monitor | None = None,
     ) -> None:
         self._name = name
         self._info = pb.NodeGetInfoResponse(node_id=node_id, max_volumes_per_node=max_volumes)
         self._problem = problem
         self._publisher = publisher
         self._pool = pool
+        self._traffic = traffic
 
     def methods(self) -> dict[str, Method]:
         plugin = pb.GetPluginInfoResponse(name=self._name, vendor_version=__version__)
@@ -92,7 +96,12 @@ class Service:
             read_only=request.readonly,
             fs_group=capability.mount.volume_mount_group,
         )
-        self._publisher.publish(volume, path, Target(uid, pod, request.readonly))
+        try:
+            self._publisher.publish(volume, path, Target(uid, pod, request.readonly))
+        except Exception:
+            if self._traffic:  # Any pod's author can make up inline volumes' names.
+                self._traffic.failed_publishes.add("(inline)" if is_inline(volume) else name)
+            raise
         return pb.NodePublishVolumeResponse()
 
     def _unpublish(self, request: pb.NodeUnpublishVolumeRequest) -> pb.NodeUnpublishVolumeResponse:
@@ -135,6 +144,9 @@ class Service:
             return entry(status=pb.INACCESSIBLE, reason="PodNeedsRestart", message=why)
         if daemon.state is State.UNRESPONSIVE:
             return entry(status=pb.DEGRADED, reason="MountUnresponsive", message=daemon.detail)
+        watch = self._traffic and self._traffic.watch_of(daemon)
+        for finding in watch.findings(None) if watch else ():
+            return entry(status=pb.DEGRADED, reason=finding.reason, message=finding.evidence)
         return None
 
 

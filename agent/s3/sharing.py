@@ -1,7 +1,9 @@
 """Joins a target to the daemon for its key, starting one if need be, and parts them again."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 
 from agent.base.logs import Log
 from agent.csi.plugin import Code, CsiError
@@ -9,7 +11,7 @@ from agent.s3.credentials import Credentials, Identities
 from agent.s3.daemons.copies import Copy
 from agent.s3.daemons.daemon import Daemon, NotServing, Run, State
 from agent.s3.daemons.pool import Pool, PoolFull
-from agent.s3.daemons.record import Target
+from agent.s3.daemons.record import Record, Target
 from agent.s3.daemons.runner import Runner, StartError
 from agent.s3.model import Command, IdentityUnavailable, VolumeError
 from agent.s3.planning import Plan, Planner
@@ -44,6 +46,8 @@ class Sharing:
         self._runner = runner
         self._planner = planner
         self._backend = backend
+        self._admitting = threading.Lock()
+        """So that two new daemons are not promised the same memory or disk."""
 
     @contextmanager
     def join(
@@ -89,19 +93,38 @@ class Sharing:
 
     def _start(self, plan: Plan, path: str, on_slow: Callable[[str], None]) -> Daemon:
         """A new daemon, or the one that another call has begun to start meanwhile."""
-        copy, plan = self._backend(), self._planner.fitted(plan)
-        command = self._planner.command(plan, copy)
-        try:
-            daemon, is_new = self._pool.find_or_add(
-                plan.key,
-                lambda gid: stamped(self._planner.record(plan, copy, command, gid), command),
-            )
-        except PoolFull as error:
-            raise CsiError(Code.RESOURCE_EXHAUSTED, str(error)) from error
+        daemon, is_new, command = self._admit(plan)
         if is_new:
             with daemon.turn():
                 self._start_first_run(daemon, plan, path, command, on_slow)
         return daemon
+
+    def _admit(self, asked: Plan) -> tuple[Daemon, bool, Command]:
+        """Lingering daemons give way, one at a time, while their slot or their disk is needed."""
+        copy, tried = self._backend(), set[Daemon]()
+        while True:
+            with self._admitting:
+                plan = self._planner.fitted(asked, copy)
+                command = self._planner.command(plan, copy)
+                way = [d for d in self._holding_disk(asked, plan) if d not in tried]
+                try:
+                    if not way:
+                        describe = partial(self._describe, plan, copy, command)
+                        return *self._pool.find_or_add(plan.key, describe), command
+                except PoolFull as error:
+                    if not (way := [d for d in error.in_the_way if d not in tried]):
+                        raise CsiError(Code.RESOURCE_EXHAUSTED, str(error)) from error
+            tried.add(way[0])
+            self._pool.retire_if_unused(way[0], at_once=True)
+
+    def _holding_disk(self, asked: Plan, fitted: Plan) -> list[Daemon]:
+        """The lingering daemons with a disk cache, if the new daemon's was cut."""
+        wanted, given = asked.volume.resources, fitted.volume.resources
+        is_cut = wanted.cache == "disk" and given.cache_bytes != wanted.cache_bytes
+        return [d for d in self._pool.lingering() if is_cut and d.record.recipe.cache == "disk"]
+
+    def _describe(self, plan: Plan, copy: Copy, command: Command, gid: int) -> Record:
+        return stamped(self._planner.record(plan, copy, command, gid), command)
 
     def _start_first_run(
         self,

@@ -122,7 +122,7 @@ class Succession:
             for path, request in daemon.requests.items():
                 if request is plan.request:  # This writes the files that name its roles.
                     daemon.offer(path, plan.identity)
-            plan = self._planner.fitted(plan)
+            plan = self._planner.fitted(plan, copy, replacing=daemon)
             command = self._planner.command(plan, copy)
         except (VolumeError, IdentityUnavailable, OSError) as error:
             raise NotReplaced(str(error)) from error

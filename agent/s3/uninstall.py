@@ -29,9 +29,9 @@ def check_unused(kubelet_dir: Path, driver_name: str) -> None:
         raise InUse(f"S3 volumes are still mounted by {pods}. Delete those pods first.")
 
 
-def remove_everything(kubelet_dir: Path, driver_name: str) -> None:
+def remove_everything(kubelet_dir: Path, driver_name: str, cache_dir: Path | None = None) -> None:
     check_unused(kubelet_dir, driver_name)
-    layout, cgroups = Layout(kubelet_dir, driver_name), Cgroups(None)
+    layout, cgroups = Layout(kubelet_dir, driver_name, cache_dir), Cgroups(None)
     if is_listening(layout.socket):
         raise InUse(f"a live plugin still serves {layout.socket}. Stop it first.")
     for daemon_id in ids_on_node(layout, cgroups):
@@ -39,7 +39,8 @@ def remove_everything(kubelet_dir: Path, driver_name: str) -> None:
     cgroups.remove(layout.helper_cgroup)
     for source in sources_under(str(layout.root), read_mountinfo()):
         mounts.detach(source.path)
-    remove_tree(layout.root)
+    for folder in (*layout.cache_roots, layout.root):
+        remove_tree(folder)
 
 
 def _pod_names(layout: Layout) -> dict[str, str]:

@@ -38,6 +38,19 @@ def _existing_path(text: str) -> Path:
     return path
 
 
+def _port(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,5}", text) or int(text) > 65535:
+        raise ValueError(f"{text!r} is not a port from 1 to 65535, or 0 for none")
+    return int(text)
+
+
+def _folder(text: str) -> Path:
+    path = _existing_path(text)
+    if not path.is_dir():
+        raise ValueError(f"{text!r} is not a folder")
+    return path
+
+
 def _pem_file(text: str) -> Path:
     path = _existing_path(text)
     if not path.is_file() or path.stat().st_size > MIB:
@@ -95,11 +108,11 @@ class VolumeSettings:
         metavar="URL",
         repeatable=True,
     )
-    memory_limit: int = option(
+    memory_limit: int | None = option(
         "--mount-memory-limit",
-        "One daemon's memory ceiling, unless its PV sets one.",
+        "One daemon's memory ceiling, unless its PV sets one. Default: a third of the budget, and "
+        "at least 2Gi.",
         _memory,
-        "2Gi",
         metavar="SIZE",
     )
     secret_endpoints: tuple[str, ...] = option(
@@ -244,4 +257,19 @@ class S3Settings:
         _existing_path,
         metavar="PATH",
         repeatable=True,
+    )
+    cache_dir: Path | None = option(
+        "--cache-dir",
+        "A folder on the disk that should hold the disk caches. Default: kubelet's disk.",
+        _folder,
+        metavar="PATH",
+        optional=True,
+    )
+    metrics_port: int | None = option(
+        "--mount-metrics-port",
+        "The port on the node's loopback to which daemons post their I/O metrics, or 0.",
+        _port,
+        "9817",
+        metavar="PORT",
+        optional=True,
     )

@@ -40,13 +40,18 @@ s3:
   # Add mountBudget to the pod's memory request. Daemons run outside the pod's cgroup, so
   # the scheduler does not otherwise leave room for them.
   reserveBudget: false
-  # One daemon's memory ceiling, unless its PersistentVolume sets one. null: 2Gi.
+  # One daemon's memory ceiling, unless its PersistentVolume sets one. null: a third of the
+  # budget, and at least 2Gi.
   mountMemoryLimit: null
   # The volume limit that the scheduler sees. null: one per 256Mi of the budget.
   # none advertises no limit, which keeps Karpenter from launching too small a node again and again.
   maxVolumes: null
   # The most daemons on a node. null: twice the volume limit.
   maxDaemons: null
+  # A folder on the node for disk caches, such as a local NVMe disk's. null: kubelet's disk.
+  cacheDir: null
+  # The port on the node's loopback to which daemons post their I/O metrics, or 0. null: 9817.
+  metricsPort: null
   # Which outdated daemons are replaced unasked: never, read-only or all. null: read-only.
   replaceOutdated: null
   # How long callers wait for a dead daemon's heal before they fail. null: 10s.

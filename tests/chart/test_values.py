@@ -28,7 +28,7 @@ def settings_of(monkeypatch, tmp_path):
         monkeypatch.setattr("agent.app.main.run", parsed.append)
         monkeypatch.setenv("NODE_NAME", "node1")
         (tmp_path / "ca.pem").write_text(CERTIFICATE)
-        in_pod = re.compile("/var/lib/kubelet$|/etc/csi-node-agent")
+        in_pod = re.compile("/var/lib/kubelet$|/(etc|var/cache)/csi-node-agent")
         name, *flags = (in_pod.sub(str(tmp_path), arg) for arg in release.container["args"])
         assert name == "run"
         command.main(flags, standalone_mode=False)
@@ -52,6 +52,8 @@ def test_every_flag_that_the_chart_can_render_reaches_its_setting(render, settin
                 "mountBudget": "1.5Gi",
                 "mountMemoryLimit": GIB,
                 "maxVolumes": 1000000,
+                "cacheDir": "/mnt/nvme",
+                "metricsPort": 0,
                 "maxDaemons": 7,
                 "caBundle": CERTIFICATE,
                 "allowOptions": ["bind", "--cache-xz"],
@@ -77,6 +79,7 @@ def test_every_flag_that_the_chart_can_render_reaches_its_setting(render, settin
     assert (got.s3.ca_bundle.name, got.s3.mount_timeout) == ("ca.pem", 90)
     assert (got.volumes.backend, got.volumes.driver_name) == ("rclone", "s3.csi.aws.com")
     assert (got.volumes.memory_limit, got.volumes.extra_options) == (GIB, ("bind", "cache-xz"))
+    assert got.s3.metrics_port == 0
     assert got.volumes.inline_volumes
     assert got.volumes.inline_endpoints == ("https://s3.example.com",)
     assert (got.drain.repair, got.drain.repair_grace) == ("dry-run", 5400)
@@ -99,6 +102,14 @@ def test_the_clusters_defaults_reach_the_policy(render, settings_of, no_proxy):
         "NO_PROXY": ".a.test,10.0.0.0/8",
     }
     assert policy.secret_endpoints == {"https://b.test"}
+
+
+def test_the_cache_folder_is_the_nodes(render):
+    release = render({"s3": {"cacheDir": "/mnt/nvme/"}})
+    volumes = release.one("DaemonSet")["spec"]["template"]["spec"]["volumes"]
+    [name] = [v["name"] for v in volumes if v.get("hostPath", {}).get("path") == "/mnt/nvme"]
+    [path] = [m["mountPath"] for m in release.container["volumeMounts"] if m["name"] == name]
+    assert f"--cache-dir={path}" in release.container["args"]
 
 
 def test_the_volume_limit_can_be_none(render, settings_of):

@@ -2,15 +2,22 @@
 
 import os
 import re
-import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import pytest
+
 from agent.csi.gen import csi_pb2 as pb
-from tests.support.bare_node import MEMORY, refusal, until
+from agent.host import mounts
+from agent.s3.uninstall import remove_everything
+from tests.support.bare_node import DRIVER, MEMORY, Pod, refusal, until
+from tests.support.load import needs_mount_s3, read_at_once
 
 LIMIT_FILE = "memory.max" if MEMORY.v2 else "memory.limit_in_bytes"
+LIMIT = "mountpointContainerResourcesLimitsMemory"
 TOP = MEMORY.path / "csi-node-agent"
 
 
@@ -34,27 +41,188 @@ def test_the_volume_limit_and_the_daemon_cap_follow_the_budget(node):
     assert int((TOP / third.publish().daemon["id"] / LIMIT_FILE).read_text()) == 1 << 30
 
 
-def test_a_cache_larger_than_the_disk_is_cut(node):
-    node.start()
-    pod = node.pod(read_only=True, cache="emptyDir", cacheEmptyDirSizeLimit="900Ti").publish()
+def test_one_namespace_cannot_take_the_slots_of_placed_volumes(node):
+    node.start("--mount-budget=512Mi")  # Two volumes, and two spare slots.
+    bucket = node.minio.bucket()
+    pods = [node.pod(bucket) for _ in range(4)]
+    for group, pod in enumerate(pods, start=2000):
+        pod.request.volume_capability.mount.volume_mount_group = str(group)
+    for pod in pods[:3]:
+        pod.publish()
+    node.restart()
+    code, message = refusal(pods[3].publish)
+    assert (code, "another fsGroup" in message) == ("RESOURCE_EXHAUSTED", True)
+    other = node.pod(volume="other").seed()
+    other.request.volume_context["csi.storage.k8s.io/pod.namespace"] = "other"
+    assert other.publish().reads_seed()
+
+
+def test_with_no_volume_limit_every_volume_gets_a_daemon(node):
+    node.start("--mount-budget=300Mi", "--max-volumes=none")
+    assert node.call("NodeGetInfo", pb.NodeGetInfoRequest()).max_volumes_per_node == 0
+    assert all(node.pod(volume=f"v{n}").seed().publish().reads_seed() for n in range(3))
+
+
+def cached(node, volume, size="400Mi"):
+    attributes = {"cache": "emptyDir", "cacheEmptyDirSizeLimit": size}
+    return node.pod(volume=volume, read_only=True, **attributes).seed()
+
+
+def cache_mib(pod):
     command = Path(f"/proc/{pod.daemon['pid']}/cmdline").read_text()
-    mebibytes = int(re.search(r"max-size=(\d+)M", command)[1])
-    assert 0 < mebibytes << 20 < shutil.disk_usage(node.kubelet).total
+    found = re.search(r"max-(?:cache-)?size=(\d+)", command)
+    return int(found[1]) if found else 0
+
+
+@pytest.fixture
+def disk(tmp_path):
+    (tmp_path / "disk").mkdir()
+    mounts.mount_tmpfs(str(tmp_path / "disk"), 574 << 20)
+    yield tmp_path / "disk"
+    mounts.detach(str(tmp_path / "disk"))
+
+
+def test_caches_are_reserved_together(node, disk):
+    node.start(f"--cache-dir={disk}")
+    pods = [cached(node, f"v{n}") for n in range(3)]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(Pod.publish, pods))
+    assert sorted(map(cache_mib, pods)) == [0, 137, 380]  # 95% each, and 5% of the disk stays free.
+    node.restart()
+    fourth = cached(node, "fourth", "2Gi").publish()
+    assert (cache_mib(fourth), fourth.reads_seed()) == (0, True)
+    max(pods, key=cache_mib).unpublish()
+    assert cache_mib(cached(node, "fifth", "300Mi").publish()) == 285
+
+
+def test_a_lingering_daemon_gives_way_when_its_disk_slot_or_memory_is_needed(node, disk):
+    limits = ("--max-volumes=2", "--max-daemons=2", "--mount-budget=400Mi")
+    node.start(f"--cache-dir={disk}", "--mount-linger=1h", *limits)
+
+    def volumes():
+        return [daemon["volume"] for daemon in node.daemons()]
+
+    node.pod(volume="plain").publish().unpublish()
+    cached(node, "cached").publish().unpublish()
+    wants_disk = cached(node, "disk").publish()
+    assert (volumes(), cache_mib(wants_disk)) == (["disk", "plain"], 380)
+    wants_slot = node.pod(volume="slot").publish()
+    assert volumes() == ["disk", "slot"]
+    wants_disk.unpublish()
+    with swollen(wants_slot, 300):
+        until(lambda: volumes() == ["slot"], "the idle daemon to go")
+
+
+def test_a_cache_stays_where_it_is_and_goes_with_its_daemon(node, disk):
+    (disk / "not-ours").touch()
+    old = cached(node.start(), "old", "10Mi").publish()
+    node.restart(f"--cache-dir={disk}")
+    new = cached(node, "new", "10Mi").publish()
+    old.kill_daemon()
+    [ours] = disk.glob("csi-node-agent-*")
+    for pod, root in ((old, node.layout.caches), (new, ours)):
+        assert pod.reads_seed()
+        assert os.listdir(root) == [pod.daemon["id"]]
+        until(lambda root=root: any(path.is_file() for path in root.rglob("*")), "a cached block")
+    old.unpublish()
+    new.unpublish()
+    assert os.listdir(ours) == node.leftovers() == []
+    node.stop()
+    remove_everything(node.kubelet, DRIVER, disk)
+    assert os.listdir(disk) == ["not-ours"]
+
+
+@needs_mount_s3
+def test_busy_volumes_fit_in_a_small_budget(node, minio):
+    node.start("--mount-budget=512Mi")
+    bucket = minio.bucket()
+    minio.put(bucket, "big", bytes(96 << 20))
+    pods = [node.pod(bucket, volume=f"v{n}").publish() for n in range(2)]
+    assert read_at_once([pod.target / "big" for pod in pods] * 8) == []
+    assert [pod.daemon["restarts"] for pod in pods] == [0, 0]
+
+
+@needs_mount_s3
+def test_mount_s3_keeps_to_the_target_that_it_was_planned_with(node):
+    """It has a cache in memory and large parts, and 1.23 has no option for the target."""
+    node.start("--mount-budget=4Gi")
+    attributes = {"cache": "emptyDir", "cacheEmptyDirMedium": "Memory", LIMIT: "2Gi"}
+    attributes["cacheEmptyDirSizeLimit"] = "1Gi"
+    pod = node.pod(None, "debug", "write-part-size 268435456", **attributes).publish()
+    daemon = pod.daemon
+    assert daemon["memoryTargetBytes"] == 921 << 20
+    if daemon["version"].startswith("1.23"):
+        output = node.layout.daemon(daemon["id"]).log / "output"
+        assert re.search(r"target memory usage is 921(\.00)? MiB", output.read_text())
+        return
+    with ExitStack() as files:
+        for n in range(daemon["maxWriters"]):
+            files.enter_context(open(pod.target / str(n), "wb"))
+        with pytest.raises(OSError, match="Cannot allocate memory"):
+            open(pod.target / "one-more", "wb").close()
+    assert daemon["maxWriters"] == 3
+
+
+@contextmanager
+def swollen(pod, mebibytes):
+    """A daemon will not grow on request, so a process in its cgroup takes the memory for it."""
+    joins = f"open('{TOP / pod.daemon['id']}/cgroup.procs', 'w').write('0')"
+    hog = f"{joins}; held = b'x' * ({mebibytes} << 20); print(flush=True); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", hog], **pipes) as process:
+        process.stdout.readline()
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def rank(pod):
+    return int(Path(f"/proc/{pod.daemon['pid']}/oom_score_adj").read_text())
+
+
+@needs_mount_s3
+def test_a_reader_gives_way_unnoticed_and_an_upload_is_spared(node, minio):
+    node.start("--mount-budget=1Gi")
+    reader = node.pod(volume="reader", **{LIMIT: "1Gi"}).seed().publish()
+    writer = node.pod(volume="writer").publish()
+    before = reader.daemon["memoryTargetBytes"]
+    with (
+        open(reader.target / "seed", "rb", buffering=0) as reading,
+        open(writer.target / "upload", "wb", buffering=0) as upload,
+    ):
+        upload.write(b"half ")
+        with swollen(writer, 490), swollen(reader, 425):
+            until(lambda: reader.daemon["restarts"], "the reader's restart")
+        upload.write(b"done")
+        assert reading.read() == reader.bucket.encode()
+    until(lambda: minio.get(writer.bucket, "upload") == b"half done")
+    assert reader.daemon["memoryTargetBytes"] < before
+    assert node.metric("s3_daemon_deaths_total", cause="oom") == 0
+    assert re.search(r"smaller buffers .*--mount-budget of 1Gi, .*writer \(", node.logs())
+
+
+def test_when_the_budget_runs_out_the_greedy_daemon_goes_and_the_budget_is_named(node):
+    node.start("--mount-budget=600Mi", "--mount-hold=0")
+    greedy, modest = (node.pod(volume=name).seed().publish() for name in ("greedy", "modest"))
+    with swollen(greedy, 440):
+        until(lambda: rank(greedy) == 1000, "the ranking")
+        assert rank(modest) == 0
+        with swollen(modest, 170):
+            until(lambda: greedy.daemon["restarts"] and greedy.reads_seed(), "the heal")
+    assert modest.daemon["restarts"] == 0
+    assert re.search(r"--mount-budget of 600Mi, used by volumes greedy \(.*modest \(", node.logs())
+    assert "its limit is" not in node.logs()
 
 
 def test_a_budget_below_what_is_in_use_waits_and_kills_nothing(node):
     node.start("--mount-budget=1Gi")
     pod = node.pod().publish()
     daemon = pod.daemon
-    joins = f"open('{TOP / daemon['id']}/cgroup.procs', 'w').write('0')"
-    hog = f"{joins}; held = b'x' * (200 << 20); print(flush=True); input()"
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", hog], **pipes) as process:
-        process.stdout.readline()
+    with swollen(pod, 200) as process:
         node.restart("--mount-budget=150Mi")
         assert "the old budget stays" in node.logs()
         assert (process.poll(), pod.daemon["pid"]) == (None, daemon["pid"])
-        process.communicate(b"\n")
     node.restart()
     assert int((TOP / LIMIT_FILE).read_text()) == 150 << 20
 

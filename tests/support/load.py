@@ -2,6 +2,14 @@
 
 import subprocess
 
+import pytest
+
+from hack.lab.images import real_mount_s3
+
+needs_mount_s3 = pytest.mark.skipif(
+    not real_mount_s3(), reason="NOT TESTED: this needs the real mount-s3 on PATH"
+)
+
 
 def _run(commands):
     """The error messages of those that failed."""

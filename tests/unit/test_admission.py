@@ -45,6 +45,7 @@ def admit(wanted, limits):
         (Seat("k", "b"), volumes(4), budget(), None),
         (Seat("k", "b"), volumes(8), budget(), "runs 8 S3 daemons and is allowed 8"),
         (Seat("pv0", "pv0"), volumes(8), budget(), None),
+        (Seat("pv0", "pv0"), volumes(8) * 2, budget(), "runs 8 S3 daemons"),
         (Seat("k", "b"), volumes(30), budget(NO_LIMIT), None),
         (Seat("k", None), volumes(30), budget(NO_LIMIT), None),
         (Seat("k", None), seats(None, 4), budget(NO_LIMIT), "4 of the node's 4 are in use"),

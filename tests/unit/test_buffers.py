@@ -1,14 +1,17 @@
 """How the budget is dealt out to daemons, and taken back from them."""
 
+import json
 import random
 
 import pytest
+from click.testing import CliRunner
 
 from agent.base.units import GIB, MIB
+from agent.cli import check
 from agent.s3.backends import BACKENDS
 from agent.s3.budget import cuts, fit, plan_budget
 from agent.s3.buffers import LEAST_TARGET, Crowd, size_buffers, tightened
-from agent.s3.pressure import Use, budget_users, fair_share, giving_way
+from agent.s3.pressure import Use, at_budget_kill, budget_users, fair_share, giving_way
 from tests.support.volumes import command, volume
 
 LIMIT = "mountpointContainerResourcesLimitsMemory"
@@ -105,9 +108,9 @@ def test_sizes_replace_those_in_the_command(strict):
 
     second = backend.sized(first, tightened(buffers, 256 * MIB))
     sizes = [a for a in second.arguments if any(w in a for w in ("part-size", "target", "gbps"))]
-    read_part = (64 if strict else 8) * MIB
+    read_part = (48 if strict else 8) * MIB
     assert sorted(sizes) == [
-        "--maximum-throughput-gbps=4",
+        "--maximum-throughput-gbps=3",
         *["--memory-target=512"] * strict,
         f"--read-part-size={read_part}",
         "--write-part-size=67108864",
@@ -155,11 +158,27 @@ def uses(**sizes):
     ],
 )
 def test_who_gives_way(sizes, order):
-    assert [use.daemon for use in giving_way(uses(**sizes), 1000)] == order
+    assert [use.unit for use in giving_way(uses(**sizes), 1000)] == order
 
 
 def test_idle_daemons_leave_their_share_to_busy_ones():
-    assert fair_share(uses(a=10, b=10, c=500, d=450), 1000) == 390
+    assert fair_share(uses(a=10, b=10, c=500, d=450), 1000) == 365
+
+
+@pytest.mark.parametrize(
+    ("limit", "seen", "want"),
+    [
+        pytest.param(300, uses(a=500), {}, id="its-own-limit"),
+        pytest.param(900, uses(a=600), {"a": 600, "k": 400}, id="the-budget"),
+        pytest.param(500, uses(a=10) + uses(a=600), {"a": 600, "k": 400}, id="two-were-killed"),
+    ],
+)
+def test_a_kill_is_put_down_to_the_limit_that_came_first(limit, seen, want):
+    assert {u.unit: u.used for u in at_budget_kill(Use("k", "k", limit), seen, 1000)} == want
+
+
+def test_a_replacement_keeps_the_share_of_the_process_before_it():
+    assert size(volume(), Crowd(16 * GIB, 12 * GIB, 7, inherited=4 * GIB))[0].target == 4 * GIB
 
 
 def test_the_largest_users_of_the_budget_are_named():
@@ -168,3 +187,12 @@ def test_the_largest_users_of_the_budget_are_named():
         "the node's --mount-budget of 1Gi, used by volumes v0 (7Mi), v6 (6Mi), v5 (5Mi), "
         "v4 (4Mi), v3 (3Mi) and 2 more"
     )
+
+
+def test_check_says_how_many_files_fit():
+    csi = {"driver": "s3.csi.aws.com", "volumeHandle": "h"}
+    csi["volumeAttributes"] = {"bucketName": "bucket", LIMIT: "2Gi"}
+    spec = {"accessModes": ["ReadWriteMany"], "mountOptions": ["write-part-size 268435456"]}
+    pv = {"kind": "PersistentVolume", "metadata": {"name": "one"}, "spec": spec | {"csi": csi}}
+    result = CliRunner().invoke(check.command, ["-"], input=json.dumps(pv))
+    assert "6 files can be open for writing" in result.output

@@ -25,6 +25,8 @@ def main() -> None:
         os.umask(0)
         _build_root(job["root"], job["binds"], job["tmpfs"], job["uid"], job["gid"])
         _mount_kernel_views(job["root"], job["cgroup_v2"])
+        if shown := job.get("shown_memory"):
+            _show_memory_limit(job["root"], job["cgroup_v2"], shown)
         confine.pivot(job["root"])
         confine.drop_privileges(job["uid"], job["gid"])
         _execute(job["argv"], job["environment"], job["descriptors"])
@@ -69,6 +71,15 @@ def _mount_kernel_views(root: str, cgroup_v2: bool) -> None:
         os.mkdir(view, 0o755)
         linux.mount("cgroup", view, "cgroup", _DATA, "memory")
     linux.mount(None, view, None, linux.MS_REMOUNT | linux.MS_BIND | linux.MS_RDONLY | _DATA)
+
+
+def _show_memory_limit(root: str, cgroup_v2: bool, size: int) -> None:
+    """Covers the cgroup's limit with a lower one, by which mount-s3 1.23 sizes its buffers."""
+    cover = f"{root}/dev/memory-limit"
+    with open(cover, "w") as file:
+        print(size, file=file)
+    limit = "memory.max" if cgroup_v2 else "memory/memory.limit_in_bytes"
+    _bind(cover, f"{root}/sys/fs/cgroup/{limit}", _DATA | linux.MS_RDONLY)
 
 
 def _execute(argv: list[str], environment: dict[str, str], descriptors: dict[int, int]) -> None:

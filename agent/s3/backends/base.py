@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from agent.base.units import MIB
 from agent.s3.buffers import Buffers, Crowd
-from agent.s3.model import FUSE_FD, Command, Resources
+from agent.s3.model import FUSE_FD, Command, Reporting, Resources
 from agent.s3.volume import Volume
 from agent.s3.volume.attributes import CACHE_FILL
 from agent.s3.volume.types import Option
@@ -47,6 +47,10 @@ class Backend(ABC):
 
     def sized(self, command: Command, buffers: Buffers) -> Command:
         """The command with these sizes in place of any that it had."""
+        return command
+
+    def reporting(self, command: Command, version: str, to: Reporting) -> Command:
+        """The command with its metrics sent to the agent, if that version can send them."""
         return command
 
     def failure_reason(self, output: str) -> str:

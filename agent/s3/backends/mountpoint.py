@@ -9,13 +9,14 @@ from agent.base.units import MIB, format_bytes
 from agent.s3.backends.base import MOUNT_POINT, Backend, as_flags, cache_mib
 from agent.s3.buffers import LEAST_TARGET, Buffers, Crowd, size_buffers
 from agent.s3.credentials.providers import for_mount_s3
-from agent.s3.model import CA_BUNDLE, CACHE_DIR, Command, Resources, VolumeError
+from agent.s3.model import CA_BUNDLE, CACHE_DIR, Command, Reporting, Resources, VolumeError
 from agent.s3.volume import Volume
 from agent.s3.volume.types import TARGET_SHARE, Option
 
 _LEAST_TARGET_MIB = LEAST_TARGET // MIB
 _WINDOW = "UNSTABLE_MOUNTPOINT_MAX_PREFETCH_WINDOW_SIZE"
 _THROUGHPUT = "maximum-throughput-gbps"
+_FIRST_WITH_OTLP = (1, 21)
 _ROUTINE = re.compile(r"^(?:\S+ +)?(?:TRACE|DEBUG|INFO|WARN|ERROR) |.* is mounted at /dev/fd/")
 
 
@@ -74,6 +75,18 @@ class Mountpoint(Backend):
             environment[_WINDOW] = str(buffers.window)
         arguments = (*kept, *as_flags(options), *command.arguments[end:])
         return replace(command, arguments=arguments, environment=environment)
+
+    def reporting(self, command: Command, version: str, to: Reporting) -> Command:
+        """The secret is a header from the environment: the URL shows in `ps` and in the log."""
+        has_its_own = any(flag.startswith("--otlp-endpoint=") for flag in command.arguments)
+        if has_its_own or tuple(map(int, re.findall(r"\d+", version)[:2])) < _FIRST_WITH_OTLP:
+            return command
+        options = [("otlp-endpoint", to.endpoint), ("otlp-export-interval", str(to.interval))]
+        return replace(
+            command,
+            arguments=(*as_flags(options), *command.arguments),
+            environment={**command.environment, "OTEL_EXPORTER_OTLP_HEADERS": to.header},
+        )
 
     def _reason(self, lines: list[str]) -> str:
         """A usage error is one line. Any other is `Error:` and then a numbered chain of causes.

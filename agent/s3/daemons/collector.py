@@ -30,7 +30,7 @@ log = Log(__name__)
 def ids_on_node(layout: Layout, cgroups: Cgroups) -> set[str]:
     """Every daemon of which anything is left."""
     in_cgroups = {name for name in cgroups.names() if name.startswith(layout.id_prefix)}
-    found = {*names_in(layout.daemons), *names_in(layout.caches), *in_cgroups}
+    found = {*names_in(layout.daemons), *layout.cache_units(), *in_cgroups}
     return set(map(daemon_of_unit, found)) - {layout.helper_cgroup}
 
 
@@ -59,7 +59,7 @@ class Collector:
                 strays[daemon_id] = f"it could not be adopted or removed ({error})"
         self._pool.strays = strays
         self._findings.set("s3/strays", (_stray(*item) for item in strays.items()))
-        units = {*self._cgroups.names(), *names_in(self._layout.caches)}
+        units = {*self._cgroups.names(), *self._layout.cache_units()}
         for daemon in self._pool.all() if remove else ():
             self._tidy(daemon, units)
         if not self._pool.all():

@@ -37,6 +37,7 @@ class Healer:
         on_heal: Callable[[float], None],
         hold: float = 10,
         drain: float = 60,
+        on_oom: Callable[[Daemon], None] = lambda _: None,
     ) -> None:
         self._pool = pool
         self._runner = runner
@@ -47,6 +48,7 @@ class Healer:
         self._max_backoff = max_backoff
         self._on_death = on_death
         self._on_heal = on_heal
+        self._on_oom = on_oom
         self._hold = hold
         self._relays = Relays(cgroups, hold)
         self._drainer = Drainer(cgroups, events, grace=drain, hold=hold)
@@ -120,6 +122,8 @@ class Healer:
             cause, detail = "exited", "the daemon ended while no agent was running"
         daemon.died(detail, self._max_backoff)
         self._on_death(cause)
+        if cause == "oom":
+            self._on_oom(daemon)
         log.warning("daemon died", volume=daemon.record.volume, daemon=daemon.id, reason=detail)
         message = f"Volume {daemon.record.volume}: {detail}. The agent is restarting it."
         return "MountDaemonOOMKilled" if cause == "oom" else "MountDaemonDied", message

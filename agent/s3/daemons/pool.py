@@ -3,7 +3,7 @@
 import secrets
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from agent.base.logs import Log
@@ -11,6 +11,8 @@ from agent.host.cgroups import Cgroups
 from agent.host.mountinfo import read_mountinfo
 from agent.host.mounts import mounted_device
 from agent.report.findings import Findings
+from agent.s3.admission import Seat, refusal, seat_of
+from agent.s3.budget import NO_LIMIT, Budget
 from agent.s3.daemons.daemon import Daemon, State
 from agent.s3.daemons.record import Record
 from agent.s3.daemons.removal import destroy
@@ -26,7 +28,10 @@ _FINDING_TOPICS = ("daemon", "pods", "probe", "replace")
 
 
 class PoolFull(Exception):
-    pass
+    def __init__(self, reason: str = "", in_the_way: Sequence[Daemon] = ()) -> None:
+        super().__init__(reason)
+        self.in_the_way = in_the_way
+        """The lingering daemons, if there would be room without them."""
 
 
 class Pool:
@@ -36,7 +41,8 @@ class Pool:
         self._layout = layout
         self._cgroups = cgroups
         self._findings = findings
-        self._limit = limit
+        self.budget = Budget(0, NO_LIMIT, limit, capped=True)
+        """Its slots. Until it is told of the node's volume limit, it has only `limit`."""
         self.linger = linger
         self._lock = threading.Lock()
         self._daemons: dict[str, Daemon] = {}
@@ -60,10 +66,10 @@ class Pool:
 
     def find(self, key: str) -> Daemon | None:
         """The daemon that a new pod with this key joins."""
-        same = (daemon for daemon in self._active() if daemon.record.key == key)
+        same = (daemon for daemon in self.active() if daemon.record.key == key)
         return next((daemon for daemon in same if not self.is_outdated(daemon)), None)
 
-    def _active(self) -> list[Daemon]:
+    def active(self) -> list[Daemon]:
         return [daemon for daemon in self.all() if daemon.state is not State.STOPPING]
 
     def add(self, daemon: Daemon) -> None:
@@ -84,17 +90,27 @@ class Pool:
         with self._lock:
             if daemon := self.find(key):
                 return daemon, False
-            if (used := len(self._active()) + len(self.strays)) >= self._limit:
-                raise PoolFull(
-                    f"this node runs {used} S3 daemons and is allowed {self._limit}. Raise "
-                    "--max-daemons or --mount-budget, or move the pod to another node."
-                )
             taken = {daemon.record.recipe.gid for daemon in self.all()}
             while (gid := _FIRST_GID + secrets.randbelow(_GIDS)) in taken:
                 pass
-            daemon = Daemon(self._layout.new_daemon(), describe(gid))
+            record = describe(gid)
+            if reason := self._refusal(record, self.active()):
+                lingering = self.lingering()
+                in_use = [daemon for daemon in self.active() if daemon not in lingering]
+                raise PoolFull(reason, () if self._refusal(record, in_use) else lingering)
+            daemon = Daemon(self._layout.new_daemon(), record)
             self.add(daemon)
             return daemon, True
+
+    def _refusal(self, record: Record, beside: list[Daemon]) -> str | None:
+        seats = [seat_of(daemon.record) for daemon in beside]
+        seats += (Seat(stray, None) for stray in self.strays)
+        return refusal(seat_of(record), seats, self.budget)
+
+    def lingering(self) -> list[Daemon]:
+        """The one that has been idle for the longest comes first."""
+        idle = (daemon for daemon in self.all() if self.lingers_until(daemon))
+        return sorted(idle, key=lambda daemon: daemon.idle_since)
 
     def lingers_until(self, daemon: Daemon) -> float | None:
         """When a working daemon with no target is removed. None for any other daemon."""

@@ -14,6 +14,7 @@ from typing import Any
 from agent.host.cgroups import Limits
 from agent.host.processes import ProcessId
 from agent.report.events import PodRef
+from agent.s3.buffers import Buffers
 
 FORMAT = 1
 
@@ -37,6 +38,8 @@ class Recipe:
     limits: Limits
     cache: str
     cache_bytes: int | None
+    buffers: Buffers | None = None
+    """The sizes that `argv` and `environment` hold."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,9 @@ class Record:
     """By target: where its pod's containers were seen to have a mount inside the volume."""
     covered: list[str] = field(default_factory=list)
     """The volume's paths that such mounts cover. A relay never serves them."""
+    inline: bool = False
+    namespace: str = ""
+    """Of the pod that it was started for."""
 
 
 def encode(record: Record) -> bytes:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from agent.base.logs import Log
 from agent.host import mounts
 from agent.host.cgroups import Cgroups
-from agent.host.files import names_in, remove_tree
+from agent.host.files import remove_tree
 from agent.host.processes import Process
 from agent.s3.layout import DaemonFolder, daemon_of_unit
 
@@ -27,7 +27,7 @@ def remove_source(source: str) -> None:
 
 def units_of(folder: DaemonFolder, cgroups: Cgroups) -> set[str]:
     """The names of the daemon's cgroups and cache folders."""
-    names = {*cgroups.names(), *names_in(folder.cache.parent)}
+    names = {*cgroups.names(), *folder.cache_units()}
     return {name for name in names if daemon_of_unit(name) == folder.id}
 
 

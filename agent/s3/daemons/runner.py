@@ -22,11 +22,11 @@ from agent.s3.backends import BACKENDS
 from agent.s3.daemons.daemon import Daemon, Run, State
 from agent.s3.daemons.etc import ETC_DIR, guess_trust, read_trust, write_etc
 from agent.s3.daemons.output import LOG_BYTES
-from agent.s3.daemons.record import Record, Trust
+from agent.s3.daemons.record import Recipe, Record, Trust
 from agent.s3.daemons.removal import remove_source, remove_unit
 from agent.s3.diagnosis import StartWatch, store_of
 from agent.s3.layout import Layout
-from agent.s3.model import CACHE_DIR, CREDENTIALS_DIR, DAEMON_UID, FUSE_FD, Command
+from agent.s3.model import CACHE_DIR, CREDENTIALS_DIR, DAEMON_UID, FUSE_FD, Command, Reporting
 
 log = Log(__name__)
 
@@ -55,6 +55,10 @@ class Runner:
         self._timeout = timeout
         self._extra_ca = extra_ca
         self._hold = hold
+        self.explain_kill: Callable[[Daemon, Record], str | None] = lambda *_: None
+        """Why the kernel killed a process that was within its own limit."""
+        self.reporting: Callable[[Daemon], Reporting | None] = lambda _: None
+        """Where a process that is about to start should post its metrics."""
 
     def prepare(self, daemon: Daemon) -> None:
         """Make a new daemon's folders. Its record has no target yet, so a crash undoes it."""
@@ -144,7 +148,7 @@ class Runner:
             backend = BACKENDS.get(recipe.backend)
             name = backend.source_name if backend else recipe.backend
             mounts.mount_fuse(fuse, source, name, read_only=recipe.read_only)
-            send(launcher, job | {"argv": recipe.argv, "descriptors": {FUSE_FD: fuse}})
+            send(launcher, job | self._program(daemon, recipe) | {"descriptors": {FUSE_FD: fuse}})
         check = None
         if preflight:
             argv, environment = [recipe.argv[0], *preflight.arguments], dict(preflight.environment)
@@ -196,6 +200,13 @@ class Runner:
         about = watch.about_the_store() if watch.timed_out or (process.exit_code or 0) > 0 else ""
         return f"{reason.rstrip('.')}; {about}" if about else reason
 
+    def _program(self, daemon: Daemon, recipe: Recipe) -> dict[str, Any]:
+        command = Command(tuple(recipe.argv[1:]), recipe.environment)
+        if (to := self.reporting(daemon)) and (backend := BACKENDS.get(recipe.backend)):
+            command = backend.reporting(command, recipe.version, to)
+        argv = [recipe.argv[0], *command.arguments]
+        return {"argv": argv, "environment": dict(command.environment)}
+
     def _job(self, daemon: Daemon, draft: Record) -> dict[str, Any]:
         recipe, folder = draft.recipe, daemon.folder
         binds = [
@@ -211,7 +222,10 @@ class Runner:
             binds.append((str(cache), CACHE_DIR, True))
         elif recipe.cache == "memory":
             tmpfs[CACHE_DIR] = recipe.cache_bytes or recipe.limits.memory // 2
+        buffers = recipe.buffers
+        shown = buffers and not buffers.strict and min(buffers.shown_limit, recipe.limits.memory)
         return {
+            "shown_memory": shown,
             "cgroups": self._cgroups.create(draft.unit, recipe.limits),
             "cgroup_v2": self._cgroups.v2,
             "root": str(self._layout.backends / recipe.copy / "root"),
@@ -236,10 +250,9 @@ class Runner:
         recipe = (draft or daemon.record).recipe
         program = os.path.basename(recipe.argv[0])
         if self.was_oom_killed(daemon, draft):
-            return (
-                f"{program} ran out of memory and was killed; its limit is "
-                f"{format_bytes(recipe.limits.memory)}, within the node's --mount-budget"
-            )
+            own_limit = f"its limit is {format_bytes(recipe.limits.memory)}"
+            why = self.explain_kill(daemon, draft or daemon.record) or own_limit
+            return f"{program} ran out of memory and was killed; {why}"
         if process and process.wait(0):
             summary = f"{program} {process.describe_exit()}"
             if (process.exit_code or 0) < 0:

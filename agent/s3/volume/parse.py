@@ -63,18 +63,21 @@ def parse_volume(request: VolumeRequest, policy: Policy) -> Volume:
         mount_flags=request.mount_flags,
         read_only=request.read_only or request.access_mode in _READ_ONLY_MODES,
         fs_group=request.fs_group,
-        inline=_is_inline(request),
+        inline=is_inline(request),
         secret_keys=frozenset(k for k in request.secrets if not k.startswith(KUBELET_PREFIX)),
         secret_settings=settings_in(request.secrets),
     )
     return _parse(spec, policy)
 
 
-def _is_inline(request: VolumeRequest) -> bool:
+def is_inline(request: VolumeRequest) -> bool:
     """Without podInfoOnMount a pod's author can forge the context, but never kubelet's handle."""
-    return request.context.get(f"{KUBELET_PREFIX}ephemeral") == "true" or bool(
-        _INLINE_HANDLE.fullmatch(request.volume_id)
-    )
+    said = request.context.get(f"{KUBELET_PREFIX}ephemeral") == "true"
+    return said or is_inline_handle(request.volume_id)
+
+
+def is_inline_handle(handle: str) -> bool:
+    return bool(_INLINE_HANDLE.fullmatch(handle))
 
 
 @functools.lru_cache(maxsize=256)  # kubelet repeats every publish about once a minute.

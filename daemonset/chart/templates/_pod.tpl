@@ -29,6 +29,7 @@
   "mount-memory-limit" .mountMemoryLimit
   "max-volumes" .maxVolumes
   "max-daemons" .maxDaemons
+  "mount-metrics-port" .metricsPort
   "replace-outdated" .replaceOutdated
   "mount-hold" .mountHold
   "mount-drain" .mountDrain
@@ -39,6 +40,9 @@
   "default-https-proxy" $defaults.httpsProxy
   "default-no-proxy" (kindIs "slice" $defaults.noProxy | ternary (join "," $defaults.noProxy) $defaults.noProxy)
   "s3-allow-option" .allowOptions) -}}
+{{- if .cacheDir -}}
+{{- $_ := set $flags "cache-dir" "/var/cache/csi-node-agent" -}}
+{{- end -}}
 {{- if .caBundle -}}
 {{- $_ := set $flags "s3-ca-bundle" "/etc/csi-node-agent/ca.pem" -}}
 {{- end -}}
@@ -71,6 +75,7 @@
   "--no-s3" "s3.enabled"
   "--s3-driver-name" "s3.driverName"
   "--s3-inline-volumes" "s3.inlineVolumes.enabled"
+  "--cache-dir" "s3.cacheDir"
   "--repair" "repair.mode"
   "--kubelet-dir" "kubeletDir"
   "--listen" "port" -}}

@@ -1,6 +1,7 @@
 {{- $s3 := .Values.s3.enabled }}
 {{- $hostAccess := or $s3 .Values.hostAccess }}
 {{- $caBundle := and $s3 .Values.s3.caBundle }}
+{{- $cacheDir := and $s3 .Values.s3.cacheDir }}
 {{- $annotations := .Values.podAnnotations | default dict | deepCopy }}
 {{- if $caBundle }}
 {{- $_ := set $annotations "checksum/ca-bundle" (sha256sum $caBundle) }}
@@ -130,6 +131,10 @@ spec:
               mountPropagation: {{ $s3 | ternary "Bidirectional" "HostToContainer" }}
             - name: run
               mountPath: /run/csi-node-agent
+            {{- if $cacheDir }}
+            - name: cache
+              mountPath: /var/cache/csi-node-agent
+            {{- end }}
             {{- if $caBundle }}
             - name: ca-bundle
               mountPath: /etc/csi-node-agent
@@ -147,6 +152,13 @@ spec:
         # The socket behind `status` and `explain`.
         - name: run
           emptyDir: {}
+        {{- if $cacheDir }}
+        # The daemons' disk caches, which outlive this pod as they do.
+        - name: cache
+          hostPath:
+            path: {{ clean $cacheDir | quote }}
+            type: DirectoryOrCreate
+        {{- end }}
         {{- if $caBundle }}
         - name: ca-bundle
           configMap:

@@ -1,0 +1,95 @@
+"""What is known of one daemon's I/O."""
+
+import threading
+import time
+from collections import deque
+from typing import Any
+
+from agent.report.events import PodRef
+from agent.report.findings import Finding
+from agent.s3.traffic import failures, stalls
+from agent.s3.traffic.report import Report
+
+_RATE_INTERVALS = 4
+_MOST_RECENT = 64
+
+
+class Watch:
+    """Reports, log lines and samples come from different threads. Reading needs no lock."""
+
+    def __init__(self, volume: str, interval: float) -> None:
+        self.volume = volume
+        self.totals: Report | None = None
+        """None until the daemon has reported."""
+        self._interval = interval
+        self._lock = threading.Lock()
+        self._recent: deque[tuple[float, int, int]] = deque(maxlen=_MOST_RECENT)
+        self._failing: failures.Failing = {}
+        self._sample: stalls.Sample | None = None
+        self._waiting_since: float | None = None
+
+    def take_report(self, report: Report) -> None:
+        with self._lock:
+            now, totals = time.monotonic(), self.totals or Report()
+            totals.add(report)
+            self.totals = totals
+            self._recent.append((now, report.transferred["read"], report.transferred["write"]))
+            self._failing = failures.after_report(self._failing, report, now)
+            if stalls.shows_progress(report):
+                self._waiting_since = None
+
+    def take_line(self, line: str) -> None:
+        if failure := failures.failure_in(line):
+            with self._lock:
+                self._failing = failures.after_failure(self._failing, failure, time.monotonic())
+
+    def take_sample(self, waiting: int, moved: int) -> None:
+        with self._lock:
+            sample = stalls.Sample(time.monotonic(), waiting, moved)
+            self._waiting_since = stalls.waiting_since(self._waiting_since, self._sample, sample)
+            self._sample = sample
+            self._failing = failures.still_failing(self._failing, sample.at, self._interval)
+
+    @property
+    def stalled(self) -> bool:
+        return stalls.is_stalled(self._waiting_since, time.monotonic(), self._interval)
+
+    @property
+    def failing(self) -> str:
+        """Each operation that fails, with its status. Empty if none does."""
+        return "; ".join(str(seen.failure) for _, seen in sorted(self._failing.items()))
+
+    def findings(self, pod: PodRef | None) -> list[Finding]:
+        found = []
+        if self.stalled:
+            evidence = f"Calls to volume {self.volume} wait for the store, and none completes."
+            step = "The daemon is left alone, and they go on when the store answers. Check the "
+            step += "endpoint, and the node's way to it."
+            found.append(Finding("MountUnresponsive", self.volume, evidence, step, pod))
+        if failing := self.failing:
+            evidence = f"The store fails requests of volume {self.volume}: {failing}."
+            if "PutObject" in self._failing:
+                evidence += " An empty file is lost even though its close succeeds."
+            refused = any(seen.failure.is_refusal for seen in self._failing.values())
+            step = (
+                "Check that the volume's credentials are valid and have that right."
+                if refused
+                else "Check the store, the bucket and the node's way to the endpoint."
+            )
+            found.append(Finding("VolumeFailing", self.volume, evidence, step, pod))
+        return found
+
+    def describe(self) -> dict[str, Any] | None:
+        """For `status`. None if the daemon sends no reports."""
+        totals, span = self.totals, _RATE_INTERVALS * self._interval
+        if totals is None:
+            return None
+        since = time.monotonic() - span
+        recent = [entry for entry in self._recent.copy() if entry[0] > since]
+        errors = (count for key, count in totals.errors.items() if not failures.is_routine(*key))
+        return {
+            "readBytesPerSecond": round(sum(read for _, read, _ in recent) / span),
+            "writtenBytesPerSecond": round(sum(written for _, _, written in recent) / span),
+            "requests": totals.requests.total(),
+            "errors": sum(errors),
+        }
