@@ -31,6 +31,12 @@ def _p95(histogram: str, by: str = "le") -> str:
     return f"histogram_quantile(0.95, sum by ({by}) ({_rate(f'{histogram}_bucket')}))"
 
 
+def _top_volumes(rates: str, by: str = "volume") -> str:
+    return f"topk(10, sum by ({by}) ({rates}))"
+
+
+_STORE_ERRORS = _rate('@s3_request_errors_total{status!="404"}')
+_CALL_ERRORS = _rate('@s3_fs_errors_total{call!~"lookup|other"}')
 _NUMBERS = [
     Panel("Agents", {"": "count(@build_info)"}),
     Panel("Agents down", {"": 'sum(1 - up{job="csi-node-agent", node=~"$node"})'}, alarming=True),
@@ -93,6 +99,45 @@ _ROWS = {
             "CSI call time: p95",
             {"{{method}}": _p95("@csi_call_duration_seconds", "le, method")},
             "s",
+        ),
+    ],
+    "S3 volumes": [
+        Panel(
+            "Nodes where a volume fails: top 10", {"{{volume}}": _top_volumes("@s3_volume_failing")}
+        ),
+        Panel(
+            "Store errors other than 404: top 10",
+            {"{{volume}} {{status}}": _top_volumes(_STORE_ERRORS, "volume, status")},
+            "reqps",
+        ),
+        Panel(
+            "Slowest first byte, p95: top 10",
+            # An idle volume's quantile is NaN, which the comparison drops.
+            {"{{volume}}": f"topk(10, {_p95('@s3_first_byte_seconds', 'le, volume')} > 0)"},
+            "s",
+        ),
+        Panel(
+            "Failed publishes: top 10",
+            {"{{volume}}": _top_volumes(_increase("@s3_publish_failures_total"))},
+        ),
+        Panel(
+            "Throughput: top 10",
+            {
+                "{{volume}} read": _top_volumes(_rate("@s3_read_bytes_total")),
+                "{{volume}} written": _top_volumes(_rate("@s3_written_bytes_total")),
+            },
+            "Bps",
+        ),
+        Panel(
+            "Requests: top 10", {"{{volume}}": _top_volumes(_rate("@s3_requests_total"))}, "reqps"
+        ),
+        Panel(
+            "Failed file-system calls: top 10",
+            {"{{volume}} {{call}}": _top_volumes(_CALL_ERRORS, "volume, call")},
+            "ops",
+        ),
+        Panel(
+            "Cache hits: top 10", {"{{volume}}": _top_volumes(_rate("@s3_cache_hits_total"))}, "ops"
         ),
     ],
     "Stuck volumes": [

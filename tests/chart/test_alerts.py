@@ -81,6 +81,10 @@ CASES = {
     "MountUnresponsive": gauge(
         state("unresponsive"), 1, 0, 5, "Volume data does not answer on sick.", volume="data"
     ),
+    "VolumeFailing": gauge(
+        's3_volume_failing{volume="data"}', 1, 0, 5,
+        "The store fails requests of volume data on sick.", volume="data",
+    ),
     "DaemonCrashLooping": Case(
         {'s3_daemon_restarts_total{volume="data"}': "0x20 1 2 3x40"},
         {'s3_daemon_restarts_total{volume="data"}': "7x20 8 9x40"},

@@ -1,6 +1,7 @@
 """A real Prometheus finds and scrapes the agent while things go wrong, then answers every query."""
 
 import re
+import warnings
 
 import pytest
 import requests
@@ -8,6 +9,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from hack.lab import objects
+from hack.lab.images import real_mount_s3
 from hack.lab.network import NODE_IP, NODE_NAME
 from hack.lab.tools import tool
 from hack.lab.waiting import wait_until
@@ -18,6 +20,18 @@ ADDRESS = f"{NODE_IP}:9090"
 SELECTOR = re.compile(r"\b(?:csi_node_agent_\w+|up)\b(?:\{.*?\})?")
 # A heal cannot be made to fail from here. The chart's tests look for this reason in the source.
 NOT_STAGED = {'csi_node_agent_findings{reason="PodNeedsRestart"}'}
+VALUES = {"extraArgs": ["--mount-probe-interval=20s"]}  # Daemons then report every 5 s.
+REPORTED = re.compile(
+    r"request_errors|first_byte|_bytes_total|fs_errors|cache_hits|s3_(req|writers)"
+)
+
+
+def available(texts):
+    """Without what only the real mount-s3 reports, if that is absent."""
+    if real_mount_s3():
+        return list(texts)
+    warnings.warn("mount-s3 is not on PATH: the I/O metrics are NOT TESTED", stacklevel=1)
+    return [text for text in texts if not REPORTED.search(str(text))]
 
 
 def query(expression):
@@ -55,10 +69,19 @@ def start_prometheus(lab):
 
 @pytest.fixture(scope="module", autouse=True)
 def a_bad_day(lab, agent):
-    """A daemon dies three times, a bucket is missing, two PVs share a handle, the API goes away."""
+    """A daemon dies three times, and the API goes away.
+
+    A bucket is missing, two PVs share a handle, and one has keys that may not write.
+    """
     start_prometheus(lab)
     bucket, endpoint = lab.minio.bucket(), lab.minio.endpoint
+    secret = {"name": "read-only", "namespace": "default"}
     lab.apply(
+        objects.keys_secret("read-only", lab.minio.user("read-only", bucket, read_only=True)),
+        *objects.s3_volume("denied", bucket, endpoint, nodePublishSecretRef=secret),
+        objects.pod(
+            "writer", "while :; do date | tee /d/f; sleep 2; done", claims={"/d": "denied"}
+        ),
         *objects.s3_volume("data", bucket, endpoint),
         *objects.s3_volume("missing", "no-such-bucket", endpoint),
         *objects.s3_volume("twin", "no-such-bucket", endpoint, volumeHandle="missing"),
@@ -77,7 +100,7 @@ def a_bad_day(lab, agent):
 
 
 def test_every_query_of_the_dashboard_has_data():
-    wait_for_values(*dashboard_queries())
+    wait_for_values(*available(dashboard_queries()))
 
 
 def test_every_selector_of_the_alerts_matches_real_series():
@@ -102,8 +125,13 @@ def test_the_troubles_raise_their_alerts():
         f'ALERTS{{alertname="CsiNodeAgentDaemonCrashLooping", alertstate="firing", '
         f'node="{NODE_NAME}", volume="data"}}',
         'ALERTS{alertname="CsiNodeAgentMountsFailing"}',
+        'ALERTS{alertname="CsiNodeAgentVolumeFailing", volume="denied"}',
         'ALERTS{alertname="CsiNodeAgentVolumeStuck", reason="DuplicateVolumeHandle"}',
     )
+
+
+def test_the_pod_is_told_that_its_volume_fails(lab):
+    assert lab.wait_event("writer", "VolumeFailing", "PutObject gets HTTP 403")
 
 
 def test_the_reference_lists_exactly_the_metrics_that_are_served(agent):
@@ -120,4 +148,4 @@ def test_the_reference_lists_exactly_the_metrics_that_are_served(agent):
         )
         for family in text_string_to_metric_families(agent.http("/metrics")[1])
     }
-    assert served == documented
+    assert set(available(served)) == set(available(documented))

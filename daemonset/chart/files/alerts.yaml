@@ -77,6 +77,14 @@ groups:
           summary: Volume {{ $labels.volume }} does not answer on {{ $labels.node }}.
           runbook_url: docs/troubleshooting.md#mountunresponsive
 
+      - alert: CsiNodeAgentVolumeFailing
+        expr: max by (node, volume) (csi_node_agent_s3_volume_failing) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The store fails requests of volume {{ $labels.volume }} on {{ $labels.node }}.
+          runbook_url: docs/troubleshooting.md#volumefailing
+
       - alert: CsiNodeAgentDaemonCrashLooping
         expr: sum by (node, volume) (increase(csi_node_agent_s3_daemon_restarts_total[15m])) >= 3
         labels: {severity: warning}
