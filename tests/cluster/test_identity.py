@@ -1,6 +1,7 @@
 """IRSA, EKS Pod Identity and roles with kubelet's real tokens, under the AWS driver's names."""
 
 import json
+import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -40,10 +41,16 @@ ENVIRONMENT = {
 def install(release, exchange, sources=IRSA | POD_IDENTITY):
     tokens = [{"serviceAccountToken": {"audience": name, "path": name}} for name in (STS, EKS)]
     environment = ENVIRONMENT | sources
-    s3 = {"driverName": DRIVER, "podIdentityEndpoint": token_exchange.POD_IDENTITY_URL}
+    s3 = {
+        "driverName": DRIVER,
+        "podIdentityEndpoint": token_exchange.POD_IDENTITY_URL,
+        "caBundle": exchange.ca_file.read_text(),
+        "inlineVolumes": {"enabled": True, "endpoints": [exchange.store.endpoint]},
+        "csiDriver": {"tokenExpirationSeconds": 600},
+    }
     return release.install(
         {
-            "s3": s3 | {"caBundle": exchange.ca_file.read_text()},
+            "s3": s3,
             "serviceAccount": {"name": "s3-csi-driver-sa"},
             "log": {"level": "debug"},
             "extraEnv": [{"name": name, "value": value} for name, value in environment.items()],
@@ -80,8 +87,12 @@ def check_refused(lab, pod, reason):
     """Only one pod of a volume at a time: kubelet backs off for each volume."""
     name = pod["metadata"]["name"]
     lab.apply(pod)
-    lab.wait_event(name, "FailedMount", reason)
-    assert lab.get("Pod", name)["status"]["phase"] == "Pending"
+
+    def is_refused():
+        assert lab.get("Pod", name)["status"]["phase"] == "Pending"
+        return any(re.search(reason, e["message"]) for e in lab.events(name, reason="FailedMount"))
+
+    wait_until(is_refused, f"FailedMount for {name} with {reason!r}")
 
 
 def token_used(lab, exchange, pod):
@@ -123,7 +134,7 @@ def test_a_pods_token_is_exchanged_and_rotates_under_a_live_mount(lab, agent, ex
     assert (pod_of(first), claims(first)["aud"]) == (name, [STS])
     [before] = daemons_of(agent, name)
 
-    lab.restart_kubelet()  # It renews a token after 48 minutes, or when it has forgotten it.
+    lab.restart_kubelet()  # It renews a token after 8 minutes, or when it has forgotten it.
     wait_until(lambda: lab.exec(name, "true", check=False).returncode == 0, "kubelet's pod list")
     wait_until(lambda: token_used(lab, exchange, name) != first, "the renewed token")
 
@@ -157,9 +168,9 @@ def test_a_pod_gets_neither_the_drivers_identity_nor_another_accounts(lab, agent
     def pod(name):
         return objects.pod(name, claims={"/data": "shared"}, serviceAccountName=name)
 
-    check_refused(lab, pod("unassociated"), "")
+    check_refused(lab, pod("unassociated"), "no association|association of .* default/unassociated")
     lab.delete("Pod", "unassociated")
-    check_refused(lab, pod("untrusted"), "")
+    check_refused(lab, pod("untrusted"), f"AssumeRoleWithWebIdentity|from role {DRIVER_ROLE}")
     assert DRIVER_ROLE in exchange.refused
 
     exchange.associated["default:untrusted"] = exchange.associated["default:associated"]
@@ -267,12 +278,63 @@ def test_a_role_is_assumed_from_each_identity_and_never_falls_back_to_it(lab, ag
     refused = [pod(kind, f"wrong-id-{kind}", other, "wrong") for kind in kinds]
     refused.append(pod("driver", "beyond-the-role", other))
     lab.apply(*refused, *(pod(kind, f"from-{kind}") for kind in kinds))
-    wait_until(lambda: store.objects(owned) == sorted(f"from-{kind}" for kind in kinds))
     for one in refused:
         check_refused(lab, one, f"cannot mount bucket {other}")
+    wait_until(lambda: store.objects(owned) == sorted(f"from-{kind}" for kind in kinds))
     assert exchange.refused.count(role) >= len(kinds)
     assert store.objects(other) == []
     lab.delete_pods()
+
+
+def test_an_empty_secret_gets_no_other_identity(lab, agent, exchange):
+    """The driver's identity would work for the PV, and the pod's for the inline volume."""
+    store, reference = exchange.store, {"name": "empty", "namespace": "default"}
+    bucket = store.bucket()
+    exchange.associated["default:default"] = keys = store.user("tenant", bucket)
+    options = f"endpoint-url {store.endpoint}\nforce-path-style\nread-only"
+    source = {
+        "driver": DRIVER,
+        "volumeAttributes": {"bucketName": bucket, "mountOptions": options},
+        "nodePublishSecretRef": {"name": "empty"},
+    }
+    pods = [
+        objects.pod("on-pv", claims={"/data": "keyless"}),
+        objects.pod("inline", claims={"/data": "a"}, volumes=[{"name": "a", "csi": source}]),
+    ]
+    lab.apply(
+        objects.resource("Secret", "empty", "default"),
+        *objects.s3_volume(
+            "keyless", bucket, store.endpoint, driver=DRIVER, nodePublishSecretRef=reference
+        ),
+        *pods,
+    )
+    for pod in pods:
+        check_refused(lab, pod, "names Secret (default/)?empty, which is empty")
+    lab.apply(objects.keys_secret("empty", keys))
+    lab.wait_running("on-pv", "inline")
+    lab.delete_pods()
+
+
+def test_a_terminating_pod_is_warned_before_its_token_expires(lab, agent, exchange):
+    store, name = exchange.store, "slow-to-end"
+    bucket = store.bucket()
+    exchange.associated["default:default"] = store.user(name, bucket)
+    attributes = {"authenticationSource": "pod"}
+    script = "trap '' TERM; until [ -e /tmp/done ]; do sleep 0.2; done"
+    lab.apply(
+        *objects.s3_volume(name, bucket, store.endpoint, attributes=attributes, driver=DRIVER),
+        objects.pod(name, script, claims={"/data": name}, terminationGracePeriodSeconds=1800),
+    )
+    lab.wait_running(name)
+    assert not lab.events(reason="TokenExpiring")
+
+    lab.api.delete("Pod", name, "default")
+
+    message = lab.wait_event(name, "TokenExpiring", f"{name} expires at .* Terminating")
+    assert "tokenExpirationSeconds" in message
+    assert "TokenExpiring" in agent.cli("explain", name, check=False).stdout
+    lab.exec(name, "mkdir -p /tmp; touch /tmp/done", check=False)
+    wait_until(lambda: agent.metric("csi_node_agent_findings", reason="TokenExpiring") == 0)
 
 
 def test_the_driver_uses_one_source_even_while_another_would_work(lab, agent, exchange):
