@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from agent.kube.client import ApiError
+from agent.kube.trim import trim_node
 from agent.s3.credentials import Identities, SecretReferences, ServiceAccountRoles
 from agent.s3.credentials.redaction import redact
 from agent.s3.model import IdentityUnavailable, Policy, VolumeError
@@ -27,7 +28,7 @@ PEM = "-----BEGIN CERTIFICATE-----\nQUJD\n-----END CERTIFICATE-----\n"
 
 
 def resolve(asked, environ=NO_METADATA, role=ROLE, node=None):
-    identities = Identities(environ, lambda *_: role, lambda: node)
+    identities = Identities(environ, lambda *_: role, lambda: node and trim_node(node))
     return identities.resolve(asked, parse_volume(asked, POLICY))
 
 
