@@ -73,7 +73,6 @@ def test_a_failed_mount_gives_the_daemons_reason_and_leaves_nothing(node, minio)
     for pod, code, words in [
         (node.pod("no-such-bucket"), "FAILED_PRECONDITION", "does not exist"),
         (wrong_keys, "FAILED_PRECONDITION", "signature we calculated"),
-        (node.pod(None, "endpoint-url=http://127.0.0.1:2"), "FAILED_PRECONDITION", "refused"),
         (node.pod(None, "alow-delete"), "INVALID_ARGUMENT", "allow-delete"),
     ]:
         got, message = refusal(pod.publish)

@@ -80,6 +80,7 @@ def test_options_mean_what_was_meant(entries, want):
         (["part-size 5242879"], "not from 5Mi to 5Gi; a bare number counts bytes"),
         (["read-part-size 8"], "not from 5Mi to 5Gi"),
         (["write-part-size 5368709121"], "not from 5Mi to 5Gi"),
+        (["part-size 385Mi", "memory-target 512"], "more than the 384Mi that memory-target"),
         (["aws-max-attempts 65"], "from 1 to 64"),
         (["metadata-ttl 3153600001"], "write indefinite"),
         (["endpoint-url http://host:65536"], "from 1 to 65535"),

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
+from agent.base.units import MIB, format_bytes
 from agent.s3.model import Policy, VolumeError
 from agent.s3.volume import catalog, values
 from agent.s3.volume.catalog import Audience, Rule
@@ -36,7 +37,9 @@ def parse_options(
                     _add(found, name, _checked(name, typed, rule.check))
                 elif _is_on(name, typed):
                     _add(found, name, None)
-    check_together({name: given[0] for name, given in found.items()}, policy.default_options)
+    first = {name: given[0] for name, given in found.items()}
+    check_together(first, policy.default_options)
+    _check_read_part(first)
     for prefix in found.get("prefix", ()):
         warnings += _swallowed_by(prefix or "")
     return [(name, value) for name in sorted(found) for value in found[name]], warnings
@@ -137,6 +140,18 @@ def _add(found: dict[str, list[str | None]], name: str, value: str | None) -> No
             f"{values.shown(value or '')}; keep one"
         )
     given.append(value)
+
+
+def _check_read_part(found: Mapping[str, str | None]) -> None:
+    """mount-s3 keeps some of its target for itself, and one part has to fit in the rest."""
+    target = int(found.get("memory-target") or 0) * MIB
+    room = target - max(128 * MIB, target // 8)
+    for name in ("part-size", "read-part-size"):
+        if target and int(found.get(name) or 0) > room:
+            raise VolumeError(
+                f"mount option {name} is more than the {format_bytes(room)} that memory-target "
+                "leaves for data; lower the one or raise the other"
+            )
 
 
 def check_together(found: Mapping[str, str | None], defaults: Sequence[Option] = ()) -> None:
