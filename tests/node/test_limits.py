@@ -205,10 +205,10 @@ def test_a_reader_gives_way_unnoticed_and_an_upload_is_spared(node, minio):
 def test_when_the_budget_runs_out_the_greedy_daemon_goes_and_the_budget_is_named(node):
     node.start("--mount-budget=600Mi", "--mount-hold=0")
     greedy, modest = (node.pod(volume=name).seed().publish() for name in ("greedy", "modest"))
-    with swollen(greedy, 440):
+    with swollen(greedy, 470):
         until(lambda: rank(greedy) == 1000, "the ranking")
         assert rank(modest) == 0
-        with swollen(modest, 170):
+        with swollen(modest, 150):
             until(lambda: greedy.daemon["restarts"] and greedy.reads_seed(), "the heal")
     assert modest.daemon["restarts"] == 0
     assert re.search(r"--mount-budget of 600Mi, used by volumes greedy \(.*modest \(", node.logs())
