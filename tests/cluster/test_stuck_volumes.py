@@ -1,10 +1,11 @@
 """Stuck volumes under the real kubelet and attach-detach controller, with the chart's own RBAC.
 
-Every trouble is set up at once, so that their waits overlap. The tests then run in order, while
-the agent gains host access, a dry run and repair.
+The troubles are set up at once, so that their waits overlap. The tests pass alone and in any order:
+each asks for the agent's settings that it needs, and changes only a trouble that is its own.
 """
 
 import json
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -34,12 +35,22 @@ LAB = Options(
 DRIVER, DOOMED_DRIVER = "disk.test", "doomed.test"
 MANAGED = "controller-managed-attach-detach"
 EVERYWHERE = [{"operator": "Exists"}]
+NO_ACCESS = {}
+DRY_RUN = {"hostAccess": True, "repair": {"mode": "dry-run", "grace": "2s"}}
+REPAIR = {"hostAccess": True, "repair": {"mode": "on", "grace": "2s"}}
 
 
-def install(lab, **values):
-    usual = {"s3": {"enabled": False}, "stuckAfter": "4s"}
-    usual["nodeSelector"] = {"kubernetes.io/hostname": NODE_NAME}
-    return AgentRelease(lab).install(usual | values)
+class Release(AgentRelease):
+    values = None
+
+    def use(self, values):
+        """Rolls the agent out with these values, unless it has them."""
+        usual = {"s3": {"enabled": False}, "stuckAfter": "4s"}
+        usual["nodeSelector"] = {"kubernetes.io/hostname": NODE_NAME}
+        if values != self.values:
+            self.install(usual | values)
+            self.values = values
+        return self
 
 
 def user(name, *claims, **spec):
@@ -94,25 +105,29 @@ def staging_path(lab, attacher, pv):
 def world(lab):
     with (
         Attacher(lab) as attacher,
-        PluginProcess(lab, DRIVER, kind=DiskPlugin, limit=20) as plugin,
+        PluginProcess(lab, DRIVER, kind=DiskPlugin, limit=20),
         PluginProcess(lab, DOOMED_DRIVER, kind=DiskPlugin) as doomed,
     ):
-        ordinary = ["healthy", "busy", "slow", "undetachable", "daemon"]
-        leaks = ["leak", "leak-held", "leak-no-pv"]
-        for name in (*ordinary, *leaks, "deleted", "away", "taken"):
+        ordinary = ["healthy", "busy", "slow", "undetachable", "mended", "daemon"]
+        elsewhere = ["away", "returns"]
+        for name in (*ordinary, *elsewhere, "leak-held", "deleted", "taken"):
             lab.apply(*disk_volume(name, DRIVER))
         lab.apply(*disk_volume("orphan", DOOMED_DRIVER), *disk_volume("raw", DRIVER, block=True))
         for twin in ("twin-a", "twin-b"):
             lab.apply(*disk_volume(twin, DRIVER, handle="one-handle"))
-        lab.apply(*(attachment(pv, DRIVER) for pv in leaks), attachment("away", DRIVER, "node2"))
+        lab.apply(
+            attachment("leak-held", DRIVER), *(attachment(pv, DRIVER, "node2") for pv in elsewhere)
+        )
         node = objects.resource("Node", "node3")
         node["metadata"]["annotations"] = {f"volumes.kubernetes.io/{MANAGED}": "true"}
         lab.apply(node, user("squatter", "taken", nodeName="node3", tolerations=EVERYWHERE))
-        wait_until(lambda: {*leaks, "away", "taken"} <= attacher.disks.keys(), "the attachments")
+        wait_until(
+            lambda: {*elsewhere, "leak-held", "taken"} <= attacher.disks.keys(), "the attachments"
+        )
         wait_until(lambda: lab.get("PersistentVolume", "deleted")["status"]["phase"] == "Bound")
         lab.api.delete("PersistentVolume", "deleted")
-        lab.delete("PersistentVolumeClaim", "leak-no-pv")
-        lab.delete("PersistentVolume", "leak-no-pv")
+        disk = attacher.disks["leak-held"].path
+        holder = hold(lab, f"mkdir /run/hidden; mount {disk} /run/hidden", "unshare", "--mount")
 
         subpath = [{"name": "healthy", "mountPath": "/part", "subPath": "part"}]
         device = {"volumeMounts": [], "volumeDevices": [{"name": "raw", "devicePath": "/dev/raw"}]}
@@ -125,29 +140,60 @@ def world(lab):
             user("raw", container=device),
             user("slow", script="trap '' TERM; sleep 3600", terminationGracePeriodSeconds=7200),
             user("twins", "twin-a", "twin-b"),
-            *map(user, ("busy", "undetachable", "orphan", "deleted", "away", "taken")),
+            *map(
+                user, ("busy", "undetachable", "mended", "orphan", "deleted", "taken", *elsewhere)
+            ),
             objects.resource("DaemonSet", "daemon", "default", "apps/v1", spec=daemon),
         )
         lab.wait_running("raw")
         attacher.release_kubelets_loops()
-        agent = install(lab)
-        lab.wait_running("healthy", "slow", "busy", "undetachable", "orphan")
+        agent = Release(lab).use(NO_ACCESS)
+        lab.wait_running("healthy", "slow", "busy", "undetachable", "mended", "orphan")
         wait_until(lambda: agent.metric("csi_node_agent_mounts", kind="subpath"), "the inventory")
 
         path = staging_path(lab, attacher, "busy")
         busy = hold(lab, f"exec 3>{path}/ledger")
-        attacher.faults["undetachable"] = "the cloud says no"
+        attacher.faults = dict.fromkeys(("undetachable", "mended"), "the cloud says no")
         doomed.process.kill()
         lab.patch("Pod", "slow", {"metadata": {"finalizers": ["example.com/backup"]}})
-        for pod in ("busy", "undetachable", "orphan", "slow"):
+        for pod in ("busy", "undetachable", "mended", "orphan", "slow"):
             lab.api.delete("Pod", pod)
-        yield SimpleNamespace(
-            agent=agent, attacher=attacher, plugin=plugin, doomed=doomed, busy=busy, path=path
-        )
+        for pv in attacher.faults:  # Only then does a later agent inherit them.
+            finding(agent, "DetachFailed", pv)
+        yield SimpleNamespace(agent=agent, attacher=attacher, busy=busy, holder=holder, path=path)
+
+
+@pytest.fixture
+def leak(lab, world):
+    """Makes an attachment that nothing uses, and has the agent find it. None outlives its test."""
+    made = []
+
+    def leak(pv, *, keep_pv=True):
+        made.append(name_of(pv))
+        lab.apply(*disk_volume(pv, DRIVER), attachment(pv, DRIVER))
+        wait_until(lambda: pv in world.attacher.disks, "the attachment")
+        if not keep_pv:
+            lab.delete("PersistentVolumeClaim", pv)
+            lab.delete("PersistentVolume", pv)
+        world.agent.cli("explain")
+        return made[-1]
+
+    yield leak
+    lab.delete("VolumeAttachment", *(name for name in made if lab.get("VolumeAttachment", name)))
+
+
+@pytest.fixture
+def start_drain(lab, world):
+    def set_taints(*taints):
+        lab.patch("Node", NODE_NAME, {"spec": {"taints": list(taints)}})
+
+    yield lambda: set_taints({"key": "karpenter.sh/disrupted", "effect": "NoSchedule"})
+    set_taints()
+    wait_until(lambda: world.agent.metric("csi_node_agent_draining") == 0, "the drain to end")
 
 
 def test_mounts_of_any_driver_are_tracked(world):
-    mounts = world.agent.status()["inventory"]["mounts"]
+    mounts = wait_until(lambda: world.agent.status()["inventory"], "the inventory")["mounts"]
     kinds = {(m["kind"], m["pod"]) for m in mounts if m["handle"] == handle_of("healthy")}
     assert kinds == {
         ("staging", None),
@@ -187,17 +233,18 @@ def test_a_dead_driver_is_why_kubelet_cannot_unmount(world):
     finding(world.agent, "VolumeDriverDown", "orphan", f"{DOOMED_DRIVER}/csi.sock is dead")
 
 
-def test_without_host_access_the_holder_could_not_be_checked(world):
+def test_without_host_access_the_holder_could_not_be_checked(world, leak):
+    world.agent.use(NO_ACCESS)
+    leak("unchecked")
     message = finding(world.agent, "VolumeStillMounted", "busy", world.path)
     assert "could not check what holds it: the agent is not in the host's PID namespace" in message
     assert world.agent.metric("csi_node_agent_host_access") == 0
-    finding(world.agent, "AttachmentLeaked", "leak", "could not check that the disk is unused")
+    finding(world.agent, "AttachmentLeaked", "unchecked", "could not check that the disk is unused")
 
 
-def test_a_drain_names_the_terminating_pod_and_passes_over_the_daemonset(lab, world):
+def test_a_drain_names_the_terminating_pod_and_passes_over_the_daemonset(lab, world, start_drain):
     assert not lab.events("slow", reason="PodStuckTerminating")  # It is within its grace period.
-    taint = {"key": "karpenter.sh/disrupted", "effect": "NoSchedule"}
-    lab.patch("Node", NODE_NAME, {"spec": {"taints": [taint]}})
+    start_drain()
     message = event(lab, "slow", "PodStuckTerminating", name_of("slow"))
     assert "container main still runs" in message
     assert "finalizer example.com/backup" in message
@@ -216,46 +263,38 @@ def test_a_drain_names_the_terminating_pod_and_passes_over_the_daemonset(lab, wo
 def test_the_documented_command_shows_every_node(lab, world):
     blocks = (REPO / "docs/drains.md").read_text().split("```")
     (script,) = [block.removeprefix("sh") for block in blocks if "xargs" in block]
+    finding(world.agent, "DetachFailed", "undetachable")
     (line,) = lab.run("sh", "-ec", script).stdout.splitlines()
-    assert line.startswith("node1 agent=ready taint=off drain=karpenter pods=9/30 volumes=disk.")
+    assert re.match(r"node1 agent=ready taint=off drain=- pods=\d+/30 volumes=disk\.", line)
     assert "DetachFailed" in line
 
 
-def test_with_host_access_the_holder_is_named_and_a_dry_run_deletes_nothing(lab, world):
-    disk = world.attacher.disks["leak-held"].path
-    world.holder = hold(lab, f"mkdir /run/hidden; mount {disk} /run/hidden", "unshare", "--mount")
-    install(lab, hostAccess=True, repair={"mode": "dry-run", "grace": "2s"})
+def test_with_host_access_the_holder_is_named_and_a_dry_run_deletes_nothing(lab, world, leak):
+    world.agent.use(DRY_RUN)
+    name = leak("spared")
+    leak("spared-no-pv", keep_pv=False)
     holder = f"process {world.busy.node_pid} (sleep) has {world.path}/ledger open"
     finding(world.agent, "VolumeStillMounted", "busy", holder)
-    assert "gone" in finding(world.agent, "AttachmentLeaked", "leak-no-pv")
-    event(lab, NODE_NAME, "RepairDryRun", name_of("leak"))
-    assert "deletionTimestamp" not in lab.get("VolumeAttachment", name_of("leak"))["metadata"]
+    finding(world.agent, "AttachmentLeaked", "spared-no-pv", "gone")
+    event(lab, NODE_NAME, "RepairDryRun", name)
+    assert "deletionTimestamp" not in lab.get("VolumeAttachment", name)["metadata"]
 
 
-def test_repair_frees_a_leak_for_the_pod_that_waits_on_another_node(lab, world):
-    lab.apply(user("heir", "leak", nodeName="node3", tolerations=EVERYWHERE))
-
+def test_repair_frees_a_leak_for_a_pod_on_another_node_and_touches_nothing_else(lab, world, leak):
     def status():
         return (lab.get("VolumeAttachment", name_of("leak", "node3")) or {}).get("status", {})
 
+    world.agent.use(DRY_RUN)
+    names = [leak("leak"), leak("leak-no-pv", keep_pv=False)]
+    lab.apply(user("heir", "leak", nodeName="node3", tolerations=EVERYWHERE))
     wait_until(lambda: status().get("attachError"), "the leak to block the other node")
-    install(lab, hostAccess=True, repair={"mode": "on", "grace": "2s"})
+    finding(world.agent, "AttachmentLeaked", "leak-no-pv")
+    world.agent.use(REPAIR)
     wait_until(lambda: status().get("attached"), "the waiting pod's attachment")
-    for pv in ("leak", "leak-no-pv"):
-        event(lab, NODE_NAME, "AttachmentDeleted", name_of(pv))
+    for name in names:
+        event(lab, NODE_NAME, "AttachmentDeleted", name)
 
-
-def test_repair_refuses_while_another_mount_namespace_has_the_disk(lab, world):
-    name = name_of("leak-held")
-    wait_until(lambda: world.agent.metric("csi_node_agent_repairs_total", outcome="refused"))
-    assert "private mount at /run/hidden" in event(lab, NODE_NAME, "RepairRefused", name)
-    assert "deletionTimestamp" not in lab.get("VolumeAttachment", name)["metadata"]
-    world.holder.kill()
-    wait_until(lambda: not lab.get("VolumeAttachment", name), "the repair")
-
-
-def test_repair_touched_nothing_else(lab, world):
-    wait_until(lambda: world.agent.metric("csi_node_agent_repairs_total", outcome="deleted") == 3)
+    assert world.agent.metric("csi_node_agent_repairs_total", outcome="deleted") == 2
     kept = [name_of(pv) for pv in ("healthy", "raw", "busy", "slow", "deleted")]
     for name in (*kept, name_of("away", "node2")):
         assert "deletionTimestamp" not in lab.get("VolumeAttachment", name)["metadata"]
@@ -263,13 +302,23 @@ def test_repair_touched_nothing_else(lab, world):
     assert failing["metadata"]["finalizers"] == [FINALIZER]
 
 
+def test_repair_refuses_while_another_mount_namespace_has_the_disk(lab, world):
+    name = name_of("leak-held")
+    world.agent.use(REPAIR).cli("explain")
+    wait_until(lambda: world.agent.metric("csi_node_agent_repairs_total", outcome="refused"))
+    assert "private mount at /run/hidden" in event(lab, NODE_NAME, "RepairRefused", name)
+    assert "deletionTimestamp" not in lab.get("VolumeAttachment", name)["metadata"]
+    world.holder.kill()
+    wait_until(lambda: not lab.get("VolumeAttachment", name), "the repair")
+
+
 def test_findings_clear_when_their_causes_do(lab, world):
-    world.attacher.faults.clear()
-    lab.delete("VolumeAttachment", name_of("away", "node2"))
-
-    def cleared():
+    def still_open():
         answer = json.loads(world.agent.cli("explain", "-o", "json").stdout)
-        fixed = {("VolumeAttachedElsewhere", "away"), ("DetachFailed", "undetachable")}
-        return fixed.isdisjoint((f["reason"], f["subject"]) for f in answer["findings"])
+        return troubles.intersection((f["reason"], f["subject"]) for f in answer["findings"])
 
-    wait_until(cleared, "the findings to clear", interval=1)
+    troubles = {("VolumeAttachedElsewhere", "returns"), ("DetachFailed", "mended")}
+    wait_until(lambda: still_open() == troubles, "both findings", interval=1)
+    del world.attacher.faults["mended"]
+    lab.delete("VolumeAttachment", name_of("returns", "node2"))
+    wait_until(lambda: not still_open(), "the findings to clear", interval=1)
