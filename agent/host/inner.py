@@ -107,9 +107,10 @@ class Nesting:
         nested = {mount.id for outer in self._outers for mount in self._visible(outer)}
         return [outer for outer in self._outers if outer.id not in nested]
 
-    def paths(self) -> set[str]:
+    def paths(self, leave_out: Callable[[Mount], bool]) -> set[str]:
         """Where the table shows an inner mount."""
-        return {mount.path for outer in self._outers for mount in self._visible(outer)}
+        outers = (outer for outer in self.outermost() if not leave_out(outer))
+        return {mount.path for outer in outers for mount in self._visible(outer)}
 
     def covered(self) -> set[str]:
         """The paths of the volume that an inner mount covers, or did."""

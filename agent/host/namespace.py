@@ -20,7 +20,7 @@ _ASIDE = ".csi-node-agent-replaced-"
 
 
 def is_set_aside(mount: Mount) -> bool:
-    """Whether an interrupted `Namespace.set_aside` left this mount."""
+    """Whether `Namespace.set_aside` has moved this mount."""
     return os.path.basename(mount.path).startswith(_ASIDE)
 
 
@@ -92,11 +92,10 @@ class Namespace:
             linux.umount(fd_path(top), linux.MNT_DETACH)
 
     def set_aside(self, top: int) -> None:
-        """Detach a mount, but keep the mounts inside it for whoever is still there.
+        """Move a mount, with the mounts inside it, to a new folder under the container's /dev.
 
-        An unmount would part them, and a write under way to an inner mount would land in the outer
-        one. Removing a mount point from another namespace keeps them together. So the mount moves
-        to a new folder, for an instant, and that folder is removed.
+        An unmount would part them. A call that is under way, or one from a working directory,
+        would then miss an inner mount, and its write would land in the outer one.
         """
         has_dev = any(mount.path == "/dev" for mount in self.mounts())
         name = _ASIDE + os.urandom(8).hex()
@@ -105,8 +104,19 @@ class Namespace:
             try:
                 with closing(open_beneath(holder, name)) as place, self._entered():
                     linux.move_mount(top, place, "")
-            finally:
+            except OSError:
                 os.rmdir(name, dir_fd=holder)
+                raise
+
+    def discard(self, aside: Mount) -> None:
+        """Remove what `set_aside` left.
+
+        When a mount point is removed from another namespace, as here, the kernel never uncovers
+        the folders that the inner mounts were on.
+        """
+        folder, name = os.path.split(aside.path)
+        with closing(open_beneath(self.root, folder)) as holder:
+            os.rmdir(name, dir_fd=holder)
 
     def put_beneath(
         self, tree: int, top: int, mount: Mount, parent: Mount, *, unshared: bool = False

@@ -7,7 +7,7 @@ from agent.host import mounts
 from agent.host.carry import Cargo
 from agent.host.mountinfo import Mount
 from agent.host.mounts import closing
-from agent.host.namespace import Namespace, is_set_aside, open_beneath
+from agent.host.namespace import Namespace, open_beneath
 
 _NESTED = "another mount is inside it, and would be lost"
 
@@ -28,10 +28,6 @@ class Swapper:
 
         A mount with others inside it needs them as `cargo`.
         """
-        if is_set_aside(old):
-            with closing(open_beneath(self._namespace.root, old.path)) as top:
-                self._namespace.set_aside(top)
-            return True
         self._refuse_nested(old, cargo)
         replaced = False
         while True:

@@ -8,6 +8,7 @@ import json
 import os
 import sys
 
+from agent.host import mounts
 from agent.host import syscalls as linux
 
 PROPAGATION = {"private": linux.MS_PRIVATE, "slave": linux.MS_SLAVE}
@@ -29,7 +30,8 @@ def main(spec):
         linux.mount(mount["source"], place, None, linux.MS_BIND)
         linux.mount(None, place, None, PROPAGATION[mount.get("propagation", "private")])
         if mount.get("read_only"):
-            linux.mount(None, place, None, linux.MS_REMOUNT | linux.MS_BIND | linux.MS_RDONLY)
+            with mounts.closing(os.open(place, os.O_PATH)) as fd:
+                mounts.restrict(fd, linux.MS_RDONLY)
     if spec["pause_before_pivot"]:
         print("paused", flush=True)
         sys.stdin.readline()

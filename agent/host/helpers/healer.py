@@ -23,7 +23,7 @@ from agent.host.helpers import join_cgroups, read_job
 from agent.host.inner import Inner, Nesting, in_pods_folder, requested_mounts
 from agent.host.mountinfo import Mount, read_mountinfo
 from agent.host.namespace import Namespace, is_set_aside
-from agent.host.openfiles import pods_of
+from agent.host.openfiles import find_held, pods_of
 from agent.host.swap import Swapper
 
 _MOST_PATHS = 1000
@@ -43,6 +43,8 @@ class _Container(NamedTuple):
     namespace: str
     target: str
     dead: list[_Outer]
+    unused: list[Mount]
+    """Those that an earlier run set aside, and in which no process has a folder any more."""
 
 
 def main() -> None:
@@ -82,7 +84,8 @@ class _Heal:
                     except OSError as error:
                         self._fail(target, [mount], error)
             for container in self._containers:
-                if dead := [outer for outer in container.dead if outer.is_plain == plain]:
+                dead = [outer for outer in container.dead if outer.is_plain == plain]
+                if dead or (plain and container.unused):
                     self._heal_container(container, dead, ours)
             self._report(all_done=not plain)
 
@@ -115,7 +118,9 @@ class _Heal:
                     self._left_to_tenants.setdefault(target, set()).update(devices)
                     self._still_dead |= devices
                 elif devices:
-                    containers.append(_Container(pid, name, target, self._plan(pid, target, table)))
+                    containers.append(
+                        _Container(pid, name, target, *self._plan(pid, target, table))
+                    )
                 seen.add(name)
             except (FileNotFoundError, ProcessLookupError):
                 continue
@@ -129,24 +134,28 @@ class _Heal:
 
     def _nesting(self, pid: str, target: str, table: list[Mount]) -> Nesting:
         """It also notes the container's inner mounts for the report."""
-        outers = [m for m in table if m.device in self._dead and not is_set_aside(m)]
+        outers = [m for m in table if m.device in self._dead]
         subtrees = {in_pods_folder(mount.path): mount.root for mount in self._on_node[target]}
         requested = requested_mounts(pid, self._host_table)
         nesting = Nesting(table, outers, requested, subtrees, self._remembered.get(target, ()))
-        if paths := nesting.paths():
+        if paths := nesting.paths(leave_out=is_set_aside):
             self._inner.setdefault(target, set()).update(paths)
         self._covered |= nesting.covered()
         return nesting
 
-    def _plan(self, pid: str, target: str, table: list[Mount]) -> list[_Outer]:
-        nesting = self._nesting(pid, target, table)
-        outers = [_Outer(m, []) for m in table if m.device in self._dead and is_set_aside(m)]
+    def _plan(self, pid: str, target: str, table: list[Mount]) -> tuple[list[_Outer], list[Mount]]:
+        nesting, outers, unused = self._nesting(pid, target, table), [], []
         for mount in nesting.outermost():
-            try:
-                outers.append(_Outer(mount, nesting.inside(mount, self._host_table)))
-            except OSError as error:
-                self._fail(target, [mount], error)
-        return outers
+            if not is_set_aside(mount):
+                try:
+                    outers.append(_Outer(mount, nesting.inside(mount, self._host_table)))
+                except OSError as error:
+                    self._fail(target, [mount], error)
+            elif any(held.folder for held in find_held(mount.device, pods_of(pid))):
+                self._still_dead.add(mount.device)
+            else:
+                unused.append(mount)
+        return outers, unused
 
     def _heal_container(
         self, container: _Container, dead: list[_Outer], ours: set[int | None]
@@ -168,11 +177,19 @@ class _Heal:
             with Namespace(container.pid, self._home) as namespace:
                 if namespace.name != container.namespace:
                     raise ProcessLookupError
+                while container.unused:
+                    aside = container.unused.pop()
+                    try:
+                        namespace.discard(aside)
+                    except OSError:
+                        self._still_dead.add(aside.device)
                 swapper = Swapper(namespace, self._dead, ours)
                 for mount, origin, subtree, cargo in ready:
                     try:
                         kind = _kind(mount)
                         self._replaced += swapper.replace(mount, origin, subtree, kind, cargo)
+                        if cargo:  # It has only been set aside.
+                            self._still_dead.add(mount.device)
                     except OSError as error:
                         self._fail(target, [mount], error)
         except (FileNotFoundError, ProcessLookupError, PermissionError):

@@ -48,7 +48,7 @@ def main() -> None:
     sender.close()
     wire.clone(fuse, inherited)
     resent = wire.resend(inherited)
-    found, early, first_id = surveyor.finish(fuse, root)
+    found, early, first_id = surveyor.finish(fuse, root, covered)
     signal.setitimer(signal.ITIMER_REAL, 0)
 
     known = [Node(n, g, path, wire.Attributes(*attributes)) for n, g, path, attributes in found]
@@ -101,9 +101,10 @@ class _Surveyor:
         if self._pid:
             return
 
-        def wait_for_relay() -> None:
-            if not os.read(go, 1):
-                os._exit(0)
+        def wait_for_relay() -> list[str]:
+            with open(go, "rb") as file:
+                covered: list[str] = marshal.load(file)  # EOFError, if the relay is called off.
+            return covered
 
         try:
             found = survey(job["source"], job["pods"], job["read_only"], wait_for_relay)
@@ -114,12 +115,15 @@ class _Surveyor:
         finally:
             os._exit(0)
 
-    def finish(self, fuse: int, folder: wire.Attributes) -> tuple[Any, list[wire.Request], int]:
+    def finish(
+        self, fuse: int, folder: wire.Attributes, covered: list[str]
+    ) -> tuple[Any, list[wire.Request], int]:
         """Returns the nodes, the requests that came meanwhile, and the lowest request ID seen.
 
         The child only asks whether it may enter folders, and those all have the root's mode.
         """
-        os.write(self._go, b".")
+        with open(self._go, "wb") as file:
+            marshal.dump(covered, file)
         os.set_blocking(fuse, False)
         early: list[wire.Request] = []
         ids, data, done = [], b"", False

@@ -54,9 +54,24 @@ class Nodes:
             return node
         raise stale()
 
+    def uncovered(self, number: int) -> Node:
+        """The node, for a use that reaches the store."""
+        node = self.get(number)
+        if self._is_covered(node.path):
+            raise stale()
+        return node
+
+    def mount_point(self, parent: int, name: str) -> Node | None:
+        """The dead daemon's node, if an inner mount is on it. Another answer would drop that."""
+        path = os.path.join(self.get(parent).path, name)
+        return self._by_path.get(path) if path in self._covered else None
+
+    def _is_covered(self, path: str) -> bool:
+        return any(is_within(path, covered) for covered in self._covered)
+
     def child(self, parent: int, name: str) -> str:
         path = os.path.join(self.get(parent).path, name)
-        if "/" in name or name in (".", "..") or any(is_within(path, c) for c in self._covered):
+        if "/" in name or name in (".", "..") or self._is_covered(path):
             raise stale()
         return path
 

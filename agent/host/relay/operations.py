@@ -81,7 +81,9 @@ class Operations:
                 file.let_go()
 
     def _lookup(self, request: Request) -> bytes:
-        return self._entry(self._find(self._nodes.child(request.node, request.name())))
+        parent, name = request.node, request.name()
+        node = self._nodes.mount_point(parent, name) or self._find(self._nodes.child(parent, name))
+        return self._entry(node)
 
     def _find(self, path: str) -> Node:
         found = self._upstream.call(lambda root: os.lstat(f".{path}", dir_fd=root.fd))
@@ -103,7 +105,8 @@ class Operations:
         return wire.open_out(handle)
 
     def _open_file(self, request: Request) -> bytes:
-        node, (flags,) = self._nodes.get(request.node), struct.unpack_from("<I", request.body)
+        node = self._nodes.uncovered(request.node)
+        (flags,) = struct.unpack_from("<I", request.body)
         if flags & os.O_ACCMODE == os.O_RDONLY:
             reader = Reader(self._upstream, node)
             reader.open()
@@ -119,7 +122,7 @@ class Operations:
         return self._keep(node, Writer(file, node, request.pid))
 
     def _open_folder(self, request: Request) -> bytes:
-        node = self._nodes.get(request.node)
+        node = self._nodes.uncovered(request.node)
         return self._keep(node, Listing(self._upstream, node))
 
     def _file(self, request: Request, handle: int, kind: type[Reader]) -> _Open:
@@ -221,7 +224,7 @@ class Operations:
         valid, handle, size, mtime, part, mode = struct.unpack_from(
             "<I4xQQ16xQ12xI4xI", request.body
         )
-        node = self._nodes.get(request.node)
+        node = self._nodes.uncovered(request.node)
         writer = self._open.get((request.node, handle)) if valid & _SET_HANDLE else None
 
         def change(root: Descriptor) -> os.stat_result:

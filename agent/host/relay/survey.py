@@ -18,6 +18,7 @@ from agent.host.openfiles import find_held
 from agent.host.relay import wire
 
 _SOURCE_FLAGS = linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOATIME
+_IDS_TO_TRY = 20_000
 
 
 def cached_attributes(fd: int) -> wire.Attributes:
@@ -28,17 +29,18 @@ def cached_attributes(fd: int) -> wire.Attributes:
 
 
 def survey(
-    source: str, pods: Collection[str], read_only: bool, wait_for_relay: Callable[[], None]
+    source: str, pods: Collection[str], read_only: bool, wait_for_relay: Callable[[], list[str]]
 ) -> dict[str, Any]:
     """Returns `nodes`, as (ID, generation, path, attributes), and whether there are `writers`.
 
     The first look overlaps the new daemon's start. The second finds the files whose `open` the
-    daemon had answered but that were not yet in their process's table.
+    daemon had answered but that were not yet in their process's table. `wait_for_relay` comes
+    between the two, and returns the paths that inner mounts cover.
     """
     with closing(os.open(source, os.O_PATH)) as root:
         device = device_of(root)
         held = find_held(device, pods)
-        wait_for_relay()
+        covered = wait_for_relay()
         held += find_held(device, pods, outside={found.pid for found in held})
         writers = not read_only and _has_writers(source)
         # The relay answers these. On old kernels it needs one request to learn their numbers.
@@ -51,6 +53,8 @@ def survey(
     for handle in {found.handle for found in held} - written:
         with suppress(OSError), closing(linux.open_handle(handle)) as fd:
             _note(fd, prefix, nodes)
+    if any(found.folder for found in held):
+        _find_mount_points(set(covered), prefix, nodes)
     return {"nodes": list(nodes.values()), "writers": writers}
 
 
@@ -65,6 +69,21 @@ def _note(fd: int, prefix: str, nodes: dict[int, tuple[Any, ...]]) -> None:
     if stat.S_ISDIR(attributes.mode):
         with closing(os.open("..", os.O_PATH, dir_fd=fd)) as parent:
             _note(parent, prefix, nodes)
+
+
+def _find_mount_points(paths: set[str], prefix: str, nodes: dict[int, tuple[Any, ...]]) -> None:
+    """Add the nodes that inner mounts are on. The kernel keeps such a mount only with its node.
+
+    No process can hold one, so the first IDs are tried in turn. A container's start makes them,
+    which is usually early in the daemon's life.
+    """
+    for number in range(wire.ROOT + 1, _IDS_TO_TRY):
+        if not paths:
+            return
+        with suppress(OSError), closing(linux.open_handle(wire.handle_of_node(number))) as fd:
+            if (path := os.readlink(fd_path(fd)).removeprefix(prefix)) in paths:
+                paths.remove(path)
+                _note(fd, prefix, nodes)
 
 
 def _has_writers(source: str) -> bool:

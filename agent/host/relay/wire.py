@@ -26,6 +26,7 @@ _OUT = struct.Struct("<IiQ")
 _ATTR = struct.Struct("<6Q10I")
 _ENTRY = struct.Struct("<4Q8x")
 _CLONE = 0x8004E500
+_HANDLE_TYPE = 0x81
 _VALID_SECONDS = 1
 
 
@@ -103,6 +104,10 @@ def node_of_handle(handle: bytes) -> tuple[int, int]:
     """The node ID and the generation in a FUSE file's `struct file_handle`."""
     high, low, generation = struct.unpack_from("<3I", handle, 8)
     return high << 32 | low, generation
+
+
+def handle_of_node(node: int) -> bytes:
+    return struct.pack("<5I", 12, _HANDLE_TYPE, node >> 32, node & 0xFFFFFFFF, 0)
 
 
 def attr_out(attributes: Attributes, seconds: int = _VALID_SECONDS) -> bytes:

@@ -223,7 +223,11 @@ class Daemon:
     def saw_inner_mounts(self, inner: dict[str, list[str]], covered: set[str]) -> None:
         with self._guard:
             record = self.record
-            inner = record.inner | {p: paths for p, paths in inner.items() if p in record.targets}
+            inner = record.inner | {
+                target: sorted({*paths, *record.inner.get(target, ())})
+                for target, paths in inner.items()
+                if target in record.targets
+            }
             if inner != record.inner or not covered <= set(record.covered):
                 self.save(inner=inner, covered=sorted(covered.union(record.covered)))
 

@@ -63,12 +63,12 @@ class Drainer:
         """Let go of each replaced process that can go. Returns when to look again, if at all."""
         pauses = []
         for run in daemon.earlier:
-            is_out = run.role is Role.DRAINING and run.swapped_out
+            is_out = run.role is Role.DRAINING and (run.swapped_out or run.refused)
             if not is_out or mounts.mounted_device(run.source) is None:
                 continue
             age = time.monotonic() - run.started
             verdict = self._judge(daemon, run, age)
-            if verdict is Drain.UNUSED:
+            if verdict is Drain.UNUSED and run.swapped_out:
                 remove_source(run.source)  # It exits by itself when the last call has returned.
                 continue
             if verdict is Drain.RELAY or (
