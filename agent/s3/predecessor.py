@@ -16,8 +16,9 @@ from agent.base.loop import Loop
 from agent.host import mounts
 from agent.host.mountinfo import Mount, read_mountinfo
 from agent.kube.client import Json
-from agent.s3.daemons.users import unexplained_targets
-from agent.s3.layout import parse_target
+from agent.s3.daemons.users import sources_under, unexplained_targets, users_of
+from agent.s3.layout import Layout, parse_target
+from agent.s3.model import AWS_DRIVER
 
 log = Log(__name__)
 
@@ -50,7 +51,10 @@ class Predecessor:
         """For `status`: the pods' mounts that are still the other driver's, and its pods."""
         pods = self._pods()
         names = {pod["metadata"]["uid"]: _name(pod) for pod in pods}
-        targets = unexplained_targets(read_mountinfo() if table is None else table)
+        table = read_mountinfo() if table is None else table
+        sources = sources_under(str(Layout(self._kubelet_dir, AWS_DRIVER).inherited), table)
+        # Version 1 of that driver has no sources, and mounts straight at a pod's target.
+        targets = users_of(sources, table) + unexplained_targets(table)
         found = sorted({target for mount in targets if (target := parse_target(mount.path))})
         return {
             "mounts": [{"volume": volume, "pod": names.get(uid)} for uid, volume in found],

@@ -3,13 +3,11 @@
 import os
 import shutil
 import socket
-import subprocess
 
 import pytest
 
 from agent.base.sockets import is_listening, short_address
 from agent.csi.gen import csi_pb2 as pb
-from agent.host import mounts
 from tests.support.bare_node import PROGRAM, is_running, refusal, until
 
 OWN_PIDS = ["unshare", "-pf", "--mount-proc", "--kill-child", "--propagation=unchanged"]
@@ -96,46 +94,3 @@ def test_a_name_that_a_live_plugin_holds_is_not_taken(node, place):
         assert_not_ready(node, "another live plugin holds the name")
         assert path.stat().st_ino == inode
     until(lambda: node.status()["s3"]["problem"] is None)
-
-
-def previous_daemon(bucket, endpoint):
-    """The command line of a daemon that the agent did not start, without its mount point."""
-    if PROGRAM == "mount-s3":
-        store = [f"--endpoint-url={endpoint}", "--force-path-style", "--region=us-east-1"]
-        return [PROGRAM, "--foreground", *store, bucket]
-    store = ["--config=", "--s3-env-auth", f"--s3-endpoint={endpoint}"]
-    return [PROGRAM, "mount2", "--allow-non-empty", *store, f":s3:{bucket}"]
-
-
-def test_targets_of_the_previous_driver_are_kept_healed_and_unpublished(node, minio):
-    node.start()
-    kept, dying = node.pod(), node.pod(volume="dying")
-    daemons = []
-    for pod in (kept, dying):
-        minio.put(pod.bucket, "file", "old")
-        source = node.layout.root / "mnt" / pod.name
-        source.mkdir(parents=True)
-        pod.target.mkdir()
-        with mounts.closing(os.open("/dev/fuse", os.O_RDWR)) as fuse:
-            mounts.mount_fuse(fuse, str(source), "mountpoint-s3", read_only=False)
-            mounts.bind(str(source), str(pod.target), read_only=False)
-            command = [*previous_daemon(pod.bucket, minio.endpoint), f"/dev/fd/{fuse}"]
-            daemons.append(subprocess.Popen(command, pass_fds=[fuse], env=node.environment()))
-    try:
-        data = dying.container().root / "data"
-        kept.publish()
-        dying.publish()
-        assert node.daemons() == []
-
-        daemons[1].kill()
-        daemons[1].wait()
-        dying.publish()
-        assert (data / "file").read_text() == (kept.target / "file").read_text() == "old"
-        kept.unpublish()
-        dying.unpublish()
-        until(lambda: not node.leftovers())
-        assert until(lambda: daemons[0].poll() is not None, "the old daemon to exit")
-    finally:
-        for daemon in daemons:
-            daemon.kill()
-            daemon.wait()

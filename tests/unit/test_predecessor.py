@@ -75,9 +75,11 @@ def test_links_in_the_pods_folder_are_not_followed(tmp_path, comm, listener):
 
 
 def test_status_lists_the_mounts_and_pods_that_remain(tmp_path):
-    root, target = "/k/plugins/s3.csi.aws.com", "/k/pods/uid-{}/volumes/kubernetes.io~csi/{}/mount"
+    root = tmp_path / "plugins/s3.csi.aws.com"
+    target = f"{tmp_path}/pods/uid-{{}}/volumes/kubernetes.io~csi/{{}}/mount"
     paths = [
         (1, f"{root}/mnt/mp-a"),
+        (1, f"{root}/daemons/abc/source-1"),  # A replacement that has begun.
         (1, target.format("web", "old-volume")),
         (2, f"{root}/daemons/abc/source-0"),
         (2, target.format("web", "moved-volume")),
