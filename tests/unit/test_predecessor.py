@@ -1,6 +1,9 @@
 """The AWS driver's Mountpoint pods are let go, and what remains of that driver is listed."""
 
+import re
+import shutil
 import socket
+import subprocess
 
 import pytest
 
@@ -9,6 +12,7 @@ from agent.cli.status import as_tables
 from agent.host.mountinfo import parse_mountinfo
 from agent.kube.trim import trim_pod
 from agent.s3.predecessor import Predecessor
+from hack.paths import REPO
 
 
 def pod(name, container="mountpoint", phase="Running", namespace="mount-s3"):
@@ -99,3 +103,21 @@ def test_status_lists_the_mounts_and_pods_that_remain(tmp_path):
     ]
     status["previousDriver"] = {"mounts": [], "mountpointPods": []}
     assert "PREVIOUS" not in as_tables(status)
+
+
+STEPS = re.findall(r"(?s)```sh\n(.*?)```", (REPO / "docs/migration.md").read_text())
+
+
+@pytest.mark.parametrize("step", STEPS, ids=range(len(STEPS)))
+def test_a_pasted_step_of_the_migration_stops_at_its_first_failure(step, tmp_path):
+    for program in ("kubectl", "helm", "aws", "csi-node-agent"):
+        (tmp_path / program).write_text(f"#!/bin/sh\necho {program} >>calls\nexit 7\n")
+        (tmp_path / program).chmod(0o755)
+    env = dict.fromkeys(("NODE", "IMAGE", "CLUSTER", "AWS_CHART"), "x") | {"PATH": str(tmp_path)}
+    pasted = f"{step}echo the shell lives, and saw $?\n"
+    shell = subprocess.run(
+        [shutil.which("bash")], input=pasted, text=True, env=env, cwd=tmp_path, capture_output=True
+    )
+    assert shell.stdout == "the shell lives, and saw 7\n"
+    first_command = step.removeprefix("( set -euo pipefail\n").partition("\n")[0]
+    assert len((tmp_path / "calls").read_text().split()) == 1 + first_command.count("|")
