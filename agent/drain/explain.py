@@ -206,4 +206,6 @@ def _concerns(finding: Finding, wanted: tuple[str, str], pods: list[Json]) -> bo
     if finding.pod:
         return (finding.pod.namespace, finding.pod.name) == wanted
     volumes = [volume for pod in pods for volume in pod["volumes"]]
+    if finding.reason in ("VolumeLimitReached", "VolumeLimitExceeded"):
+        volumes = [volume for volume in volumes if volume["state"] != "mounted"]
     return any(finding.subject in (volume["volume"], volume["driver"]) for volume in volumes)

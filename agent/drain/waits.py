@@ -109,10 +109,10 @@ def stale_subpaths(sight: Sight, pods: Collection[Pod]) -> Iterator[Finding]:
         error = answers.get(bind.path, errno.ENOENT if bind.deleted else 0)
         if error in _STALE and bind.source and bind.pod_uid:
             cause = "is on a mount whose daemon has gone"
-            step = "Unless the mount is healed in a moment, delete the pod to have it made again."
+            step = "Unless the mount is healed in a moment, restart the pod."
             if error not in DISCONNECTED:
                 cause = "was removed after it was mounted"
-                step = "Make it again, then delete the pod to have it made again."
+                step = "Make it again, then restart the pod."
                 if bind.id.driver == sight.own_driver:
                     step += " A folder in a bucket goes with its last object, so keep one in it."
             yield Finding(

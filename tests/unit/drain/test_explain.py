@@ -185,3 +185,9 @@ def test_a_pod_with_more_volumes_than_the_node_allows(rig, pod, count, words):
     assert words in text
     assert "s3.maxVolumes" in text
     assert ("Move a pod" in text) == (count == 4)
+
+
+def test_a_full_node_is_no_finding_for_a_pod_that_has_its_volume(rig, pod):
+    rig.cluster.csinode.one()["spec"]["drivers"][0]["allocatable"] = {"count": 1}
+    container_waits(rig, pod, "", "")
+    assert "No findings for this pod." in explain(rig)
