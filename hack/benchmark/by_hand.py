@@ -11,6 +11,7 @@ from agent.host.syscalls import ping
 
 OWN_CGROUP = "own-cgroup"
 """A mount point of this name gets a CPU cgroup with the default weight."""
+_THE_AGENTS_OWN = ("--profile", "--otlp-")
 
 
 def start(argv: list[str], path: str, keys: dict[str, str]) -> subprocess.Popen:
@@ -19,7 +20,8 @@ def start(argv: list[str], path: str, keys: dict[str, str]) -> subprocess.Popen:
     with mounts.closing(os.open("/dev/fuse", os.O_RDWR)) as fuse:
         mounts.mount_fuse(fuse, path, "by-hand", read_only=False)
         environment = keys | {"AWS_EC2_METADATA_DISABLED": "true"}
-        command = [*argv[:-1], f"/dev/fd/{fuse}"]
+        words = (word for word in argv[:-1] if not word.startswith(_THE_AGENTS_OWN))
+        command = [*words, f"/dev/fd/{fuse}"]
         daemon = subprocess.Popen(
             command, env=environment, pass_fds=[fuse], stderr=subprocess.DEVNULL
         )

@@ -1,13 +1,7 @@
-"""CSI calls against the real agent, FUSE, rclone and MinIO, made as kubelet makes them."""
+"""CSI calls against the real agent, FUSE, daemons and MinIO, made as kubelet makes them."""
 
-import json
-import os
-import sys
-import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import asdict
-from pathlib import Path
 
 import psutil
 
@@ -16,23 +10,19 @@ from agent.host import mounts
 from agent.host import syscalls as linux
 from agent.host.files import write_atomic
 from hack.benchmark import by_hand
+from hack.benchmark.bare import on_a_bare_node
 from hack.benchmark.rows import MIB, Row, milliseconds
-from hack.lab import tools
-from hack.lab.machine import Machine
-from hack.lab.minio import Minio
 from tests.support.bare_node import BareNode
 
 _CYCLES = 1000
 
 
 def measure(_options: object) -> Iterator[Row]:
-    tools.require("rclone", "minio", "mc")
-    with Machine.start() as machine:
-        output = machine.run(sys.executable, "-m", __name__, timeout=1800).stdout
-    return (Row(**row) for row in json.loads(output))
+    return on_a_bare_node(_first_publish, _later_publishes, _soak)
 
 
-def _first_publish(node: BareNode, bucket: str) -> Iterator[Row]:
+def _first_publish(node: BareNode) -> Iterator[Row]:
+    bucket = node.start().minio.bucket()
     keys = {name: value for name, value in node.environment().items() if "ACCESS_KEY" in name}
     path, ours, theirs = str(node.folder / "by-hand"), [], []
     for _ in range(30):
@@ -49,7 +39,7 @@ def _first_publish(node: BareNode, bucket: str) -> Iterator[Row]:
     yield Row("First publish", "ms", ours, "the daemon started by hand", theirs, 1.5)
 
 
-def _later_publishes(node: BareNode, bucket: str) -> Iterator[Row]:
+def _later_publishes(node: BareNode) -> Iterator[Row]:
     def empty_call() -> None:
         node.call("GetPluginCapabilities", pb.GetPluginCapabilitiesRequest())
 
@@ -58,6 +48,7 @@ def _later_publishes(node: BareNode, bucket: str) -> Iterator[Row]:
         linux.mount(str(first.target), str(scratch), None, linux.MS_BIND)
         write_atomic(node.folder / "durable", b"x" * 1000, durable=True)
 
+    bucket = node.start().minio.bucket()
     first, scratch = node.pod(bucket).publish(), node.folder / "scratch"
     scratch.mkdir()
     shared, least, again, empty = [], [], [], []
@@ -75,8 +66,9 @@ def _later_publishes(node: BareNode, bucket: str) -> Iterator[Row]:
     yield Row("Republish with nothing changed", "ms", again, "an empty call", empty, 5)
 
 
-def _soak(node: BareNode, bucket: str) -> Iterator[Row]:
+def _soak(node: BareNode) -> Iterator[Row]:
     """Every cycle starts and stops a daemon."""
+    bucket = node.start().minio.bucket()
     agent, readings = psutil.Process(node.process.pid), []
     for _ in range(_CYCLES):
         node.pod(bucket).publish().unpublish()
@@ -88,18 +80,3 @@ def _soak(node: BareNode, bucket: str) -> Iterator[Row]:
     for (name, unit), before, after in zip(kinds, early, late, strict=True):
         title = f"{name} after {_CYCLES:,} publish and unpublish cycles"
         yield Row(title, unit, list(after), "cycles 100-200", list(before), 1.05)
-
-
-def _on_the_machine() -> None:
-    with tempfile.TemporaryDirectory() as folder, Minio(Path(folder, "minio")) as minio:
-        node, bucket = BareNode(Path(folder), minio).start(), minio.bucket()
-        os.sync()
-        try:
-            parts = (_first_publish, _later_publishes, _soak)
-            print(json.dumps([asdict(row) for part in parts for row in part(node, bucket)]))
-        finally:
-            node.close()
-
-
-if __name__ == "__main__":
-    _on_the_machine()

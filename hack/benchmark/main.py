@@ -6,32 +6,45 @@ import os
 import platform
 import sys
 
-from hack.benchmark import calls, fleet, gate, node
+from hack.benchmark import calls, crashes, fleet, gate, node, pods
 from hack.benchmark.rows import table
+from hack.lab import images
 
-PARTS = {"gate": gate.measure, "calls": calls.measure, "node": node.measure, "fleet": fleet.measure}
+_NODE = {"usual": node.usual, "reads": node.reads, "full": node.full, "upgrade": node.upgrade}
+PARTS = {
+    "gate": gate.measure,
+    "calls": calls.measure,
+    "pods": pods.measure,
+    "crashes": crashes.measure,
+    **_NODE,
+    "fleet": fleet.measure,
+}
 
 
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="hack/bench",
         description="Measures the agent beside baselines from the same run. Needs root, an "
-        "otherwise idle machine with 12 GiB of memory, and about 25 minutes for all parts.",
+        "otherwise idle machine with 12 GiB of memory, and a few minutes for each part.",
     )
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of: {', '.join(PARTS)}")
+    choices = f"any of: {', '.join(PARTS)}; node stands for {', '.join(_NODE)}"
+    parser.add_argument("parts", nargs="*", metavar="PART", help=choices)
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
     parser.add_argument("--agents", type=int, default=100, help="the fleet's size (default: 100)")
     parser.add_argument(
         "--idle", type=float, default=120, help="seconds to watch an idle agent (default: 120)"
     )
     options = parser.parse_args(arguments)
-    if unknown := set(options.parts) - PARTS.keys():
+    parts = [part for name in options.parts for part in (_NODE if name == "node" else [name])]
+    if unknown := set(parts) - PARTS.keys():
         parser.error(f"no such part: {', '.join(sorted(unknown))}")
-    rows = []
-    for part in options.parts or PARTS:
+    rows, backend = [], images.describe(images.default_backend())
+    print(f"Volumes are served by {backend}.", file=sys.stderr)
+    for part in parts or PARTS:
         for row in PARTS[part](options):
-            print(f"measured: {row.name}", file=sys.stderr)
             rows.append(row.summary())
+            print(f"measured: {table(rows[-1:]).splitlines()[-1]}", file=sys.stderr)
     machine = f"{os.cpu_count()} cores, Linux {platform.release()}, Python {sys.version.split()[0]}"
-    print(json.dumps({"machine": machine, "rows": rows}, indent=2) if options.json else table(rows))
+    result = {"machine": machine, "backend": backend, "rows": rows}
+    print(json.dumps(result, indent=2) if options.json else table(rows))
     return 0

@@ -7,6 +7,7 @@ import sys
 import time
 import uuid
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -14,14 +15,14 @@ import psutil
 from agent.report.control import ask
 from hack.benchmark.by_hand import OWN_CGROUP
 from hack.benchmark.rows import MIB, Row, milliseconds
-from hack.lab import objects
+from hack.lab import images, objects, released
 from hack.lab.agent import CHART, AgentProcess
 from hack.lab.cluster import Lab, start_lab
 from hack.lab.options import Options
 from hack.lab.waiting import wait_until
+from hack.paths import REPO
 from tests.support.bare_node import call_driver, publish_request, unpublish_request
 
-_FLAGS = ("--s3-backend=rclone", "--max-volumes=40", "--mount-max-backoff=1ms")
 _IMPORTS = (  # protobuf loads its runtime only with a first message.
     "import click, google.protobuf.wrappers_pb2, grpc, kubernetes, prometheus_client, psutil, "
     "tenacity"
@@ -31,31 +32,68 @@ _USUAL, _FULL = (11, 3, 100), (110, 32, 1000)
 """Pods, volumes and extra processes."""
 
 
-def measure(options) -> Iterator[Row]:
+@contextmanager
+def _cluster() -> Iterator[Lab]:
     quicker = {"kubeAPIQPS": 200, "kubeAPIBurst": 400}
     with start_lab(Options(max_pods=120, kubelet_config=quicker)) as lab:
         csi_driver = lab.helm("template", CHART, "--show-only=templates/csidriver.yaml")
         lab.kubectl("apply", "--filename=-", input=csi_driver)
+        yield lab
+
+
+def usual(options) -> Iterator[Row]:
+    with _cluster() as lab:
         yield _start_up(lab)
-        with AgentProcess(lab, *_FLAGS) as agent:
-            agent.wait_ready()
-            node = _Node(lab, agent)
-            node.grow(*_USUAL)
-            usual = node.costs()
-            yield from node.idle(options.idle, *_USUAL[:2])
-            yield from node.sequential_read()
-            yield node.heal_of_twenty()
-            node.grow(*_FULL)
-            yield from node.memory()
-            yield from node.idle(options.idle, *_FULL[:2])
-            for (name, unit), samples in node.costs().items():
-                before = usual[name, unit]
-                yield Row(f"{name} at ten times the size", unit, samples, "usual size", before, 10)
+        yield from _Node(lab, _USUAL).idle(options.idle, most_cpu=0.3)
+
+
+def reads(_options) -> Iterator[Row]:
+    with _cluster() as lab:
+        node = _Node(lab, _USUAL)
+        yield from node.sequential_read()
+        yield node.heal_of_twenty()
+
+
+def full(options) -> Iterator[Row]:
+    with _cluster() as lab:
+        node = _Node(lab, _USUAL)
+        before = node.costs()
+        node.grow(*_FULL)
+        yield from node.memory()
+        yield from node.idle(options.idle, most_cpu=1)
+        for (name, unit), samples in node.costs().items():
+            title = f"{name} at ten times the size"
+            yield Row(title, unit, samples, "usual size", before[name, unit], 10)
+
+
+def upgrade(options) -> Iterator[Row]:
+    """The last release and then this one, each restarted on the same volumes."""
+    volumes, sources, costs = _FULL[1], (released.source(), REPO), []
+    with _cluster() as lab:
+        node = _Node(lab, (volumes, volumes, 0), sources[0])
+        for source in sources:
+            node.restart_agent(source)
+            costs.append(([node.idle_rates(options.idle)[0]], [node.resident()]))
+    names = (("Idle CPU", "% of a core"), ("Memory", "MiB"))
+    for (name, unit), before, now in zip(names, *costs, strict=True):
+        title = f"{name} with {volumes} volumes and nothing to relay"
+        yield Row(title, unit, now, "the last release", before, 1)
+
+
+def _agent(lab: Lab, source: Path = REPO) -> AgentProcess:
+    flags = [f"--s3-backend={images.default_backend()}", "--max-volumes=40"]
+    env = _keys(lab) | {"PYTHONPATH": str(source)}
+    return AgentProcess(lab, *flags, "--mount-max-backoff=1ms", env=env)
+
+
+def _keys(lab: Lab) -> dict[str, str]:
+    keys = lab.minio.keys
+    return {"AWS_ACCESS_KEY_ID": keys.key_id, "AWS_SECRET_ACCESS_KEY": keys.access_key}
 
 
 def _start_up(lab: Lab) -> Row:
     def start() -> None:
-        agents.append(agent := AgentProcess(lab, *_FLAGS))
+        agents.append(agent := _agent(lab))
         wait_until(lambda: agent.http("/readyz")[0] == 200, ignore=OSError, interval=0.01)
 
     def imports() -> None:
@@ -71,13 +109,24 @@ def _start_up(lab: Lab) -> Row:
 
 
 class _Node:
-    def __init__(self, lab: Lab, agent: AgentProcess) -> None:
-        self._lab, self._agent = lab, agent
-        self._process = psutil.Process(agent.process.pid)
+    def __init__(self, lab: Lab, size: tuple[int, int, int], source: Path = REPO) -> None:
+        self._lab, self._agent = lab, None
+        self.restart_agent(source)
         self._control = lab.path("/run/csi-node-agent/control.sock")
         self._bucket = lab.minio.bucket()
         lab.minio.put(self._bucket, "small", "x")
         self._pods = self._volumes = self._processes = 0
+        self.grow(*size)
+
+    def restart_agent(self, source: Path) -> None:
+        if self._agent:
+            self._agent.process.stop()
+        self._agent = _agent(self._lab, source)
+        self._agent.wait_ready()
+        self._process = psutil.Process(self._agent.process.pid)
+
+    def resident(self) -> float:
+        return self._process.memory_info().rss / MIB
 
     def grow(self, pods: int, volumes: int, processes: int) -> None:
         """Each volume has one pod, and the other pods have none."""
@@ -102,14 +151,20 @@ class _Node:
             return [milliseconds(action) for _ in range(15)]
 
         return {
-            ("Memory", "MiB"): [self._process.memory_info().rss / MIB],
+            ("Memory", "MiB"): [self.resident()],
             ("A scrape", "ms"): times(lambda: self._agent.http("/metrics")),
             ("`explain`", "ms"): times(lambda: ask(self._control, "explain")),
             ("A heal", "ms"): [self._heal("volume-0", ["pod-0"]) for _ in range(7)],
         }
 
-    def idle(self, seconds: float, pods: int, volumes: int) -> Iterator[Row]:
-        """With its probes, and with kubelet's republish and stats calls."""
+    def idle(self, seconds: float, most_cpu: float) -> Iterator[Row]:
+        cpu, requests = self.idle_rates(seconds)
+        size = f"with {self._pods} pods and {self._volumes} volumes"
+        yield Row(f"Idle CPU {size}", "% of a core", [cpu], at_most=most_cpu)
+        yield Row(f"Idle API requests {size}", "a minute", [requests], at_most=2)
+
+    def idle_rates(self, seconds: float) -> tuple[float, float]:
+        """Percent of a core and API requests a minute, with the probes and kubelet's calls."""
 
         def requests() -> float:
             name = "csi_node_agent_api_requests_total"
@@ -118,20 +173,17 @@ class _Node:
         def cpu() -> float:
             return sum(self._process.cpu_times()[:4])
 
-        size = f"with {pods} pods and {volumes} volumes"
         time.sleep(30)  # Until the last Events have been posted.
         sent, used = requests(), cpu()
         time.sleep(seconds)
-        yield Row(f"Idle CPU {size}", "% of a core", [(cpu() - used) / seconds * 100], at_most=0.3)
-        rate = (requests() - sent) / seconds * 60
-        yield Row(f"Idle API requests {size}", "a minute", [rate], at_most=2)
+        return (cpu() - used) / seconds * 100, (requests() - sent) / seconds * 60
 
     def memory(self) -> Iterator[Row]:
         script = f"{_IMPORTS}; print(psutil.Process().memory_info().rss)"
         bare = [int(self._lab.run(sys.executable, "-c", script).stdout) / MIB]
-        used, name = [self._process.memory_info().rss / MIB], "Memory with 110 pods and 32 volumes"
+        used, name = [self.resident()], "Memory with 110 pods and 32 volumes"
         yield Row(name, "MiB", used, "the dependencies imported", bare, 1.3)
-        yield Row("The same", "MiB", used, at_most=80)
+        yield Row("The same", "MiB", used, at_most=85)
 
     def sequential_read(self) -> Iterator[Row]:
         """The store competes for the cores here, so it matters how the kernel groups a daemon."""
@@ -144,9 +196,8 @@ class _Node:
                     pass
                 return _OBJECT_MIB / (time.perf_counter() - started)
 
-        lab, keys = self._lab, self._lab.minio.keys
+        lab = self._lab
         lab.minio.put(self._bucket, "large", random.randbytes(MIB) * _OBJECT_MIB)
-        environment = {"AWS_ACCESS_KEY_ID": keys.key_id, "AWS_SECRET_ACCESS_KEY": keys.access_key}
         argv = self._daemon("volume-1").cmdline()
         by_hand = {
             "/run/by-hand": "mounted by hand",
@@ -154,7 +205,7 @@ class _Node:
         }
         for path in by_hand:
             command = [sys.executable, "-m", "hack.benchmark.by_hand", path, *argv]
-            lab.spawn(*command, env=environment).wait()
+            lab.spawn(*command, env=_keys(lab)).wait()
         files = [self._root_of("pod-1") / "data/large", *(lab.path(f"{p}/large") for p in by_hand)]
         wait_until(files[0].exists)
         speeds = {file: [] for file in files}

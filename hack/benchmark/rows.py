@@ -71,7 +71,7 @@ def table(summaries: list[dict]) -> str:
             figure(row["measured"], row["unit"]),
             row["baseline"]
             and f"{row['baseline']['name']}: {figure(row['baseline'], row['unit'])}",
-            row["ratio"] and f"{row['ratio']:.3g}x",
+            row["baseline"] and f"{row['ratio']:.3g}x",
             row["target"] and f"{row['target']}: {'met' if row['met'] else 'MISSED'}",
         ]
         for row in summaries

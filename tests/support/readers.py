@@ -31,10 +31,12 @@ from hack.lab.waiting import SLOWDOWN, wait_until
 from hack.paths import REPO
 
 READERS = ("path", "stat", "listing", "open_file", "mapping", "working_directory")
-WRITER = "writer"
+WRITER, STREAM = "writer", "stream"
+STREAM_BYTES = 256 << 20
 
 _FOLDER = "readers"
 _SIZES = {"by-path": 20_001, "held": 262_147, "mapped": 262_149, "relative": 20_003}
+_BLOCK = 1 << 20
 _MADV_PAGEOUT = 21
 
 
@@ -49,12 +51,17 @@ def seed(minio, bucket, prefix=""):
         minio.put(bucket, f"{prefix}{_FOLDER}/{name}", content(name, size))
 
 
+def seed_stream(minio, bucket):
+    minio.put(bucket, STREAM, content(STREAM, _BLOCK) * (STREAM_BYTES // _BLOCK))
+
+
 class Tally(ctypes.Structure):
     _fields_ = (
         ("succeeded", ctypes.c_long),
         ("failed", ctypes.c_long),
         ("wrong", ctypes.c_long),
         ("longest", ctypes.c_double),
+        ("latest", ctypes.c_double),
         ("started", ctypes.c_double),  # When the call under way began, or 0.
         ("last_error", ctypes.c_char * 200),
     )
@@ -205,6 +212,18 @@ class Kinds:
         finally:
             os.chdir("/")
 
+    def stream(self):
+        """One call reads all of a large open file, for its speed."""
+
+        def call():
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            file.seek(0)
+            return all(file.read(_BLOCK) == block for _ in range(STREAM_BYTES // _BLOCK))
+
+        block = content(STREAM, _BLOCK)
+        with open(f"{self._volume}/{STREAM}", "rb") as file:
+            yield call
+
     def writer(self):
         """It dawdles, so that faults meet uploads that are under way."""
 
@@ -237,7 +256,8 @@ def _call_forever(kind, tally, pause, hold):
         try:
             return action(*arguments)
         finally:
-            tally.longest, tally.started = max(tally.longest, time.monotonic() - tally.started), 0
+            tally.latest = time.monotonic() - tally.started
+            tally.longest, tally.started = max(tally.longest, tally.latest), 0
 
     while True:
         let_go = time.monotonic() + (random.expovariate(1 / hold) if hold else float("inf"))

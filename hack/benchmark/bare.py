@@ -1,0 +1,33 @@
+"""Runs measurements on a node with no Kubernetes, in a sandbox, and brings their rows out."""
+
+import json
+import os
+import pkgutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+
+from hack.benchmark.rows import Row
+from hack.lab import tools
+from hack.lab.machine import Machine
+from hack.lab.minio import Minio
+from tests.support.bare_node import BareNode
+
+
+def on_a_bare_node(*measurements: Callable[[BareNode], Iterator[Row]]) -> Iterator[Row]:
+    """Each gets a node of its own, whose agent it starts."""
+    tools.require("rclone", "minio", "mc")
+    for function in measurements:
+        with Machine.start() as machine:
+            name = f"{function.__module__}:{function.__name__}"
+            output = machine.run(sys.executable, "-m", __name__, name, timeout=1800).stdout
+        yield from (Row(**row) for row in json.loads(output))
+
+
+if __name__ == "__main__":
+    folder = Path(tempfile.mkdtemp(dir="/var/lib"))  # The sandbox takes it along.
+    node = BareNode(folder, Minio(folder / "minio"))
+    os.sync()
+    print(json.dumps([asdict(row) for row in pkgutil.resolve_name(sys.argv[1])(node)]), flush=True)
