@@ -1,5 +1,6 @@
 """What `hack/demo` shows. Each line is printed only after it was seen on the cluster."""
 
+import hashlib
 import secrets
 import sys
 import time
@@ -25,6 +26,13 @@ until [ -e /tmp/stop ]; do
 done
 exec sleep 2147483647
 """
+# Each transfer stops half way, with its file open, until the file /tmp/NAME-resume appears.
+_PAUSE = "touch /tmp/{0}-paused; until [ -e /tmp/{0}-resume ]; do sleep 0.1; done"
+_TRANSFERS = {
+    "read": "{{ dd bs=1M count=8 iflag=fullblock; {pause}; cat; }} </data/model.bin | md5sum",
+    "upload": "{{ head -c 9m; {pause}; head -c 9m; }} </dev/urandom | tee /tmp/sent | "
+    "dd of=/data/upload.bin bs=64k && md5sum </tmp/sent",
+}
 
 
 class Demo:
@@ -71,7 +79,7 @@ class Demo:
         heading("A pod on the last free slot mounts a bucket")
         lab, before = self.lab, self._pods()
         seen(f"{len(before)} of {self.slots} pod slots are taken", len(before) == self.slots - 1)
-        bucket = lab.minio.bucket("demo")
+        bucket = self.bucket = lab.minio.bucket("demo")
         lab.apply(*objects.s3_volume("data", bucket, lab.minio.endpoint))
         lab.apply(objects.pod("app", _READER, claims={"/data": "data"}))
         lab.wait_running("app")
@@ -100,8 +108,12 @@ class Demo:
         seen("CSINode did not change", lab.get("CSINode", NODE_NAME) == drivers)
 
     def heal(self) -> None:
-        heading("The daemon is killed")
-        lab, (before,) = self.lab, self.agent.daemons()
+        heading("The daemon is killed under an open file")
+        lab, (before,), model = self.lab, self.agent.daemons(), secrets.token_bytes(16 << 20)
+        lab.minio.put(self.bucket, "model.bin", model)
+        wait_until(lambda: "model.bin" in lab.exec("app", "ls /data").stdout, "the new object")
+        self._begin("read")
+        seen("app has read half of /data/model.bin, and keeps it open")
         lab.run("kill", "-KILL", str(before["pid"]))
         killed = time.monotonic()
         seen(f"sent SIGKILL to PID {before['pid']}")
@@ -109,6 +121,28 @@ class Demo:
         seen(f"app reads '{self.text}' again, within {time.monotonic() - killed:.1f} s")
         (after,) = wait_until(lambda: [d for d in self.agent.daemons() if d["restarts"]], "a heal")
         seen(f"the volume is now served by PID {after['pid']}", after["pid"] != before["pid"])
+        digest = self._finish("read")
+        if self.backend == "rclone" and not digest:
+            seen("the open file failed, as it does on rclone; on mount-s3 it keeps working")
+        else:
+            whole = digest == hashlib.md5(model).hexdigest()
+            seen("app read the other half from the same open file, and every byte is right", whole)
+
+    def replace(self) -> None:
+        heading("The daemon is replaced under an upload")
+        lab, (before,) = self.lab, self.agent.daemons()
+        self._begin("upload")
+        seen("app has written half of /data/upload.bin, and keeps it open")
+        self.agent.cli("replace", "data")
+        (after,) = self.agent.daemons()
+        moved = after["pid"] != before["pid"] and self._reads()
+        seen(f"after `csi-node-agent replace data`, app reads through PID {after['pid']}", moved)
+        draining = [run["pid"] for run in after["earlier"] if run["role"] == "draining"]
+        seen(f"PID {before['pid']} stays for the upload", draining == [before["pid"]])
+        digest, stored = self._finish("upload"), lab.minio.get(self.bucket, "upload.bin") or b""
+        seen("the upload ends, and MinIO has every byte", digest == hashlib.md5(stored).hexdigest())
+        wait_until(lambda: not self.agent.daemons()[0]["earlier"], "the old daemon to exit")
+        seen(f"PID {before['pid']} has exited")
         (container,) = lab.get("Pod", "app")["status"]["containerStatuses"]
         seen("app was never restarted", container["restartCount"] == 0)
 
@@ -117,6 +151,20 @@ class Demo:
         self.lab.delete("Pod", "app")
         wait_until(lambda: not leftovers(self.lab), "the node to be clean")
         seen("no mount, daemon, cgroup or credential file is left on the node")
+
+    def _begin(self, transfer: str) -> None:
+        script = _TRANSFERS[transfer].format(pause=_PAUSE.format(transfer))
+        job = f"set -o pipefail; sum=$({script}) || sum=; echo $sum >/tmp/sum"
+        self.lab.exec("app", f"({job}; mv /tmp/sum /tmp/{transfer}-result) >/dev/null 2>&1 &")
+        self._wait_for_file(f"/tmp/{transfer}-paused")
+
+    def _finish(self, transfer: str) -> str:
+        """The MD5 of what was transferred, or "" if a call failed."""
+        self.lab.exec("app", f"touch /tmp/{transfer}-resume")
+        return self._wait_for_file(f"/tmp/{transfer}-result")[:32].strip()
+
+    def _wait_for_file(self, path: str) -> str:
+        return self.lab.exec("app", f"until [ -e {path} ]; do sleep 0.1; done; cat {path}").stdout
 
     def _pods(self) -> set[str]:
         return {pod["metadata"]["name"] for pod in self.lab.items("Pod", None)}
@@ -154,7 +202,8 @@ def command(keep: bool, download: bool) -> None:
     archives(images.agent(backend))
     with start_lab(Options(max_pods=len(_WAITING) + 2, taints=(STARTUP_TAINT,))) as lab:
         demo = Demo(lab, backend)
-        steps = [demo.node_joins, demo.gate_opens, demo.last_slot, demo.rollout, demo.heal]
+        steps = [demo.node_joins, demo.gate_opens, demo.last_slot, demo.rollout]
+        steps += [demo.heal, demo.replace]
         try:
             for step in steps if keep else [*steps, demo.nothing_left]:
                 step()
