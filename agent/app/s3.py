@@ -23,6 +23,7 @@ from agent.s3.daemons.supervisor import Supervisor
 from agent.s3.driver import Driver
 from agent.s3.failures import PublishFailures
 from agent.s3.guard import Guard
+from agent.s3.head_start import HeadStart
 from agent.s3.layout import Layout
 from agent.s3.observation import Metrics, describe_daemon
 from agent.s3.planning import Planner
@@ -165,6 +166,10 @@ def start(context: Context) -> OwnDriver | None:
     context.run_loop(traffic.loop)
     context.run_loop(rollout.loop)
     context.run_loop(tokens.loop)
+    if life.head_start:
+        head_start = HeadStart(cluster, name, publisher.expect)
+        cluster.pods.subscribe(head_start.loop.wake)
+        context.run_loop(head_start.loop)
     return OwnDriver(
         name, layout.socket, readiness.problem, readiness.subscribe, pods_served, prober
     )

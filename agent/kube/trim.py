@@ -57,6 +57,7 @@ def trim_pod(pod: Json) -> Json:
     ]
     return {
         "metadata": _pick(pod["metadata"], *_METADATA),
-        "spec": {"volumes": volumes, "tolerations": tolerations},
+        "spec": {"volumes": volumes, "tolerations": tolerations}
+        | _pick(spec.get("securityContext"), "fsGroup"),
         "status": _pick(status, "phase") | {"containerStatuses": containers},
     }

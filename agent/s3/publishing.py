@@ -9,13 +9,14 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from agent.base.logs import Log
 from agent.csi.plugin import Code, CsiError
 from agent.host import mounts
 from agent.host.mountinfo import read_mountinfo
 from agent.host.probes import Prober
-from agent.report.events import Events
+from agent.report.events import Events, PodRef
 from agent.s3.budget import cuts
 from agent.s3.daemons.daemon import Busy, Daemon
 from agent.s3.daemons.healing import Healer
@@ -26,6 +27,7 @@ from agent.s3.failures import PublishFailures
 from agent.s3.model import AccessMode, IdentityUnavailable, VolumeError, VolumeRequest
 from agent.s3.planning import Plan, Planner
 from agent.s3.sharing import Sharing, being_healed
+from agent.s3.volume import Authentication, parse_volume
 
 log = Log(__name__)
 
@@ -35,6 +37,7 @@ _ONE_TARGET = (
     AccessMode.SINGLE_NODE_READER_ONLY,
     AccessMode.SINGLE_NODE_SINGLE_WRITER,
 )
+_NEED_NO_POD = (Authentication.DRIVER, Authentication.ANONYMOUS)
 _PROBE_SECONDS = 10.0
 _UNMOUNT_TRIES = 5
 
@@ -113,6 +116,15 @@ class Publisher:
                     hint = "; it holds local files, which the agent will not delete"
                 raise CsiError(Code.INTERNAL, f"cannot remove the target: {error}{hint}") from error
 
+    def expect(self, request: VolumeRequest, pod: PodRef) -> None:
+        """Start the daemon for a publish that is about to come. That one reports any failure."""
+        try:
+            if parse_volume(request, self._planner.policy).authentication in _NEED_NO_POD:
+                on_slow = partial(self._tell_of_slow_start, request.name, pod)
+                self._sharing.start_early(self._planner.plan(request), on_slow)
+        except (CsiError, VolumeError, IdentityUnavailable, OSError) as error:
+            log.debug("no head start", volume=request.name, error=error)
+
     def forget_vanished(self) -> None:
         """Drop targets that are gone although no unpublish came, or none that finished."""
         for daemon in self._pool.all():
@@ -146,11 +158,7 @@ class Publisher:
             )
         with suppress(FileExistsError):
             os.mkdir(path, 0o750)
-
-        def on_slow(why: str) -> None:
-            message = f"Volume {request.name} is not mounted yet: {why}. The agent keeps waiting."
-            self._events.warning("MountStartSlow", message, target.pod)
-
+        on_slow = partial(self._tell_of_slow_start, request.name, target.pod)
         with self._sharing.join(plan, path, target, owner, on_slow) as (daemon, run):
             mounts.bind(run.source, path, read_only=plan.volume.read_only)
         log.info("published", volume=request.name, pod=target.pod, daemon=daemon.id)
@@ -158,6 +166,10 @@ class Publisher:
         cut = cuts(plan.volume, recipe.limits.memory, recipe.cache_bytes, recipe.buffers)
         for warning in (*plan.volume.warnings, *cut):
             self._events.warning("VolumeAdjusted", f"Volume {request.name}: {warning}", target.pod)
+
+    def _tell_of_slow_start(self, volume: str, pod: PodRef | None, why: str) -> None:
+        message = f"Volume {volume} is not mounted yet: {why}. The agent keeps waiting."
+        self._events.warning("MountStartSlow", message, pod)
 
     def _other_targets(self, volume_id: str, path: str) -> set[str]:
         daemons = (daemon for daemon in self._pool.all() if daemon.record.volume_id == volume_id)

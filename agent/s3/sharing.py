@@ -19,6 +19,8 @@ from agent.s3.succession import stamped
 
 log = Log(__name__)
 
+_NO_TARGET = ""
+
 
 def put_credentials(daemon: Daemon, path: str, identity: Credentials) -> None:
     daemon.offer(path, identity)
@@ -91,10 +93,18 @@ class Sharing:
         daemon.detach(path)
         self._pool.retire_if_unused(daemon)
 
+    def start_early(self, plan: Plan, on_slow: Callable[[str], None]) -> None:
+        """Start a daemon with no target. It lingers briefly, and gives way like any that does."""
+        if not self._pool.find(plan.key):
+            self._start(plan, _NO_TARGET, on_slow)
+            self._pool.changed()
+
     def _start(self, plan: Plan, path: str, on_slow: Callable[[str], None]) -> Daemon:
         """A new daemon, or the one that another call has begun to start meanwhile."""
         daemon, is_new, command = self._admit(plan)
         if is_new:
+            if path == _NO_TARGET:
+                daemon.expect_target()
             with daemon.turn():
                 self._start_first_run(daemon, plan, path, command, on_slow)
         return daemon

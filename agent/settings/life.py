@@ -1,4 +1,4 @@
-"""Settings of how S3 daemons are replaced, and how long they stay."""
+"""Settings of when S3 daemons start, how they are replaced, and how long they stay."""
 
 from dataclasses import dataclass
 
@@ -36,4 +36,10 @@ class LifeSettings:
         values.duration,
         "0",
         metavar="DURATION",
+    )
+    head_start: bool = option(
+        "--mount-head-start",
+        "Start a PV's daemon when a new pod is bound to the node, before kubelet asks for it.",
+        bool,
+        True,
     )

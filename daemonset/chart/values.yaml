@@ -60,6 +60,8 @@ s3:
   mountDrain: null
   # How long an unused daemon and its cache are kept for the next pod, like 10m. null: not at all.
   mountLinger: null
+  # Start a PV's daemon as soon as its pod is bound to the node, which makes the pod start sooner.
+  mountHeadStart: true
   # A Secret in the release's namespace with the driver's static keys: key_id, access_key and
   # optionally session_token. It need not exist. It is read when the pod starts.
   credentialsSecret: aws-secret

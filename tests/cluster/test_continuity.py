@@ -1,6 +1,7 @@
 """Crashes, replacements, upgrades and key rotations, as real pods see them: not at all."""
 
 import secrets
+import signal
 
 import pytest
 
@@ -18,6 +19,9 @@ VALUES = {
     "extraArgs": ["--mount-max-backoff=100ms"],
 }
 NOBODY = {"runAsUser": 65534, "runAsGroup": 65534, "capabilities": {"drop": ["ALL"]}}
+_AGENT = "app.kubernetes.io/instance=csi-node-agent"
+_NOWHERE = '{"spec": {"template": {"spec": {"nodeSelector": {"nowhere": "true"}}}}}'
+_ANYWHERE = '{"spec": {"template": {"spec": {"nodeSelector": {"nowhere": null}}}}}'
 
 
 def volume(lab, name, **keywords):
@@ -181,6 +185,17 @@ def test_inner_mounts_survive_and_a_tenants_namespace_gains_nothing(lab, agent):
     assert [key for key in lab.minio.objects(bucket) if not key.endswith("/")] == ["seed"]
 
 
-_AGENT = "app.kubernetes.io/instance=csi-node-agent"
-_NOWHERE = '{"spec": {"template": {"spec": {"nodeSelector": {"nowhere": "true"}}}}}'
-_ANYWHERE = '{"spec": {"template": {"spec": {"nodeSelector": {"nowhere": null}}}}}'
+def test_a_daemon_starts_before_kubelet_asks_and_goes_if_it_never_does(lab, agent):
+    volume(lab, "early")
+    lab.node.kubelet.signal(signal.SIGSTOP)
+    try:
+        claims, group = {"/data": "early"}, {"fsGroup": 2000}
+        lab.apply(objects.pod("never", claims=claims, securityContext=group))
+        wait_until(lambda: agent.metric("csi_node_agent_s3_daemon_state", volume="early"))
+        wait_until(lambda: agent.metric("csi_node_agent_s3_daemons") == 0, "the daemon to go")
+    finally:
+        lab.node.kubelet.signal(signal.SIGCONT)
+    lab.wait_running("never")
+    lab.apply(objects.pod("second", claims=claims, securityContext=group))
+    lab.wait_running("second")
+    assert len(daemon(agent, "early")["targets"]) == 2  # One key, so no second daemon.

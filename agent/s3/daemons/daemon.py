@@ -65,7 +65,9 @@ class Daemon:
         self.quick_deaths = 0
         self.down_since: float | None = None
         self.idle_since = time.monotonic()
-        """When its last target left."""
+        """When its last target left, or when it began to serve."""
+        self.expects_target = False
+        """It was started before its first publish, which has not come yet."""
         self.dead_since: dict[int, float] = {}
         """For each earlier source, by generation, when its replacement was first in place."""
         self.unhealed: dict[str, str] = {}
@@ -127,7 +129,7 @@ class Daemon:
             run = self.live_run()
             if not run or self.state not in SERVING:
                 raise NotServing
-            was_member = path in self.record.targets
+            was_member, self.expects_target = path in self.record.targets, False
             try:
                 self.save(targets=self.record.targets | {path: target})
                 self.offer(path, identity)
@@ -136,6 +138,9 @@ class Daemon:
                 if not was_member:
                     self.detach(path)
                 raise
+
+    def expect_target(self) -> None:
+        self.expects_target = True
 
     def _is_not_healing(self) -> bool:
         return self.state is State.STOPPING or self.live_run() is not None
@@ -177,7 +182,7 @@ class Daemon:
                 unit=run.unit,
                 **changes,
             )
-            self.run = run
+            self.run, self.idle_since = run, time.monotonic()
             self._move(Change.SERVED)
 
     def saw_exit(self, run: Run, hold: float) -> None:

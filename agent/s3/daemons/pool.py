@@ -24,6 +24,7 @@ log = Log(__name__)
 # Far above the groups of people, and of pods with user namespaces.
 _FIRST_GID = 1_900_000_000
 _GIDS = 100_000_000
+_WAIT_FOR_FIRST_TARGET = 5.0
 _FINDING_TOPICS = ("daemon", "pods", "probe", "replace")
 
 
@@ -114,10 +115,11 @@ class Pool:
 
     def lingers_until(self, daemon: Daemon) -> float | None:
         """When a working daemon with no target is removed. None for any other daemon."""
-        idle = self.linger and not daemon.record.targets and daemon.state is State.RUNNING
+        linger = max(self.linger, _WAIT_FOR_FIRST_TARGET if daemon.expects_target else 0)
+        idle = linger and not daemon.record.targets and daemon.state is State.RUNNING
         if not idle or not daemon.live_run() or self.is_outdated(daemon):
             return None
-        return daemon.idle_since + self.linger
+        return daemon.idle_since + linger
 
     def retire_if_unused(self, daemon: Daemon, *, at_once: bool = False) -> bool:
         """Remove a daemon that no pod has mounted. `at_once` does not let it linger."""

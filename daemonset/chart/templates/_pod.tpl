@@ -43,6 +43,9 @@
 {{- if .cacheDir -}}
 {{- $_ := set $flags "cache-dir" "/var/cache/csi-node-agent" -}}
 {{- end -}}
+{{- if eq (toString .mountHeadStart) "false" -}}
+{{- $args = append $args "--no-mount-head-start" -}}
+{{- end -}}
 {{- if .caBundle -}}
 {{- $_ := set $flags "s3-ca-bundle" "/etc/csi-node-agent/ca.pem" -}}
 {{- end -}}
