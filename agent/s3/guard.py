@@ -54,11 +54,7 @@ class Guard:
     def explain_kill(self, daemon: Daemon, record: Record) -> str | None:
         """Why the kernel killed `record`'s process, or None if that was for its own limit."""
         uses, budget = self._at_kill(daemon, record)
-        return (
-            f"it was within its own limit, but not within {budget_users(uses, budget)}"
-            if uses
-            else None
-        )
+        return f"there was no room left in {budget_users(uses, budget)}" if uses else None
 
     def after_kill(self, daemon: Daemon) -> None:
         """Give a daemon that the budget has killed smaller buffers for its next start."""

@@ -76,6 +76,12 @@ def test_reports_add_up_to_metrics():
     assert watch.describe()["readBytesPerSecond"] == 100
 
 
+def test_read_ahead_that_was_dropped_unsent_is_no_request():
+    labels = {"s3_request": "Unknown", "http_status": "-1"}
+    names = ("s3.request_count", "s3.request_errors")
+    assert read_report(post(*(counter(name, 9, **labels) for name in names))) == Report()
+
+
 def test_a_daemon_cannot_make_up_series():
     watch = Watch("data", 15)
     for n in range(300):

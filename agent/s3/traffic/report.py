@@ -90,6 +90,8 @@ def status_label(status: str) -> str:
 
 def _add_count(report: Report, name: str, point: otlp.NumberDataPoint) -> None:
     count = int(_sound(point.as_int or point.as_double))
+    if _text(point.attributes, "s3_request") == "Unknown":
+        return  # It was never sent, as when mount-s3 drops its read-ahead to save memory.
     if name == "s3.request_count":
         report.requests[_label(point.attributes, "s3_request", _REQUESTS)] += count
     elif name == "s3.request_errors":
