@@ -2,7 +2,6 @@
 
 import hashlib
 import random
-import socket
 
 import pytest
 
@@ -132,10 +131,6 @@ def test_failed_mounts_give_the_reason_and_no_secret(lab, agent):
         "unreachable": ({"endpoint": f"http://{NODE_IP}:9"}, "refused"),
         "unknown-flag": ({"options": ["allow-everything"]}, "allow-everything"),
     }
-    silent = socket.create_server((NODE_IP, 0))
-    silent_url = f"http://{NODE_IP}:{silent.getsockname()[1]}"
-    lab.apply(*objects.s3_volume("silent", bucket, silent_url))
-    lab.apply(objects.pod("silent", claims={"/data": "silent"}))
     lab.apply(objects.keys_secret("wrong-keys", wrong))
     for name, (fault, _) in cases.items():
         lab.apply(*objects.s3_volume(name, **{"bucket": bucket, "endpoint": endpoint} | fault))
@@ -144,9 +139,6 @@ def test_failed_mounts_give_the_reason_and_no_secret(lab, agent):
     for name, (_, reason) in cases.items():
         lab.wait_event(name, "FailedMount", reason)
         assert lab.get("Pod", name)["status"]["phase"] == "Pending"
-    with silent:  # rclone's own check gives up on it.
-        reason = "MountStartSlow" if agent.backend == "mountpoint" else "FailedMount"
-        lab.wait_event("silent", reason, silent_url)
     public = str(lab.events()) + agent.logs()
     assert lab.minio.keys.access_key not in public
     assert wrong.access_key not in public

@@ -1,6 +1,7 @@
 """Ownership, tenants, caches, limits, private endpoints and inline volumes, from inside pods."""
 
 import os
+import socket
 import stat
 
 import pytest
@@ -247,6 +248,9 @@ def test_the_mountpoint_backend_through_the_launcher(lab, agent, values):
     minio.put(bucket, "seed", "seeded")
     lab.apply(*example("cache", bucket, minio.endpoint, rename="cached"))
     lab.apply(*example("basic", "absent-bucket", minio.endpoint, rename="absent"))
+    silent = socket.create_server((NODE_IP, 0))
+    silent_url = f"http://{NODE_IP}:{silent.getsockname()[1]}"
+    lab.apply(*example("basic", bucket, silent_url, rename="silent"))
     check_fs_groups(lab, agent, "mountpoint")
 
     lab.wait_running("cached")
@@ -256,6 +260,8 @@ def test_the_mountpoint_backend_through_the_launcher(lab, agent, values):
     assert daemon["backend"] == "mountpoint"
     assert inside(lab, daemon, "/cache/mountpoint-cache").is_dir()
     lab.wait_event("absent", "FailedMount", "absent-bucket: the bucket does not exist at http")
+    with silent:
+        lab.wait_event("silent", "MountStartSlow", f"{silent_url} takes the connection but")
 
 
 def test_with_the_on_prem_values_a_volume_names_only_its_bucket(lab, agent, values, private):
