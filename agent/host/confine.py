@@ -5,6 +5,8 @@ import os
 
 from agent.host import syscalls as linux
 
+_CAP_DAC_OVERRIDE = 1
+
 
 def give_up_oom_protection() -> None:
     """The agent's protection is not for a process that serves one volume."""
@@ -21,7 +23,8 @@ def pivot(root: str) -> None:
     os.chdir("/")
 
 
-def drop_privileges(uid: int, gid: int) -> None:
+def drop_privileges(uid: int, gid: int, *, ignore_file_modes: bool = False) -> None:
+    """Become that user with no capability, or with only CAP_DAC_OVERRIDE."""
     for capability in range(64):
         try:
             linux.prctl(linux.PR_CAPBSET_DROP, capability)
@@ -32,5 +35,8 @@ def drop_privileges(uid: int, gid: int) -> None:
     linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
     os.setgroups([])
     os.setresgid(gid, gid, gid)
+    linux.prctl(linux.PR_SET_KEEPCAPS, ignore_file_modes)
     os.setresuid(uid, uid, uid)
+    if ignore_file_modes:
+        linux.set_capabilities(1 << _CAP_DAC_OVERRIDE)
     os.umask(0o077)

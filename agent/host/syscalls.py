@@ -28,6 +28,7 @@ CLONE_NEWNET = 0x40000000
 SIGPIPE = 13
 SIGXFSZ = 25
 
+PR_SET_KEEPCAPS = 8
 PR_CAPBSET_DROP = 24
 PR_SET_NO_NEW_PRIVS = 38
 
@@ -120,6 +121,12 @@ def setns(fd: int) -> None:
 
 def prctl(option: int, argument: int) -> None:
     _call("prctl", None, option, argument, 0, 0, 0)
+
+
+def set_capabilities(mask: int) -> None:
+    """Keep only these of the first 32 capabilities."""
+    header, sets = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)(mask, mask)
+    _call("capset", None, header, sets)
 
 
 def reset_signal(number: int) -> None:

@@ -31,6 +31,8 @@ class Outdated:
     words: str
     needs_plan: bool = False
     """Restarting the same command would not cure it."""
+    towards: Trust | str = ""
+    """What it would change to. A second change is a new reason, and is tried at once."""
 
 
 def is_replaced_unasked(cause: Cause, policy: str, *, read_only: bool, refused: bool) -> bool:
@@ -50,10 +52,10 @@ def by_files(then: Trust | None, now: Trust) -> Outdated | None:
     if then is None or then == now:
         return None
     if bool(then.keys) != bool(now.keys):
-        return Outdated(Cause.TRUST, "its identity has changed", needs_plan=True)
+        return Outdated(Cause.TRUST, "its identity has changed", needs_plan=True, towards=now)
     if (then.volume_ca, then.agent_ca) != (now.volume_ca, now.agent_ca):
-        return Outdated(Cause.TRUST, "its CA certificates have changed")
-    return Outdated(Cause.KEYS, "its keys have changed")
+        return Outdated(Cause.TRUST, "its CA certificates have changed", towards=now)
+    return Outdated(Cause.KEYS, "its keys have changed", towards=now)
 
 
 def by_release(record: Record, copy: Copy | None) -> Outdated | None:
@@ -109,7 +111,7 @@ class Succession:
         elif record.key.endswith(":") and plan.identity.environment.items() <= environment.items():
             daemon.save(key=plan.key)
             return None
-        return Outdated(Cause.TRUST, "its identity has changed", needs_plan=True)
+        return Outdated(Cause.TRUST, "its identity has changed", needs_plan=True, towards=plan.key)
 
     def successor(self, daemon: Daemon) -> Record:
         """The record of the process that would replace the serving one. Raises NotReplaced."""

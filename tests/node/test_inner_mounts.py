@@ -165,9 +165,9 @@ TENANT = """
 """
 
 
-@pytest.mark.parametrize("hold", ["10s", "0"])
-def test_a_namespace_that_a_tenant_made_never_gains_a_right(node, minio, hold):
-    node.start(f"--mount-hold={hold}")
+@pytest.mark.parametrize(("hold", "replaced"), [("1m", False), ("1m", True), ("0", False)])
+def test_a_namespace_that_a_tenant_made_never_gains_a_right(node, minio, hold, replaced):
+    node.start(f"--mount-hold={hold}", "--mount-drain=0")
     pod = node.pod(None, "allow-other", "dir-mode=777", "file-mode=666").seed().publish()
     pod.container()
     container = f"""
@@ -183,7 +183,9 @@ def test_a_namespace_that_a_tenant_made_never_gains_a_right(node, minio, hold):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen(["unshare", "-m", "sh", "-ec", container, TENANT], **pipes) as tenant:
         assert tenant.stdout.readline() == b"ready\n", tenant.stderr.read()
-        pod.kill_daemon()
+        old = pod.daemon["pid"]
+        replace(node) if replaced else pod.kill_daemon()
+        until(lambda: not is_running(old), "a relay to take over")
         if hold == "0":
             assert (
                 "user namespace" in until(lambda: node.findings("PodNeedsRestart"))[0]["evidence"]

@@ -16,7 +16,7 @@ import pytest
 from agent.host.mountinfo import read_mountinfo
 from agent.host.mounts import closing
 from tests.support import readers
-from tests.support.bare_node import HIERARCHIES, is_running, until
+from tests.support.bare_node import BACKEND, HIERARCHIES, is_running, until
 from tests.support.readers import Readers, content
 
 SIZE = 3 << 20
@@ -84,9 +84,11 @@ def test_a_relay_has_no_more_rights_than_its_daemon(node, minio):
         assert b"Permission denied" in done.stderr
 
 
-def test_a_mapping_whose_descriptor_was_closed_lives_through_a_crash(node, minio):
+@pytest.mark.parametrize("entry", ["allow-other", "allow-root"])
+def test_a_mapping_whose_descriptor_was_closed_lives_through_a_crash(node, minio, entry):
     node.start()
-    pod = node.pod(None, "allow-other", "uid=2000", "file-mode=600", "dir-mode=700")
+    owner = "uid=1000" if (BACKEND, entry) == ("rclone", "allow-root") else "uid=2000"
+    pod = node.pod(None, entry, owner, "file-mode=600", "dir-mode=700")
     expected = big(minio, pod)
     pod.publish()
     libc = ctypes.CDLL(None)

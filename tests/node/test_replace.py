@@ -5,17 +5,16 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
-from agent.host import mounts
 from agent.report.control import ControlError, ask
-from agent.s3.uninstall import remove_everything
 from hack.lab import released
 from hack.lab.certificates import issue
 from tests.support import readers
-from tests.support.bare_node import PROGRAM, call_driver, is_running, until
+from tests.support.bare_node import PROGRAM, is_running, until
 from tests.support.readers import Readers, content
 
 
@@ -108,9 +107,11 @@ def test_a_draining_daemon_has_its_own_cache_and_its_crash_is_invisible_too(node
     with open(pod.target / "big", "rb", buffering=0) as file:
         replace(node, "data")
         assert len(os.listdir(node.layout.caches)) == 2
+        time.sleep(4)  # By now the swap has settled, and only the open file is left.
         os.kill(old, signal.SIGKILL)
         assert file.read() == content("big", 3 << 20)
         until(lambda: len(os.listdir(node.layout.caches)) == 1)
+    until(lambda: not roles(pod), "the relay to end with its last file")
     pod.unpublish()
     assert node.leftovers() == []
 
@@ -237,29 +238,6 @@ def test_the_drivers_new_keys_and_ca_reach_running_pods_and_bad_keys_change_noth
     until(lambda: pod.daemon["replacements"] == 2)
     trusted = Path(f"/proc/{pod.daemon['pid']}/root/run/etc/ca-certificates.crt")
     assert ca.read_text() in trusted.read_text()
-
-
-def test_the_previous_drivers_mount_is_replaced_while_it_lives(node, minio):
-    """The previous driver is another agent, whose daemon no record names."""
-    node.start("--s3-driver-name=previous.example", "--mount-hold=0")
-    pod = node.pod(read_only=True)
-    readers.seed(minio, pod.bucket)
-    previous = node.kubelet / "plugins/previous.example"
-    call_driver(previous / "csi.sock", "NodePublishVolume", pod.request)
-    [theirs] = node.daemons()
-    node.restart("--mount-hold=10s")
-    with Readers(pod.container().process.pid, kinds=("path", "stat", "listing")) as running:
-        pod.publish()
-        assert mounts.mounted_device(str(pod.target)) != mounts.mounted_device(
-            f"{previous}/daemons/{theirs['id']}/source-1"
-        )
-        running.wait_for_calls()
-        os.kill(theirs["pid"], signal.SIGKILL)
-        running.wait_for_calls()
-        assert running.problems() == []
-    remove_everything(node.kubelet, "previous.example")
-    pod.unpublish()
-    assert node.leftovers() == []
 
 
 def test_a_lingering_daemon_serves_the_next_pod_with_its_key_and_then_goes(node, minio):

@@ -173,7 +173,8 @@ def test_a_relay_never_takes_over_from_a_daemon_that_has_a_writer(signs):
         assert not signs.writers
         assert signs.refused or (signs.overdue and not signs.near_inner_mount)
     if verdict is Drain.RELAY:
-        assert signs.refused or (signs.read_only and signs.resends)
+        assert signs.read_only  # Or an upload may be under way that no open file shows.
+        assert signs.refused or signs.resends
 
 
 @pytest.mark.parametrize(
@@ -204,6 +205,11 @@ def test_what_is_replaced_unasked(cause, policy, read_only, refused, unasked):
 def test_changed_files(now, cause):
     outdated = by_files(Trust("keys", "", ""), now)
     assert (outdated and outdated.cause) is cause
+
+
+def test_keys_that_change_again_are_a_new_reason():
+    then = Trust("revoked", "", "")
+    assert by_files(then, Trust("mistyped", "", "")) != by_files(then, Trust("good", "", ""))
 
 
 def test_another_backend_build_or_release_is_outdated():

@@ -68,7 +68,7 @@ class _Heal:
         self._replaced = 0
         self._left_to_tenants: dict[str, set[int]] = {}
         self._inner: dict[str, set[str]] = {}
-        self._covered: set[str] = set()
+        self._covered: dict[str, set[str]] = {}
         self._on_node = _survey_node(self._home, targets)
         # Read now: once the node's dead mount goes, its slaves forget that they had a master.
         self._containers = self._survey_containers({uid: path for path, uid in targets.items()})
@@ -116,7 +116,6 @@ class _Heal:
                     # mount would have no such lock, and its owner could make it writable.
                     self._nesting(pid, target, table)
                     self._left_to_tenants.setdefault(target, set()).update(devices)
-                    self._still_dead |= devices
                 elif devices:
                     containers.append(
                         _Container(pid, name, target, *self._plan(pid, target, table))
@@ -140,7 +139,8 @@ class _Heal:
         nesting = Nesting(table, outers, requested, subtrees, self._remembered.get(target, ()))
         if paths := nesting.paths(leave_out=is_set_aside):
             self._inner.setdefault(target, set()).update(paths)
-        self._covered |= nesting.covered()
+        if covered := nesting.covered():
+            self._covered.setdefault(target, set()).update(covered)
         return nesting
 
     def _plan(self, pid: str, target: str, table: list[Mount]) -> tuple[list[_Outer], list[Mount]]:
@@ -215,7 +215,10 @@ class _Heal:
             "still_dead": still_dead,
             "left_to_tenants": self._left_to_tenants,
             "inner": {target: sorted(paths)[:_MOST_PATHS] for target, paths in self._inner.items()},
-            "covered": self._covered if len(self._covered) <= _MOST_PATHS else {"/"},
+            "covered": {
+                target: list(paths) if len(paths) <= _MOST_PATHS else ["/"]
+                for target, paths in self._covered.items()
+            },
         }
         sys.stdout.buffer.write(marshal.dumps(report))
         sys.stdout.flush()

@@ -39,8 +39,11 @@ def main() -> None:
     surveyor = _Surveyor(job)
     listener = _socket.socket(fileno=job["socket"])
     fuse = os.open("/dev/fuse", os.O_RDWR)
-    # The new mount checks its caller too, so the relay is the user who owns the files.
-    _confine(root.uid if root.uid and not job["users"] else job["uid"], job["gid"])
+    # The new mount checks its caller too, so the relay is the user who owns the files. Where that
+    # user may not enter, only root has been using them, and the relay must ignore their modes.
+    uid = root.uid if root.uid and not job["users"] else job["uid"]
+    _isolate()
+    confine.drop_privileges(uid, job["gid"], ignore_file_modes=uid != root.uid)
 
     covered = read_job()["covered"]
     signal.setitimer(signal.ITIMER_REAL, job["patience"])  # Its death frees whoever waits.
@@ -69,8 +72,8 @@ def main() -> None:
             threading.Thread(target=operations.let_go_of_upstream).start()
 
 
-def _confine(uid: int, gid: int) -> None:
-    """An empty root with only /proc, no network and no privilege."""
+def _isolate() -> None:
+    """Move to an empty root with only /proc, and no network."""
     confine.give_up_oom_protection()
     linux.unshare(linux.CLONE_NEWNS | linux.CLONE_NEWIPC | linux.CLONE_NEWNET)
     linux.mount(None, "/", None, linux.MS_REC | linux.MS_PRIVATE)
@@ -79,7 +82,6 @@ def _confine(uid: int, gid: int) -> None:
     os.mkdir(f"{_EMPTY_ROOT}/proc")
     linux.mount("proc", f"{_EMPTY_ROOT}/proc", "proc", flags | linux.MS_RDONLY)
     confine.pivot(_EMPTY_ROOT)
-    confine.drop_privileges(uid, gid)
 
 
 def _receive(listener: _socket.socket) -> tuple[_socket.socket, list[int]]:

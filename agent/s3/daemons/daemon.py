@@ -27,6 +27,7 @@ __all__ = ["Busy", "Daemon", "NotServing", "Run", "State"]
 
 _WAIT_FOR_START = 100.0
 _WAIT_FOR_HEAL = 5.0
+_Paths = dict[str, list[str]]
 
 
 class Busy(Exception):
@@ -155,6 +156,7 @@ class Daemon:
             self.save(
                 targets={p: target for p, target in record.targets.items() if p != path},
                 inner={p: paths for p, paths in record.inner.items() if p != path},
+                covered={p: paths for p, paths in record.covered.items() if p != path},
             )
             self.requests = {p: request for p, request in self.requests.items() if p != path}
             self.idle_since = time.monotonic()
@@ -225,16 +227,17 @@ class Daemon:
             others = (run for run in self.earlier if run.generation != relay.generation)
             self._set_runs((*others, relay))
 
-    def saw_inner_mounts(self, inner: dict[str, list[str]], covered: set[str]) -> None:
+    def saw_inner_mounts(self, inner: _Paths, covered: _Paths) -> None:
         with self._guard:
             record = self.record
-            inner = record.inner | {
-                target: sorted({*paths, *record.inner.get(target, ())})
-                for target, paths in inner.items()
-                if target in record.targets
-            }
-            if inner != record.inner or not covered <= set(record.covered):
-                self.save(inner=inner, covered=sorted(covered.union(record.covered)))
+
+            def merged(known: _Paths, seen: _Paths) -> _Paths:
+                pairs = ((p, {*known.get(p, ()), *seen.get(p, ())}) for p in record.targets)
+                return {target: sorted(paths) for target, paths in pairs if paths}
+
+            inner, covered = merged(record.inner, inner), merged(record.covered, covered)
+            if (inner, covered) != (record.inner, record.covered):
+                self.save(inner=inner, covered=covered)
 
     def keep_sources(self, since: dict[int, float]) -> None:
         self.dead_since = since
@@ -375,6 +378,10 @@ class Daemon:
 
     def next_generation(self) -> int:
         return max([self.record.generation, *self.folder.generations()]) + 1
+
+    def covered(self) -> list[str]:
+        """The volume's paths that have another mount on them in one of its pods."""
+        return sorted({path for paths in self.record.covered.values() for path in paths})
 
     def pod_uids(self) -> set[str]:
         return {target.pod_uid for target in self.record.targets.values()}

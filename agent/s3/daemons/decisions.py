@@ -80,8 +80,7 @@ def judge_drain(signs: DrainSigns) -> Drain:
         return Drain.UNUSED
     if signs.writers or not signs.can_relay:
         return Drain.WAIT
-    if signs.refused:
-        return Drain.RELAY
-    if not signs.overdue or signs.near_inner_mount:
+    if not signs.refused and (not signs.overdue or signs.near_inner_mount):
         return Drain.WAIT
-    return Drain.RELAY if signs.read_only and signs.resends else Drain.RELAY_WHEN_QUIET
+    at_once = signs.read_only and (signs.resends or signs.refused)
+    return Drain.RELAY if at_once else Drain.RELAY_WHEN_QUIET

@@ -18,7 +18,7 @@ from agent.s3.daemons.run import Role, Run
 
 log = Log(__name__)
 
-_QUIET_TRIES = 20
+_QUIET_TRIES = 10
 _LONGEST_PAUSE = 30.0
 
 
@@ -53,11 +53,16 @@ class Drainer:
     def _tell(self, daemon: Daemon, run: Run, role: Role) -> None:
         volume, how = daemon.record.volume, run.process.describe_exit()
         log.info("earlier process ended", volume=volume, role=role, how=how)
-        if run.process.exit_code and run.role is not Role.WAITING:
-            name = "relay" if role is Role.RELAY else "replaced daemon"
-            message = f"Volume {volume}: its {name} {how}. Files open on it must be opened again."
-            for pod in daemon.pods():
-                self._events.warning("OpenFilesLost", message, pod)
+        if run.role is Role.WAITING:  # A relay is coming, so only writers notice.
+            told, lost = _writers(daemon, run), "The files being written to it are lost"
+        else:
+            told = daemon.pod_uids() if run.process.exit_code else set()
+            lost = "Files that were open on it must be opened again"
+        name = "relay" if role is Role.RELAY else "replaced daemon"
+        for target in daemon.record.targets.values():
+            if target.pod_uid in told:
+                message = f"Volume {volume}: its {name} {how}. {lost}."
+                self._events.warning("OpenFilesLost", message, target.pod)
 
     def drain(self, daemon: Daemon) -> float | None:
         """Let go of each replaced process that can go. Returns when to look again, if at all."""
@@ -82,9 +87,9 @@ class Drainer:
     def _judge(self, daemon: Daemon, run: Run, age: float) -> Drain:
         held = held_on(daemon, run.device)
         signs = DrainSigns(
-            in_use=bool(held),
+            in_use=bool(held) or run.kept_by_tenant,
             writers=any(found.writing for found in held),
-            near_inner_mount=bool(daemon.record.covered) and any(found.folder for found in held),
+            near_inner_mount=bool(daemon.covered()) and any(found.folder for found in held),
             can_relay=run.is_held(),
             overdue=age >= self._grace,
             refused=run.refused,
@@ -92,6 +97,11 @@ class Drainer:
             resends=_kernel() >= (6, 9),
         )
         return judge_drain(signs)
+
+
+def _writers(daemon: Daemon, run: Run) -> set[str]:
+    """The UIDs of the pods that have a file open for writing on it. Empty text is the node."""
+    return {found.pod_uid for found in held_on(daemon, run.device) if found.writing}
 
 
 def _pause(daemon: Daemon, run: Run) -> bool:
@@ -102,8 +112,8 @@ def _pause(daemon: Daemon, run: Run) -> bool:
     for _ in range(_QUIET_TRIES):
         if requests_under_way(run.device) == 0:
             run.process.signal(signal.SIGSTOP)
-            quiet = requests_under_way(run.device) == 0
-            if quiet and not any(found.writing for found in held_on(daemon, run.device)):
+            # Counted last: a file that is closed during the look leaves a request behind.
+            if not _writers(daemon, run) and requests_under_way(run.device) == 0:
                 return True
             run.process.signal(signal.SIGCONT)
         time.sleep(0.01)

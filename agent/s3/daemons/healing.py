@@ -102,7 +102,7 @@ class Healer:
             outcome = remount.finish(run, self._timeout, relay, min(held, default=0) / 2)
         else:
             relay()
-            outcome = Outcome(0, {}, settled=True)
+            outcome = Outcome(0, {}, settled=not daemon.dead_sources())
         self._follow_up(daemon, outcome)
         return outcome
 
@@ -187,9 +187,12 @@ class Healer:
 
     def _follow_up(self, daemon: Daemon, outcome: Outcome) -> None:
         """Look again soon, and name a pod only when it has stayed dead: most failures are races."""
-        age = time.monotonic() - max(daemon.dead_since.values(), default=0)
+        now = time.monotonic()
+        age = now - max(daemon.dead_since.values(), default=now)
         young = age < SETTLE_SECONDS
         pauses = [self._drainer.drain(daemon)]
+        if any(run.role is Role.WAITING for run in daemon.earlier):
+            pauses.append(_SECOND_LOOK)
         if not outcome.settled and young:
             pauses.append(_SECOND_LOOK if age < _SECOND_LOOK else SETTLE_SECONDS - age)
         elif not outcome.settled:

@@ -96,8 +96,8 @@ class Record:
     earlier: list[Earlier] = field(default_factory=list)
     inner: dict[str, list[str]] = field(default_factory=dict)
     """By target: where its pod's containers were seen to have a mount inside the volume."""
-    covered: list[str] = field(default_factory=list)
-    """The volume's paths that such mounts cover. A relay never serves them."""
+    covered: dict[str, list[str]] = field(default_factory=dict)
+    """By target: the volume's paths that such mounts cover. A relay never serves them."""
     inline: bool = False
     namespace: str = ""
     """Of the pod that it was started for."""

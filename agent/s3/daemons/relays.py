@@ -74,7 +74,7 @@ class Handover:
         run = Run(self._process, dead.source, dead.device, role=Role.RELAY)
         run.generation, run.unit = dead.generation, self._unit
         daemon.relayed(run)
-        send(self._helper, {"covered": daemon.record.covered})
+        send(self._helper, {"covered": daemon.covered()})
         self._is_over = True
         log.info("relay started", volume=daemon.record.volume, pid=self._helper.pid)
 

@@ -86,13 +86,22 @@ class Remount:
         if report is None:
             failures = dict.fromkeys(daemon.record.targets, last_words or "the heal was killed")
             return Outcome(0, failures, self._release(set(self._dead.values())))
-        failures = {
-            target: _TENANTS
-            for target, devices in report["left_to_tenants"].items()
-            if not all(map(daemon.answers_on, devices))
-        }
+        failures, still_shown = {}, report["still_dead"]
+        for target, devices in report["left_to_tenants"].items():
+            if unserved := devices - self._relayable(devices):
+                failures[target] = _TENANTS
+                still_shown |= unserved
         failures |= report["failures"]
-        return Outcome(report["replaced"], failures, self._release(report["still_dead"]))
+        return Outcome(report["replaced"], failures, self._release(still_shown))
+
+    def _relayable(self, devices: set[int]) -> set[int]:
+        """Those of a tenant's devices that a relay serves, or will after the drain."""
+        found = set()
+        for run in self._daemon.earlier:
+            if run.device in devices and (run.role is Role.RELAY or run.is_held()):
+                run.kept_by_tenant = True
+                found.add(run.device)
+        return found
 
     def _release(self, still_shown: set[int]) -> bool:
         """Let go of the sources that have not been seen for a while. Returns whether all went."""

@@ -46,7 +46,9 @@ class Run:
     ended: bool = False
     """The supervisor has seen its process exit."""
     swapped_out: bool = False
-    """No pod's path leads to its mount any more."""
+    """Every mount of it that the agent may swap has been swapped."""
+    kept_by_tenant: bool = False
+    """A user namespace that a pod made still shows its mount, and can only be given a relay."""
     refused: bool = False
     """The store refuses its keys, so it is no use to the files that are open on it."""
     healer: Process | None = None
