@@ -103,8 +103,9 @@ class Guard:
         for unit, (_, run) in runs.items() if ranks or self._ranked else ():
             _rank(run, ranks.get(unit, 0))
         self._ranked = bool(ranks)
-        if order:
-            self._evict_lingering(uses, runs)
+        if order and self._evict_lingering(uses, runs):
+            self._surveyed_at = 0  # That may be enough, so look again before anyone is restarted.
+            return
         for use in order if act else ():
             daemon, run = runs[use.unit]
             # Without its connection held, readers would fail where the kernel may yet spare it.
@@ -114,14 +115,15 @@ class Guard:
                 run.process.signal(signal.SIGKILL)
                 return
 
-    def _evict_lingering(self, uses: list[Use], runs: dict[str, tuple[Daemon, Run]]) -> None:
-        """Remove the largest daemon that no pod uses, if there is one."""
+    def _evict_lingering(self, uses: list[Use], runs: dict[str, tuple[Daemon, Run]]) -> bool:
+        """Remove the largest daemon that no pod uses. Returns whether there was one."""
         lingering = self._pool.lingering()
         for use in sorted(uses, key=lambda use: -use.used):
             if (daemon := runs[use.unit][0]) in lingering:
                 retire = partial(self._pool.retire_if_unused, daemon, at_once=True)
                 threading.Thread(target=retire, daemon=True).start()
-                return
+                return True
+        return False
 
     def _tighten(self, daemon: Daemon, share: int) -> bool:
         """Returns whether its next process will be smaller."""

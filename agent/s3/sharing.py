@@ -116,7 +116,8 @@ class Sharing:
             with self._admitting:
                 plan = self._planner.fitted(asked, copy)
                 command = self._planner.command(plan, copy)
-                way = [d for d in self._holding_disk(asked, plan) if d not in tried]
+                holding = [] if self._pool.find(plan.key) else self._holding_disk(asked, plan)
+                way = [daemon for daemon in holding if daemon not in tried]
                 try:
                     if not way:
                         describe = partial(self._describe, plan, copy, command)

@@ -49,13 +49,15 @@ def stamped(record: Record, command: Command) -> Record:
 
 
 def by_files(then: Trust | None, now: Trust) -> Outdated | None:
-    if then is None or then == now:
+    if then is None:
         return None
-    if bool(then.keys) != bool(now.keys):
+    if (bool(then.keys), then.has_own_identity) != (bool(now.keys), now.has_own_identity):
         return Outdated(Cause.TRUST, "its identity has changed", needs_plan=True, towards=now)
     if (then.volume_ca, then.agent_ca) != (now.volume_ca, now.agent_ca):
         return Outdated(Cause.TRUST, "its CA certificates have changed", towards=now)
-    return Outdated(Cause.KEYS, "its keys have changed", towards=now)
+    if then.keys != now.keys:
+        return Outdated(Cause.KEYS, "its keys have changed", towards=now)
+    return None
 
 
 def by_release(record: Record, copy: Copy | None) -> Outdated | None:
@@ -118,6 +120,12 @@ class Succession:
         record, copy, plan = daemon.record, self._copy(), self._plan(daemon)
         if copy is None:
             raise NotReplaced("the S3 driver is not ready")
+        had_identity = record.trust is not None and record.trust.has_own_identity
+        if had_identity and not self._trust(daemon).has_own_identity:
+            raise NotReplaced(
+                "the driver no longer has keys or a role, and a running pod is never moved to the "
+                "node's role; give the driver its identity back, or restart the pod"
+            )
         if plan is None:
             return self._restart_of(daemon, copy)
         try:

@@ -240,6 +240,17 @@ def test_the_drivers_new_keys_and_ca_reach_running_pods_and_bad_keys_change_noth
     assert ca.read_text() in trusted.read_text()
 
 
+def test_a_running_pod_is_never_moved_to_the_nodes_role(node):
+    node.start()
+    pod = node.pod(read_only=True).publish()
+    pid = pod.daemon["pid"]
+    node.restart(env={"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""})
+    pod.publish()
+    [finding] = until(lambda: node.findings("ReplacementFailed"))
+    assert "never moved to the node's role" in finding["evidence"]
+    assert pod.daemon["pid"] == pid
+
+
 def test_a_lingering_daemon_serves_the_next_pod_with_its_key_and_then_goes(node, minio):
     node.start("--mount-linger=1h")
     first = with_keys(node.pod(), minio.keys).seed().publish()

@@ -199,6 +199,7 @@ def test_what_is_replaced_unasked(cause, policy, read_only, refused, unasked):
         pytest.param(Trust("keys", "", ""), None, id="unchanged"),
         pytest.param(Trust("other", "", ""), Cause.KEYS, id="rotated"),
         pytest.param(Trust("", "", ""), Cause.TRUST, id="keys-gave-way-to-a-role"),
+        pytest.param(Trust("keys", "", "", has_token=True), None, id="keys-outrank-a-new-role"),
         pytest.param(Trust("other", "", "ca"), Cause.TRUST, id="a-ca-outranks-keys"),
     ],
 )

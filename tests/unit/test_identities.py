@@ -13,6 +13,7 @@ from agent.s3.credentials import Identities, SecretReferences, ServiceAccountRol
 from agent.s3.credentials.redaction import redact
 from agent.s3.model import IdentityUnavailable, Policy, VolumeError
 from agent.s3.volume import Authentication, parse_volume
+from agent.s3.volume.attributes import read_attributes
 from tests.support.volumes import INLINE, KEYS, TOKENS, command, pod_context, request, tokens
 
 ROLE = "arn:aws:iam::111122223333:role/app"
@@ -551,3 +552,8 @@ def test_an_api_outage_stops_no_mount_and_forgets_no_secret(failure):
 )
 def test_redaction(text, want):
     assert redact(text, ["a/long+secret/value=", "data", ""]) == want
+
+
+def test_a_stray_attribute_that_only_sounds_like_a_role_is_a_warning():
+    known, warnings = read_attributes([("team-role", "reader")], inline=False)
+    assert (known, len(warnings)) == ({}, 1)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from agent.host.files import write_atomic
-from agent.s3.credentials.types import CA_FILE, KEYS_FILE
+from agent.s3.credentials.types import CA_FILE, KEYS_FILE, POD_IDENTITY_TOKEN_FILE, STS_TOKEN_FILE
 from agent.s3.daemons.record import Trust
 from agent.s3.model import CA_BUNDLE
 
@@ -15,6 +15,7 @@ _RESOLVER_FILES = ("/etc/resolv.conf", "/etc/hosts")
 LINKED_FILES = (*_RESOLVER_FILES, CA_BUNDLE)
 """In a daemon's root each is a symlink to the file of the same name in ETC_DIR."""
 
+_TOKEN_FILES = (STS_TOKEN_FILE, POD_IDENTITY_TOKEN_FILE)
 _SYSTEM_BUNDLES = (CA_BUNDLE, "/etc/pki/tls/certs/ca-bundle.crt")
 
 
@@ -38,7 +39,9 @@ def write_etc(folder: Path, extra_ca: Path | None) -> None:
 def read_trust(credentials: Path, extra_ca: Path | None) -> Trust:
     """What a process would start with now. `credentials` is the folder that it sees."""
     files = _read(credentials / KEYS_FILE), _read(credentials / CA_FILE)
-    return Trust(*map(digest, (*files, _read(extra_ca) if extra_ca else b"")))
+    keys, volume_ca = map(digest, files)
+    has_token = any((credentials / name).exists() for name in _TOKEN_FILES)
+    return Trust(keys, volume_ca, digest(_read(extra_ca) if extra_ca else b""), has_token)
 
 
 def guess_trust(credentials: Path, folder: Path, extra_ca: Path | None) -> Trust:

@@ -68,6 +68,12 @@ class Trust:
     keys: str
     volume_ca: str
     agent_ca: str
+    has_token: bool = False
+    """Whether it has a token for a role. Tokens themselves are read again at each use."""
+
+    @property
+    def has_own_identity(self) -> bool:
+        return bool(self.keys) or self.has_token
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Watches one start of a daemon, and ends it when its store or its time rules it out."""
 
 import errno
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from agent.host.helpers import enter_host_namespace
+from agent.host.probes import Prober
 from agent.s3.diagnosis.inquiry import Inquiry, Outcome, Verdict
 from agent.s3.diagnosis.store import ABSENT_NAME, Store
 
@@ -84,7 +84,8 @@ class StartWatch:
             is_missing = self._latest is not None and self._latest.verdict is Verdict.NO_BUCKET
         else:
             is_prompt = self._check_bucket and self._age() < self._pace.head_start
-            is_missing = is_prompt and _lookup_fails(source) and "bucket does not exist" in output()
+            fails = is_prompt and _lookup_fails(source, self._pace.head_start)
+            is_missing = fails and "bucket does not exist" in output()
         return self._store.no_bucket if is_missing and self._store else ""
 
     def about_the_store(self) -> str:
@@ -145,9 +146,8 @@ class StartWatch:
                 self._abort()
 
 
-def _lookup_fails(source: str) -> bool:
-    try:
-        os.stat(f"{source}/{ABSENT_NAME}")
-    except OSError as error:
-        return error.errno != errno.ENOENT
-    return False
+def _lookup_fails(source: str, patience: float) -> bool:
+    """In a helper, which can be left waiting if the store is slow."""
+    path = f"{source}/{ABSENT_NAME}"
+    probe = Prober(list).probe([path])[path]
+    return probe.done.wait(patience) and probe.errno not in (None, 0, errno.ENOENT)

@@ -65,7 +65,7 @@ def read_attributes(
         if is_stray(typed) and not (inline and name):
             continue
         if name is None:
-            warnings.append(_unknown(typed))
+            warnings.append(_unknown(typed, value))
         elif inline and name not in _FOR_INLINE:
             raise VolumeError(f"attribute {name} is not allowed in an inline volume; use a PV")
         elif value and known.setdefault(name, value) != value:
@@ -78,7 +78,7 @@ def read_attributes(
     return known, warnings
 
 
-def _unknown(typed: str) -> str:
+def _unknown(typed: str, value: str) -> str:
     """A warning, since PVs carry stray attributes, unless ignoring this one could do harm."""
     name = values.shown(typed)
     if typed.lower().startswith(PROXY_PREFIX.lower()):
@@ -86,7 +86,8 @@ def _unknown(typed: str) -> str:
     meant = values.likely(typed, KNOWN)
     if meant == "authenticationSource" or values.folded(typed).startswith("auth"):
         raise VolumeError(f"attribute {name} is not known; did you mean authenticationSource?")
-    if meant == "roleArn" or values.folded(typed).endswith(("role", "rolearn")):
+    names_a_role = meant == "roleArn" or values.folded(typed).endswith(("role", "rolearn"))
+    if names_a_role and value.lower().startswith("arn:"):
         raise VolumeError(f"attribute {name} is not known; did you mean roleArn?")
     advice = f"; did you mean {meant}?" if meant else ""
     return f"attribute {name} is not known and is ignored{advice}"

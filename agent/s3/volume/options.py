@@ -39,7 +39,6 @@ def parse_options(
                     _add(found, name, None)
     first = {name: given[0] for name, given in found.items()}
     check_together(first, policy.default_options)
-    _check_read_part(first)
     for prefix in found.get("prefix", ()):
         warnings += _swallowed_by(prefix or "")
     return [(name, value) for name in sorted(found) for value in found[name]], warnings
@@ -164,3 +163,4 @@ def check_together(found: Mapping[str, str | None], defaults: Sequence[Option] =
             raise VolumeError(f"mount option {option} needs {needed} too")
     if "sse-kms-key-id" in found and found.get("sse") == "AES256":
         raise VolumeError("mount option sse-kms-key-id needs sse=aws:kms or sse=aws:kms:dsse")
+    _check_read_part(found)
