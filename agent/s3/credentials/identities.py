@@ -5,7 +5,6 @@ import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from agent.s3.credentials import providers, sources
 from agent.s3.credentials.providers import CONTAINER_TOKEN, CONTAINER_URI, STS_ENDPOINT, Provider
@@ -25,7 +24,7 @@ from agent.s3.credentials.types import (
     Identity,
 )
 from agent.s3.model import CREDENTIALS_DIR, IdentityUnavailable, VolumeError, VolumeRequest
-from agent.s3.volume import Authentication, Volume
+from agent.s3.volume import Authentication, Volume, values
 
 _POD_IDENTITY_URI = "EKS_POD_IDENTITY_AGENT_CONTAINER_CREDENTIALS_FULL_URI"
 _ROLE = "AWS_ROLE_ARN"
@@ -35,7 +34,6 @@ _TOKEN_VARIABLES = {
     STS_TOKEN_FILE: (_ROLE, "AWS_WEB_IDENTITY_TOKEN_FILE"),
     POD_IDENTITY_TOKEN_FILE: (CONTAINER_URI, CONTAINER_TOKEN),
 }
-_AWS_DOMAINS = (".amazonaws.com", ".amazonaws.com.cn")
 
 
 class Identities:
@@ -209,8 +207,8 @@ class Identities:
         follows a bucket to another region only from one that it has found for itself. Off EC2 the
         question only delays the start, and another vendor's store has regions of its own.
         """
-        store = urlsplit(volume.value("endpoint-url")).hostname
-        return is_ec2(self._node()) and (not store or store.endswith(_AWS_DOMAINS))
+        store = volume.value("endpoint-url")
+        return is_ec2(self._node()) and (not store or values.is_aws(store))
 
 
 def _read_token(variable: str, path: Path) -> str:
