@@ -1,3 +1,3 @@
 """A node agent for Kubernetes storage. Helper processes import this package, so keep it empty."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
