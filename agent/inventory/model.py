@@ -58,10 +58,10 @@ class Pod:
     finalizers: tuple[str, ...] = ()
     running: tuple[str, ...] = ()
     """The names of the containers that still run."""
-    waiting: bool = False
-    """Some container waits to start, or to start again."""
     stays: bool = False
     """A DaemonSet or static pod, which `kubectl drain` does not evict."""
+    waiting: bool = False
+    """Some container waits to start, or to start again."""
     static: bool = False
     tolerations: tuple[Json, ...] = field(default=(), compare=False)
 

@@ -7,6 +7,7 @@ from hack.lab.process import run
 from hack.paths import CACHE, REPO, locked
 
 COMMIT = "0a1e491"
+_GIT = ["git", "-c", f"safe.directory={REPO}"]
 
 
 def source() -> Path:
@@ -16,8 +17,12 @@ def source() -> Path:
         if not folder.exists():
             folder.parent.mkdir(exist_ok=True)
             partial = Path(tempfile.mkdtemp(dir=folder.parent))
-            git = ["git", "-c", f"safe.directory={REPO}"]
-            run([*git, "archive", f"--output={partial}/agent.tar", COMMIT, "agent"], cwd=REPO)
+            run([*_GIT, "archive", f"--output={partial}/agent.tar", COMMIT, "agent"], cwd=REPO)
             run(["tar", "-xf", "agent.tar"], cwd=partial)
             partial.rename(folder)
     return folder
+
+
+def text_of(path: str) -> str:
+    """One file of this repository, as it was released."""
+    return run([*_GIT, "show", f"{COMMIT}:{path}"], cwd=REPO).stdout

@@ -10,6 +10,7 @@ import yaml
 from agent import __version__
 from agent.cli import cli
 from agent.cli.run import command
+from hack.lab import released
 from hack.lab.process import CommandError, run
 from hack.lab.tools import tool
 from hack.paths import REPO
@@ -219,3 +220,17 @@ def test_the_chart_has_the_agents_version():
 
 def test_helm_lint_passes():
     assert "0 chart(s) failed" in run([tool("helm"), "lint", "--strict", CHART]).stdout
+
+
+def value_names(values, parent=""):
+    for name, value in values.items():
+        yield parent + name
+        if isinstance(value, dict):
+            yield from value_names(value, f"{parent}{name}.")
+
+
+def test_the_released_values_still_exist_and_install(render, settings_of):
+    old = yaml.safe_load(released.text_of("daemonset/chart/values.yaml"))
+    new = yaml.safe_load((CHART / "values.yaml").read_text())
+    assert set(value_names(old)) - set(value_names(new)) == set()
+    assert settings_of(render(old)).s3.enabled
