@@ -81,9 +81,11 @@ def cuts(
             "the agent's --mount-budget"
         )
     if cache is not None and asked.cache_bytes and asked.cache_bytes > cache:
+        by_own_limit = asked.cache == "memory" and asked.memory_limit == memory
         warnings.append(
             f"its cache has {format_bytes(cache) if cache else 'no room'}, not "
             f"{format_bytes(asked.cache_bytes)}, as no more {asked.cache} can be spared"
+            + ("; raise mountpointContainerResourcesLimitsMemory" if by_own_limit else "")
         )
     if buffers:
         warnings += buffer_warnings(volume, buffers, memory - memory_cache(asked.cache, cache))

@@ -10,6 +10,7 @@ from agent.s3.budget import fit
 from agent.s3.buffers import Buffers, Crowd, memory_cache
 from agent.s3.caches import room_for_cache
 from agent.s3.credentials import Credentials, Identities, Identity, SecretReferences
+from agent.s3.credentials.types import identity_changed
 from agent.s3.daemons.copies import Copy
 from agent.s3.daemons.daemon import Daemon, State
 from agent.s3.daemons.record import Recipe, Record
@@ -67,11 +68,8 @@ class Planner:
     def check_again(self, request: VolumeRequest, mounted_as: Authentication | None) -> None:
         """Raises VolumeError if a new pod would be refused, or get another identity."""
         asked = parse_volume(request, self.policy).authentication
-        if mounted_as not in (None, asked):
-            raise VolumeError(
-                f"it was mounted with the identity '{mounted_as}' and now asks for '{asked}'; "
-                "restart the pod to change it"
-            )
+        if mounted_as and mounted_as != asked:
+            raise VolumeError(identity_changed(mounted_as, asked))
 
     def fitted(self, plan: Plan, copy: Copy | None = None, replacing: Daemon | None = None) -> Plan:
         """For a new process of `copy`: with no more than the node can give now.

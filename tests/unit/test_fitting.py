@@ -4,6 +4,7 @@ import pytest
 
 from agent.base.units import GIB, MIB
 from agent.s3.budget import cuts, disk_cache_room, fit
+from agent.s3.model import Resources
 from tests.support.volumes import volume
 
 MEMORY = "mountpointContainerResourcesLimitsMemory"
@@ -29,6 +30,15 @@ def test_a_cut_is_made_and_told(attributes, memory, cache, warnings):
     assert (given.memory_limit, given.cache_bytes) == (memory, cache)
     told = cuts(asked, memory, cache)
     assert all(words in text for words, text in zip(warnings, told, strict=True))
+
+
+def test_a_memory_cache_is_cut_to_the_volumes_own_limit_with_one_warning():
+    asked = volume(attributes=IN_MEMORY | {"cacheEmptyDirSizeLimit": "4Gi", MEMORY: "3Gi"})
+    given = fit(asked, default_memory=2 * GIB, budget=8 * GIB, disk_room=0).resources
+    assert given == Resources(memory_limit=3 * GIB, cache="memory", cache_bytes=2 * GIB)
+    assert [*asked.warnings, *cuts(asked, 3 * GIB, 2 * GIB)] == [
+        f"its cache has 2Gi, not 4Gi, as no more memory can be spared; raise {MEMORY}"
+    ]
 
 
 @pytest.mark.parametrize(("free", "room"), [(100, 85), (20, 5), (16, 1), (0, 0)])

@@ -169,12 +169,6 @@ def test_ownership(fs_group, entries, want):
             Resources(cache="memory", cache_bytes=GIB),
             "",
         ),
-        (
-            MEMORY_CACHE | {LIMITS + "Memory": "3Gi"},
-            [],
-            Resources(memory_limit=3 * GIB, cache="memory", cache_bytes=2 * GIB),
-            "shrunk to 2Gi",
-        ),
         ({}, ["cache /etc"], Resources(cache="disk", cache_bytes=2 * GIB), "capped at 2Gi"),
         ({}, ["cache /a", "max-cache-size 95"], Resources(cache="disk", cache_bytes=100 * MIB), ""),
         (

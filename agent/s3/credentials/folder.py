@@ -17,6 +17,7 @@ from agent.s3.credentials.types import (
     STS_TOKEN_FILE,
     Credentials,
     Identity,
+    identity_changed,
 )
 from agent.s3.model import IdentityUnavailable, VolumeError
 from agent.s3.volume import Authentication
@@ -66,10 +67,7 @@ class CredentialFolder:
     def put(self, target_id: str, identity: Credentials) -> None:
         """Take what a publish or republish brought."""
         if self._owner not in ("", identity.owner):
-            raise IdentityUnavailable(
-                f"the volume was mounted with the identity '{self._owner}' and now asks for "
-                f"'{identity.owner}'; restart the pod to change it"
-            )
+            raise IdentityUnavailable(identity_changed(self._owner, identity.owner))
         offer = Credentials(identity.owner, identity.files, identity.secrets, identity.expires)
         if self._offers.get(target_id) != offer:
             self._refuse_other_keys(target_id, offer)

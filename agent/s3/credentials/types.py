@@ -49,3 +49,11 @@ class Identity(Credentials):
                 "the association, and the node's way there; mount option debug-crt logs more."
             )
         return self.redact(failure)
+
+
+def identity_changed(mounted_as: str, asked: str) -> str:
+    """The message for a republish that asks for another identity than its mount has."""
+    return (
+        f"it was mounted with the identity '{mounted_as}' and now asks for '{asked}'; "
+        "restart the pod to change it"
+    )

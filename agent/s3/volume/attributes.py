@@ -120,16 +120,6 @@ def read_resources(
             raise VolumeError(
                 f"attribute {_RESOURCES}Requests{what} is more than {_RESOURCES}Limits{what}"
             )
-    if (
-        cache == "memory"
-        and memory_limit
-        and (cache_bytes or 0) > largest_memory_cache(memory_limit)
-    ):
-        cache_bytes = largest_memory_cache(memory_limit)
-        warnings.append(
-            f"the cache in memory is shrunk to {format_bytes(cache_bytes)} to leave the daemon "
-            f"room; raise {_RESOURCES}LimitsMemory"
-        )
     resources = Resources(
         memory_limit=memory_limit,
         memory_request=memory_request,
