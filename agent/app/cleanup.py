@@ -45,7 +45,10 @@ class Cleanup:
         self._problem: str | None = STARTING
 
     def once(self) -> None:
-        """Changes nothing if it refuses. Success keeps the lock, so no agent can undo the work."""
+        """Clean the node, or raise Unfinished.
+
+        A refusal changes nothing. Success keeps the lock, so no agent can undo the work.
+        """
         if not self._lock.acquire():
             raise Unfinished(
                 "an agent is running on this node and would undo the cleanup; stop it first, or "
@@ -60,7 +63,10 @@ class Cleanup:
             raise Unfinished(str(error)) from error
 
     def until_stopped(self, agent_flags: Sequence[str]) -> NoReturn:
-        """Ready means clean, so a finished rollout says that the whole fleet is."""
+        """Clean the node as soon as it allows that, then idle until SIGTERM.
+
+        The pod is ready only once the node is clean, so a finished rollout means a clean fleet.
+        """
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
         self._serve_health()
         while self._problem:
@@ -106,7 +112,10 @@ class Cleanup:
         return None
 
     def _pods_awaiting_unpublish(self) -> list[str]:
-        """With nothing mounted, a pod still cannot terminate until kubelet has had our answer."""
+        """The pods for which kubelet still keeps one of our volumes.
+
+        With nothing mounted, a pod still cannot terminate until kubelet has had our answer.
+        """
         volumes, _ = read_local(self._kubelet_dir)
         if not (uids := {each.pod_uid for each in volumes if each.id.driver == self._driver}):
             return []
@@ -114,7 +123,10 @@ class Cleanup:
         return [f"{pod['namespace']}/{pod['name']}" for pod in pods if pod["uid"] in uids]
 
     def _has_s3_driver(self) -> bool:
-        """Under a borrowed name the folder may be another plugin's again, and is then not ours."""
+        """Whether the driver's plugin folder exists and is ours.
+
+        Under a borrowed name it may be another plugin's again.
+        """
         folder_exists = self._registry.default_socket(self._driver).parent.exists()
         return folder_exists and not self._registry.live_registrar(self._driver)
 
@@ -141,7 +153,7 @@ class Cleanup:
 
 @contextmanager
 def _agent(flags: Sequence[str]) -> Iterator[subprocess.Popen[bytes]]:
-    """The last --listen wins, which leaves the usual port to us."""
+    """Run an agent on another port during the block, which leaves the usual port to us."""
     command = [sys.executable, "-P", "-m", "agent", "run", *flags, "--listen=127.0.0.1:0"]
     with subprocess.Popen(command) as process:
         try:

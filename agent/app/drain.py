@@ -105,7 +105,10 @@ def _gate(context: Context) -> Json | None:
 
 
 def _driver_problem(context: Context, driver: str, snapshot: Snapshot) -> str | None:
-    """The gate knows a required driver's socket. Another's is looked for by convention."""
+    """What is wrong with a driver, or None.
+
+    The gate knows a required driver's socket. Another's is looked for by convention.
+    """
     required = (_gate(context) or {}).get("drivers", ())
     known = next((entry["socket"] for entry in required if entry["name"] == driver), None)
     usual = Registry(context.settings.node.kubelet_dir).default_socket(driver)

@@ -119,7 +119,7 @@ def _serve_web(context: Context) -> None:
 
 
 def _start_watches(context: Context) -> None:
-    """Only the watches wait out the jitter. Daemons are adopted and healed meanwhile."""
+    """Start the watches after the start jitter. Daemons are adopted and healed meanwhile."""
 
     def start() -> None:
         for watch in context.cluster.watches:
@@ -169,7 +169,10 @@ def _linger(context: Context, stop: _StopSignal) -> None:
 
 
 def _exit(context: Context) -> NoReturn:
-    """Joins no thread: one may be waiting for a daemon, and the next agent finishes its work."""
+    """Run the shutdown steps and exit.
+
+    It joins no thread: one may be waiting for a daemon, and the next agent finishes its work.
+    """
     for step in reversed(context.on_exit):
         try:
             step()

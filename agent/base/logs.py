@@ -51,7 +51,10 @@ def _quoted(text: str) -> str:
 
 
 def configure(level: str, *, as_json: bool) -> None:
-    """Libraries stay at ERROR whatever the level: their debug output can hold tokens."""
+    """Send logs to stderr.
+
+    Libraries stay at ERROR whatever the level: their debug output can hold tokens.
+    """
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_Formatter(as_json))
     logging.basicConfig(level=logging.ERROR, handlers=[handler], force=True)

@@ -18,10 +18,10 @@ class OutsideError(Exception):
 
 
 class Loop:
-    """`step` returns the seconds until its next run. Wake-ups during a step are not lost.
+    """A thread that repeats `step`, which returns the seconds until its next run.
 
-    From the third pass in a row that raises, `on_failing` is told why after each one, so that the
-    loop's owner can withdraw the last good result.
+    Wake-ups during a step are not lost. From the third pass in a row that raises, `on_failing` is
+    told why after each one, so that the loop's owner can withdraw the last good result.
     """
 
     def __init__(
@@ -51,7 +51,7 @@ class Loop:
         self._wake.set()
 
     def stop(self) -> None:
-        """No further step starts. One that is under way is not waited for."""
+        """Start no further step. One that is under way is not waited for."""
         self._stopped = True
         self._wake.set()
 
@@ -86,7 +86,10 @@ class Loop:
             self._wake.wait(delay)
 
     def _report(self, error: Exception) -> None:
-        """Names only the error's type: its text may name a pod, and the health routes are open."""
+        """Record that the loop keeps failing, and tell its owner.
+
+        Only the error's type is named: its text may name a pod, and the health routes are open.
+        """
         why = f"every pass of loop {self.name} ends in {type(error).__name__}"
         self._crashes = None if isinstance(error, OutsideError) else why
         with suppress(Exception):  # Most likely the fault that has just been logged.

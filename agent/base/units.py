@@ -53,7 +53,7 @@ def format_bytes(size: int) -> str:
 
 
 def format_duration(seconds: float) -> str:
-    """The two largest units, as kubectl shows an age."""
+    """A duration in its two largest units, as kubectl shows an age."""
     minutes, rest = divmod(max(0, int(seconds)), 60)
     hours, minutes = divmod(minutes, 60)
     days, hours = divmod(hours, 24)

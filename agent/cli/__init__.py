@@ -29,7 +29,10 @@ def cli() -> None:
 
 
 def main() -> None:
-    """Errors are one line. A bad setting or usage exits 2, any other failure 1."""
+    """Run the command line.
+
+    An error is one line; a bad setting or usage exits 2, any other failure 1.
+    """
     try:
         sys.exit(cli.main(prog_name="csi-node-agent", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:

@@ -170,6 +170,6 @@ def _summary(volume: Volume, memory_limit: int) -> str:
 
 
 def _say(*lines: str, err: bool = False) -> None:
-    """Names come from files, so they may not move the cursor or start a line of their own."""
+    """Print lines with control characters escaped, since the names in them come from files."""
     for line in lines:
         click.echo("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line), err=err)

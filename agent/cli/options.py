@@ -53,7 +53,10 @@ def _flag(name: str, option: Option) -> Callable[[_Command], _Command]:
 
 
 def _value(option: Option, given: Any) -> Any:
-    """The flag wins over its environment twin, and an empty value is no value."""
+    """One setting's parsed value.
+
+    The flag wins over its environment twin, and an empty value is no value.
+    """
     origin = option.flag
     if given in (None, ()):
         for variable in (option.env, *option.other_env):

@@ -38,7 +38,10 @@ def command(output: str, control: ControlSettings) -> None:
 
 
 def as_line(status: Json) -> str:
-    """The same fields on every node, none with a space, so `column -t` and `grep` work."""
+    """The status on one line.
+
+    Every node has the same fields, none with a space, so `column -t` and `grep` work.
+    """
     gate, inventory = status.get("gate"), status.get("inventory")
     drivers = inventory["drivers"] if inventory else ()
     warnings = sorted({f["reason"] for f in status["findings"] if f["warning"]})

@@ -12,7 +12,7 @@ _GAP = 2
 
 
 def width() -> int:
-    """`kubectl exec` without -t has no terminal to ask."""
+    """The columns to print in. Without a terminal, as in `kubectl exec` without -t, it is 100."""
     return max(60, min(160, shutil.get_terminal_size((100, 24)).columns))
 
 
@@ -22,7 +22,10 @@ def printable(value: object) -> str:
 
 
 def paragraph(text: str, first: str = "", rest: str | None = None) -> str:
-    """Long words, such as paths and object names, stay whole so that they can be copied."""
+    """Text wrapped to the terminal's width.
+
+    Long words, such as paths and object names, stay whole so that they can be copied.
+    """
     return textwrap.fill(
         printable(text),
         width(),
@@ -34,7 +37,7 @@ def paragraph(text: str, first: str = "", rest: str | None = None) -> str:
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """The widest columns wrap until the table fits. Empty without rows."""
+    """Rows as a table, or empty without rows. The widest columns wrap until it fits."""
     cells = [[printable(cell) for cell in row] for row in rows]
     if not cells:
         return ""

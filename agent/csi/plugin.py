@@ -31,7 +31,10 @@ class CsiError(Exception):
 
 
 def serve_plugin(path: Path, methods: Mapping[str, Method], observe: Observer) -> SocketServer:
-    """`methods` is keyed by rpc name. Any other rpc answers UNIMPLEMENTED."""
+    """Serve a CSI plugin on the socket `path`.
+
+    `methods` is keyed by rpc name. Any other rpc answers UNIMPLEMENTED.
+    """
 
     def add_services(server: grpc.Server) -> None:
         for service in csi_pb2.DESCRIPTOR.services_by_name.values():

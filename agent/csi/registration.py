@@ -18,7 +18,7 @@ class Registrant(Protocol):
         """The plugin's socket, or None to have kubelet ask again later. It waits only 1s."""
 
     def answered(self, error: str | None) -> None:
-        """kubelet has registered the plugin, or says why not."""
+        """Take kubelet's answer: None if it has registered the plugin, or else why not."""
 
 
 class _Service(registration_pb2_grpc.RegistrationServicer):

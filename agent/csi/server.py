@@ -15,7 +15,7 @@ _OPTIONS = (("grpc.enable_channelz", 0), ("grpc.http2.bdp_probe", 0))
 
 
 class SocketServer:
-    """Binds under a temporary name and renames it over `path`.
+    """A gRPC server that binds under a temporary name and renames its socket over `path`.
 
     So the path never goes missing, which matters to a symlink that kubelet follows, and stopping
     cannot unlink a successor's socket, as grpcio otherwise would.

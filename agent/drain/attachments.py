@@ -58,7 +58,7 @@ class Attachment:
 
     @property
     def at_rest(self) -> bool:
-        """Attached, with nothing under way or failing."""
+        """Whether it is attached, with nothing under way or failing."""
         return self.attached and not (self.deleted or self.attach_error or self.detach_error)
 
     @property
@@ -99,7 +99,7 @@ class Attachments:
         """Other nodes' attachments of the volumes that were last searched for."""
 
     def known(self) -> set[str]:
-        """Those that exist, and those of the last agent that have yet to be read."""
+        """The attachments that exist, and those of the last agent that have yet to be read."""
         self._inherited -= self.here.keys()
         return self._inherited | {name for name, found in self.here.items() if found}
 

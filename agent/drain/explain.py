@@ -24,7 +24,10 @@ _NEVER_WAITS = {"name", "emptyDir", "downwardAPI"}
 
 
 def parse_pod_name(text: str) -> tuple[str, str]:
-    """As with kubectl, a bare name is in the default namespace."""
+    """The namespace and the name in NAMESPACE/POD.
+
+    As with kubectl, a bare name is in the default namespace.
+    """
     if match := _POD_NAME.fullmatch(text.strip()):
         return match[1] or "default", match[2]
     raise ControlError(f"{text[:80]!r} is not a pod; write it as NAMESPACE/POD")
@@ -202,7 +205,7 @@ def _local_pod(facts: Facts, pod: Pod) -> Json:
 
 
 def _concerns(finding: Finding, wanted: tuple[str, str], pods: list[Json]) -> bool:
-    """Its own findings, and the node's about its volumes and their drivers."""
+    """Whether a finding is about the pod, or about its volumes or their drivers."""
     if finding.pod:
         return (finding.pod.namespace, finding.pod.name) == wanted
     volumes = [volume for pod in pods for volume in pod["volumes"]]

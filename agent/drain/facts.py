@@ -75,7 +75,7 @@ class Facts:
 def describe_holders(
     snapshot: Snapshot, verdict: Verdict, skip: Collection[Holder] = ()
 ) -> list[str]:
-    """Processes first, one phrase each, since they are what a person can stop."""
+    """A phrase for each holder of a volume. Processes come first, since a person can stop them."""
     pods = {pod.ref.uid: str(pod.ref) for pod in snapshot.pods}
     order = list(_PHRASES)
     phrases: dict[object, str] = {}
@@ -97,6 +97,6 @@ def some(items: Iterable[str], limit: int = 3, separator: str = ", ") -> str:
 
 
 def shorten(text: str, limit: int = _QUOTE_LIMIT) -> str:
-    """Keeps both ends: a path ends in the file's name, an error in its cause."""
+    """Text with its middle cut out: a path ends in the file's name, an error in its cause."""
     half = limit // 2
     return text if len(text) <= limit else f"{text[:half]}...{text[-half:]}"

@@ -41,7 +41,10 @@ class Verdict:
 
 
 def is_named_after(disk: Disk, handle: str) -> bool:
-    """Clouds put the volume's name at the end of the serial number, some without its dashes."""
+    """Whether the disk's serial number or ID names the volume.
+
+    Clouds put the volume's name at the end of the serial number, some without its dashes.
+    """
     name = handle.rsplit("/", 1)[-1].lower()
     if len(name.replace("-", "")) < _SHORTEST_NAME:
         return False
@@ -73,7 +76,10 @@ def disks_of(subject: Subject, disks: list[Disk], hinted: int | None) -> tuple[D
 
 
 class Inspector:
-    """One walk of the host serves all subjects, and at most one walk is under way."""
+    """Finds what holds volumes on the host.
+
+    One walk serves all subjects, and at most one is under way.
+    """
 
     def __init__(self, disks: Disks, *, enabled: bool) -> None:
         self._disks = disks

@@ -9,7 +9,10 @@ from agent.kube.cluster import Cluster
 
 
 class Linger:
-    """The first call fixes the set of pods, so later evictions cannot prolong the wait."""
+    """Says which terminating pods the agent should wait for before it exits.
+
+    The first call fixes the set of pods, so later evictions cannot prolong the wait.
+    """
 
     def __init__(self, cluster: Cluster, pods_served: Callable[[], set[str]]) -> None:
         self._cluster = cluster

@@ -35,7 +35,10 @@ class Report:
 
 
 def attached_slots(facts: Facts) -> set[VolumeId]:
-    """The Node's list stands in for the attachments that have not been read."""
+    """The attached volumes that take a slot.
+
+    The Node's list stands in for the attachments that have not been read.
+    """
     listed = facts.snapshot.node.attached
     unread = {volume for volume in listed if facts.attachment_name(volume) not in facts.attachments}
     return unread | {

@@ -17,7 +17,7 @@ _SIZE_LIMIT = 64 << 10
 
 
 class Notes:
-    """The file exists only while something is stuck."""
+    """The file that names the stuck attachments. It exists only while something is stuck."""
 
     def __init__(self, kubelet_dir: Path) -> None:
         self.path = kubelet_dir / "csi-node-agent-attachments"

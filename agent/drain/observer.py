@@ -71,7 +71,10 @@ class Observer:
         """Whether something is timed, so the next pass should come soon."""
 
     def observe(self, snapshot: Snapshot, *, asked: bool = False) -> Facts:
-        """`asked`: a person waits for the answer, so read everything now."""
+        """Gather the facts for one diagnosis.
+
+        If `asked`, a person waits, so everything is read now.
+        """
         node = snapshot.node
         by = drained_by(node)
         self.drain_seconds = self._draining.update([True] if by else []).get(True, 0)

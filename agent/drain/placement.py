@@ -81,7 +81,10 @@ def _matches(toleration: Json, taint: Json) -> bool:
 def obstacles(
     spec: Json, volumes: tuple[Volume, ...], node: Json, slots: Slots, own_driver: str | None = None
 ) -> Iterator[str]:
-    """What the node can tell. CPU, memory and the rest are left to the scheduler's own message."""
+    """The reasons, as far as the node can tell, why the pod does not fit on it.
+
+    CPU, memory and the rest are left to the scheduler's own message.
+    """
     for gate in spec.get("schedulingGates") or ():
         yield f"It has scheduling gate {gate['name']}, so the scheduler has not tried it."
     if not selects(spec, node):

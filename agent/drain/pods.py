@@ -53,7 +53,10 @@ def _shared_handles(pod: Pod) -> Iterator[Finding]:
 
 
 def _terminating(facts: Facts, pod: Pod, deadline: float) -> Iterator[Finding]:
-    """A long grace period is the pod's own business, unless a drain waits for it."""
+    """Findings about a pod that takes too long to end.
+
+    A long grace period is the pod's own business, unless a drain waits for it.
+    """
     since = deadline - pod.grace if facts.drained_by else deadline
     if facts.now - since >= facts.patience:
         yield from terminating_finding(facts, pod, deadline)
@@ -77,7 +80,10 @@ def terminating_finding(facts: Facts, pod: Pod, deadline: float) -> Iterator[Fin
 
 
 def _still_has_volumes(facts: Facts, pod: Pod) -> bool:
-    """A pod that has let go of its volumes and only waits for a finalizer is not our business."""
+    """Whether any of the pod's volumes is still on the node.
+
+    A pod that only waits for a finalizer is not our business.
+    """
     if pod.holds_volumes:
         return bool(pod.volume_ids)
     node = facts.snapshot.node
@@ -87,7 +93,7 @@ def _still_has_volumes(facts: Facts, pod: Pod) -> bool:
 
 
 def _what_keeps(facts: Facts, pod: Pod, deadline: float) -> list[tuple[str, str]]:
-    """Each cause with its remedy, the one to act on first."""
+    """Each cause that keeps a terminating pod, with its remedy. The one to act on comes first."""
     found = []
     running = f"container {some(pod.running)} still runs"
     if facts.snapshot.node.exists and not facts.snapshot.node.ready:

@@ -94,7 +94,10 @@ class Repairer:
         return self._last.get(attachment.uid)
 
     def run(self, leaked: Iterable[Attachment]) -> str | None:
-        """Try at most one whose grace has passed. Returns its name if it was deleted."""
+        """Repair at most one attachment whose grace has passed.
+
+        Returns its name if it was deleted.
+        """
         by_uid = {attachment.uid: attachment for attachment in leaked if self.mode != "off"}
         ages = self._leaked_for.update(by_uid)
         first_retry = min(self._grace, 60)
@@ -130,9 +133,10 @@ class Repairer:
         return outcome
 
     def _prove_and_delete(self, seen: Attachment) -> str:
-        """The slow host search comes first, and the disk stays claimed from then to the delete.
+        """Prove that nothing uses the attachment's disk, and delete the attachment.
 
-        A pod that arrives later is safe: kubelet does not mount once the attachment is deleted.
+        The slow host search comes first, and the disk stays claimed from then to the delete. A pod
+        that arrives later is safe: kubelet does not mount once the attachment is deleted.
         """
         api = self._cluster.api
         with ExitStack() as claims:

@@ -42,7 +42,10 @@ def is_spared(pod: Pod, node: Node) -> bool:
 
 
 def has_stalled(by: str | None, pods: Iterable[Pod]) -> bool:
-    """For a drain that has lasted. A cordoned node whose pods nobody evicts is only cordoned."""
+    """Whether a drain that has lasted counts as stalled.
+
+    A cordoned node whose pods nobody evicts is only cordoned.
+    """
     if by == CORDON:
         return all(pod.stays or pod.finished or pod.deadline is not None for pod in pods)
     return by is not None

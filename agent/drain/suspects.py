@@ -26,7 +26,7 @@ class Suspect(NamedTuple):
 
 
 def volumes_wanted(snapshot: Snapshot) -> set[VolumeId]:
-    """By the pods' specs and by kubelet's files, which also know of inline volumes."""
+    """The volumes that pods need, by their specs and by kubelet's files, which add inline ones."""
     holding = [pod for pod in snapshot.pods if pod.holds_volumes]
     uids = {pod.ref.uid for pod in holding}
     wanted = {volume for pod in holding for volume in pod.volume_ids}
@@ -48,14 +48,20 @@ def leftover_mounts(snapshot: Snapshot) -> dict[VolumeId, list[LocalVolume]]:
 
 
 def is_complete(snapshot: Snapshot) -> bool:
-    """Until every pod's volumes are known, no further volume can be called unwanted."""
+    """Whether every pod's volumes are known.
+
+    Until then, no further volume can be called unwanted.
+    """
     return all(pod.resolved or pod.finished for pod in snapshot.pods)
 
 
 def find_suspects(
     snapshot: Snapshot, once_attached: Collection[VolumeId], earlier: Collection[Suspect] = ()
 ) -> set[Suspect]:
-    """While a pod's volumes are unknown, only the `earlier` suspects can be called unwanted."""
+    """The volumes that are attaching, unmounting, being released or detaching.
+
+    While a pod's volumes are unknown, only the `earlier` suspects can be called unwanted.
+    """
     node = snapshot.node
     waiting = {
         Suspect(volume, Stage.ATTACHING)

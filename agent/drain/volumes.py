@@ -82,7 +82,11 @@ def _by_hand(verdict: Verdict) -> str:
 
 
 def _innocent(verdict: Verdict, mounts: list[LocalVolume], shared: bool) -> set[Holder]:
-    """kubelet's own mounts and their echoes go when it unmounts; other pods have a right."""
+    """The holders that are not to blame.
+
+    kubelet's own mounts and their copies go when it unmounts, and other pods may use a shared
+    volume.
+    """
 
     def innocent(holder: Holder) -> bool:
         within = any(is_within(holder.path, mount.path) for mount in mounts)

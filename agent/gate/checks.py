@@ -29,7 +29,11 @@ def limit_text(limit: int | None) -> str:
 def judge(
     name: str, plugin: Plugin, entry: Entry | None, *, can_fix_limit: bool = False
 ) -> Verdict:
-    """A count that differs holds the node only if the agent is about to put it right."""
+    """Whether a driver is ready, and if not why.
+
+    A volume limit that differs from CSINode's holds the node only if the agent is about to put it
+    right.
+    """
 
     def held(fault: Fault, detail: str) -> Verdict:
         return Verdict(name, plugin, entry, fault, detail)
@@ -62,9 +66,10 @@ class Trend:
 
 
 def follow(trend: Trend, verdict: Verdict, now: float, debounce: float) -> Trend:
-    """A missing entry counts at once, as the scheduler reads it as "no limit".
+    """The trend after one more verdict.
 
-    So does the first success: a new node should not wait.
+    A missing entry counts at once, as the scheduler reads it as "no limit". So does the first
+    success: a new node should not wait.
     """
     if verdict.fault in UNKNOWN:
         return replace(trend, since=now, down=trend.down or verdict.entry is None)

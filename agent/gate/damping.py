@@ -21,9 +21,10 @@ class Drift:
 
 
 def follow_drift(old: Drift | None, verdict: Verdict, now: float, interval: float) -> Drift | None:
-    """`interval` is the time between two readings of the limit.
+    """When to act on a limit that differs from CSINode's, or None if they agree.
 
-    The limit that a plugin starts with counts at once: that is how a new setting arrives.
+    `interval` is the time between two readings of the limit. The limit that a plugin starts with
+    counts at once: that is how a new setting arrives.
     """
     if not verdict.drift:
         return None

@@ -82,7 +82,10 @@ class Gate:
         cluster.csinode.subscribe(self.loop.wake)
 
     def step(self) -> float:
-        """Every attempt reads and decides afresh. Giving up only starts the next pass."""
+        """Run one pass, with retries, and return the seconds until the next.
+
+        Every attempt reads and decides afresh.
+        """
         persist = retrying(
             self._after_failure,
             stop=tenacity.stop_after_delay(_PASS_SECONDS),
@@ -143,7 +146,10 @@ class Gate:
         self._publish()
 
     def _act(self, storage: Storage, judged_uid: str | None) -> None:
-        """Lifting is one GET and one PATCH. Closing first makes sure that the watch is right."""
+        """Bring the Node's taints in line with `storage`.
+
+        Lifting is one GET and one PATCH. Closing first makes sure that the watch is right.
+        """
         if closing := storage.reregistering or (storage.down and self._mode is Mode.CONTINUOUS):
             self.csinode.refresh()
         if (node := self.node.refresh()) is None:

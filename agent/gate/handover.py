@@ -80,7 +80,10 @@ class Handover:
         return _POLL_SECONDS
 
     def _has_sidecar(self) -> bool:
-        """A dead sidecar counts: the stock one exits as soon as kubelet refuses it."""
+        """Whether the driver has a registrar of its own.
+
+        A dead one counts: the stock one exits as soon as kubelet refuses it.
+        """
         sidecar = socket_id(self._registry.sidecar_socket(self.name))
         return bool(sidecar or self._registry.live_registrar(self.name))
 

@@ -66,7 +66,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Verdict:
-    """One driver, judged."""
+    """Whether one driver is ready, with the evidence."""
 
     name: str
     plugin: Plugin

@@ -81,7 +81,10 @@ class Prober:
         self.loop.wake()
 
     def set_probation(self, on: bool) -> None:
-        """Probe often meanwhile, or the taint would go on a verdict from before the next crash."""
+        """Turn frequent probing on or off.
+
+        Without it, the taint could be lifted on a verdict from before the next crash.
+        """
         begins, self._on_probation = on and not self._on_probation, on
         if begins:
             self.loop.wake()
@@ -160,7 +163,10 @@ class Prober:
         raise failure
 
     def _ask_for_info(self, connection: _Connection) -> None:
-        """A call that fails keeps the last answer: a cloud API's bad minute harms no mount."""
+        """Call NodeGetInfo, and set when to call it again.
+
+        A call that fails keeps the last answer: a cloud API's bad minute harms no mount.
+        """
         try:
             info = connection.client.node_info(_INFO_TIMEOUT)
         except CallError as error:

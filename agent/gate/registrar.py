@@ -43,7 +43,10 @@ class Registrar:
         """Why the last attempt failed, in kubelet's words or the file system's."""
 
     def offer(self) -> Path | None:
-        """kubelet retries a refusal here, but drops the entry if it finds the plugin dead."""
+        """The plugin's socket for kubelet, or None unless the plugin works.
+
+        kubelet retries a refusal here, but drops the entry if it finds the plugin dead.
+        """
         plugin = self._prober.plugin
         if plugin.fault or not plugin.socket or not is_listening(plugin.socket):
             return None
@@ -59,7 +62,10 @@ class Registrar:
         self._on_change()
 
     def look(self) -> LinkState:
-        """Also serves the registration socket, from the moment that the plugin first works."""
+        """The state of the link.
+
+        This also serves the registration socket, from the moment that the plugin first works.
+        """
         now = time.monotonic()
         try:
             age = abs(time.time() - self._files.link.lstat().st_mtime)
@@ -93,7 +99,10 @@ class Registrar:
         return self._served is not None
 
     def link(self, *, has_entry: bool) -> None:
-        """Without an entry, the next one to appear is proof enough that kubelet has the driver."""
+        """Make the link anew, so that kubelet registers the driver.
+
+        Without an entry, the next one to appear is proof enough that kubelet has the driver.
+        """
         sidecar = self._registry.sidecar_socket(self.name)
         if is_listening(sidecar):
             self._prober.loop.wake()
@@ -132,7 +141,10 @@ class Registrar:
         return live
 
     def _await_rivals_exit(self) -> None:
-        """kubelet drops the entry within a second of the socket going. The taint must be faster."""
+        """Wait until the other registrar's socket goes, and wake the gate.
+
+        kubelet drops the entry within a second of the socket going. The taint must be faster.
+        """
         while (rival := self._prober.rival) and socket_id(rival):
             time.sleep(_LOOKOUT_SECONDS)
         self._on_change()
@@ -155,7 +167,10 @@ class Registrar:
         return f"{self._registry.kubelet_run()}\n{self._prober.plugin.socket}\n"
 
     def _keep_receipt(self, text: str) -> None:
-        """A receipt that is lost or torn only costs the next agent one registration."""
+        """Save the receipt of a registration.
+
+        A receipt that is lost or torn only costs the next agent one registration.
+        """
         self._receipt = text
         with contextlib.suppress(OSError):
             self._files.receipt.write_text(text)

@@ -19,7 +19,7 @@ SocketId = tuple[int, int]
 
 
 def socket_id(path: Path) -> SocketId | None:
-    """Changes when a process binds the path anew. None if no socket is there."""
+    """A socket's identity, which changes when the path is bound anew. None if there is none."""
     try:
         status = path.stat()
     except OSError:

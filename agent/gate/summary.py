@@ -107,7 +107,10 @@ def _driver_status(state: DriverState) -> Json:
 
 
 def findings(snapshot: Snapshot, failing_before: float) -> Iterator[Finding]:
-    """A driver that began to fail after `failing_before` may just be starting."""
+    """The gate's findings.
+
+    A driver that began to fail after `failing_before` may just be starting.
+    """
     for state in snapshot.drivers:
         fault = state.verdict.fault
         lasting = fault is Fault.CHECK_FAILED or state.trend.since <= failing_before

@@ -37,7 +37,7 @@ def is_open(node: Json) -> bool:
 
 
 def wanted_taints(node: Json, storage: Storage, mode: Mode, key: str) -> list[Json]:
-    """Other taints keep their order and every field."""
+    """The taints that the Node should have. Other taints keep their order and every field."""
     taints = taints_of(node)
     if mode is Mode.OBSERVE:
         return taints
@@ -71,5 +71,5 @@ def taint_patch(node: Json, taints: list[Json]) -> list[Json]:
 
 
 def is_lost_race(error: BaseException | None) -> bool:
-    """A stale version is a 409, and a failed test a 422."""
+    """Whether a patch lost to another writer. A stale version is a 409, and a failed test a 422."""
     return isinstance(error, ApiError) and error.status in (409, 422)

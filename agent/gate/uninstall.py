@@ -21,7 +21,10 @@ _DEREGISTER_SECONDS = 20
     reraise=True,
 )
 def clear_node(cluster: Cluster, taint_key: str) -> None:
-    """Drivers' own `agent-not-ready` taints stay: nothing here shows that they are ready."""
+    """Remove our taint and our condition from the Node.
+
+    Drivers' own `agent-not-ready` taints stay: nothing here shows that they are ready.
+    """
     node = cluster.read_node()
     if node and has_taint(node, taint_key):
         kept = [taint for taint in taints_of(node) if taint["key"] != taint_key]

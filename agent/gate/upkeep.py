@@ -34,7 +34,10 @@ def condition_of(node: Json) -> Json | None:
 
 
 def wanted_condition(state: Readiness, old: Json | None, now: str) -> Json:
-    """A failure too short to count, such as the agent's own restart, changes nothing."""
+    """The StorageReady condition that the Node should have.
+
+    A failure too short to count, such as the agent's own restart, changes nothing.
+    """
     if old and not state.settled:
         return old | {"lastHeartbeatTime": now}
     status = str(state.ready) if state.known else "Unknown"
@@ -91,7 +94,10 @@ class Upkeep:
         return max(error.retry_after, _BACKOFF(state))
 
     def _keep_resync(self) -> float:
-        """Returns when it is next due. A held node looks often at first, as waiting costs most."""
+        """Read the Node and the CSINode again if that is due.
+
+        Returns when it is next due. A held node looks often at first, as waiting costs most.
+        """
         interval = self._resync
         if (held_since := self._held_since) is not None:
             interval = min(interval, max(_FIRST_HELD_RESYNC, (self._resynced_at - held_since) / 2))
@@ -105,7 +111,7 @@ class Upkeep:
         return self._resynced_at + interval * self._jitter
 
     def _keep_condition(self) -> float:
-        """Returns when it is next due."""
+        """Write the condition if that is due. Returns when it is next due."""
         state, node, now = self._state, self._gate.node.current(), time.monotonic()
         if state is None or node is None:
             return float("inf")

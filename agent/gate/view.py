@@ -7,7 +7,10 @@ from agent.kube.watch import Watched
 
 
 class View:
-    """A watch can lag, repeat itself or go silent, so an answer that we were given outranks it."""
+    """One object as last seen.
+
+    A watch can lag, repeat itself or go silent, so an answer that we were given outranks it.
+    """
 
     def __init__(self, watch: Watched, read: Callable[[], Json | None]) -> None:
         self.watch = watch

@@ -26,7 +26,10 @@ def host_access_problem(proc: str = "/proc") -> str | None:
 
 
 def _sees_kubelet(proc: str) -> bool:
-    """A node that is itself a container, as in kind, has a PID namespace of its own."""
+    """Whether kubelet is among the visible processes.
+
+    A node that is itself a container, as in kind, has a PID namespace of its own.
+    """
     for pid in filter(str.isdecimal, os.listdir(proc)):
         with suppress(OSError):
             if Path(f"{proc}/{pid}/comm").read_text(errors="replace").startswith(_KUBELET_NAMES):

@@ -40,7 +40,10 @@ class Hierarchy:
 
 
 def find_hierarchies(mounts: list[Mount], root: str = _HOST_ROOT) -> list[Hierarchy]:
-    """Every one counts: a runtime finds a pod's processes through whichever it likes."""
+    """The host's cgroup hierarchies.
+
+    Every one counts: a runtime finds a pod's processes through whichever it likes.
+    """
     by_device = {
         mount.device: mount
         for mount in sorted(mounts, key=lambda mount: -len(mount.path))
@@ -58,7 +61,7 @@ def find_hierarchies(mounts: list[Mount], root: str = _HOST_ROOT) -> list[Hierar
 
 
 def limit_files(limits: Limits, hierarchy: Hierarchy) -> dict[str, str]:
-    """What to write where. A kernel cannot enforce a CPU quota under 1 ms a period."""
+    """The value for each cgroup file. A kernel cannot enforce a CPU quota under 1 ms a period."""
     quota = limits.cpu_millis and max(1000, limits.cpu_millis * _CPU_PERIOD // 1000)
     millis = limits.cpu_request_millis
     shares = millis and min(262144, max(2, millis * 1024 // 1000))
@@ -86,7 +89,10 @@ def limit_files(limits: Limits, hierarchy: Hierarchy) -> dict[str, str]:
 
 
 class Cgroups:
-    """The top-level group holds the node's budget, and exists only while it has a child."""
+    """Makes, reads and removes the daemons' cgroups.
+
+    The top-level group holds the node's budget, and exists only while it has a child.
+    """
 
     def __init__(self, budget: int | None) -> None:
         self._budget = budget
@@ -101,7 +107,7 @@ class Cgroups:
         return self._memory is not None
 
     def create(self, name: str, limits: Limits | None = None) -> list[str]:
-        """Returns the folders that a process must join. Doing it again is harmless."""
+        """Make a cgroup if it is missing, and return the folders that a process must join."""
         with self._lock:
             for hierarchy in self._hierarchies:
                 top = hierarchy.path / TOP
@@ -115,7 +121,10 @@ class Cgroups:
         return [str(hierarchy.path / TOP / name) for hierarchy in self._hierarchies]
 
     def apply_budget(self) -> None:
-        """A budget below what is in use has to wait. v1 refuses it, but v2 would kill for it."""
+        """Set the top-level group's memory limit to the budget.
+
+        A budget below what is in use has to wait. v1 refuses it, but v2 would kill for it.
+        """
         if not self._memory or not self._budget:
             return
         top = self._memory.path / TOP
@@ -136,7 +145,10 @@ class Cgroups:
         self._budget_waits = waits
 
     def budget_in_force(self) -> int | None:
-        """It is above the configured one while that waits, and None while no daemon runs."""
+        """The top-level group's memory limit, or None while no daemon runs.
+
+        It is above the configured budget while that waits to be applied.
+        """
         file = "memory.max" if self.v2 else "memory.limit_in_bytes"
         text = _read(self._memory.path / TOP / file).strip() if self._memory else ""
         return int(text) if text.isdecimal() else None

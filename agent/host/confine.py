@@ -9,7 +9,10 @@ _CAP_DAC_OVERRIDE = 1
 
 
 def give_up_oom_protection() -> None:
-    """The agent's protection is not for a process that serves one volume."""
+    """Raise a negative OOM score adjustment to 0.
+
+    The agent's protection is not for a process that serves one volume.
+    """
     with open("/proc/self/oom_score_adj", "r+b", buffering=0) as file:
         if int(file.read()) < 0:
             file.write(b"0")

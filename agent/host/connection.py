@@ -37,7 +37,7 @@ class Connection:
         return cls(fd)
 
     def is_open(self) -> bool:
-        """False once it has been closed or aborted, or its last mount has gone."""
+        """Whether the connection lives: it is not closed or aborted, and still has a mount."""
         with self._lock:
             if self._fd is None:
                 return False
@@ -46,7 +46,10 @@ class Connection:
             return not poller.poll(0)
 
     def close_after(self, seconds: float) -> None:
-        """Set the deadline, once. It has its own thread, so a stuck heal cannot hold callers."""
+        """Close it after `seconds`, unless a deadline is already set.
+
+        The timer has its own thread, so a stuck heal cannot hold callers.
+        """
         with self._lock:
             if self._fd is not None and not self._timer:
                 self._deadline = time.monotonic() + seconds

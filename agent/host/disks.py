@@ -29,7 +29,7 @@ class Disk:
 
 
 class Disks:
-    """Methods raise OSError when they cannot tell."""
+    """Reads the host's block devices. Methods raise OSError when they cannot tell."""
 
     def __init__(self, sys: str = "/sys", dev: str = "/proc/1/root/dev") -> None:
         self._block = Path(sys, "block")
@@ -79,7 +79,10 @@ class Disks:
         return users
 
     def _backing(self, loop: Path) -> tuple[int, ...]:
-        """A loop device takes no exclusive claim, and its path in sysfs can be out of date."""
+        """The devices behind a loop device: its file's file system, and the file if that is one.
+
+        A loop device takes no exclusive claim, and its path in sysfs can be out of date.
+        """
         try:
             with self._open(loop.name, _number(loop), 0) as descriptor:
                 info = fcntl.ioctl(descriptor, _LOOP_GET_STATUS64, bytes(_LOOP_INFO_SIZE))

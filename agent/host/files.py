@@ -10,7 +10,10 @@ from pathlib import Path
 def write_atomic(
     path: Path, data: bytes, *, mode: int = 0o600, gid: int = -1, durable: bool = False
 ) -> None:
-    """Readers see the old content or the new, never a part. `durable` also outlasts a power cut."""
+    """Write a file so that readers see the old content or the new, never a part.
+
+    With `durable` it also outlasts a power cut.
+    """
     staged = path.with_name(f".{path.name}.{threading.get_native_id()}")
     fd = os.open(staged, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600)
     try:

@@ -50,7 +50,10 @@ class Scan:
 
 
 def find_holders(wanted: Collection[Subtree], proc: str = "/proc") -> Scan:
-    """It can block on a process that is stuck in the kernel, so give it a deadline."""
+    """Find the mounts and processes that hold any of `wanted`.
+
+    It can block on a process that is stuck in the kernel, so give it a deadline.
+    """
     return _Walk(wanted, proc).run()
 
 
@@ -66,7 +69,7 @@ class _Walk:
         self._views: dict[tuple[str, str], dict[str, Mount]] = {}
 
     def run(self) -> Scan:
-        """A process can pass a file to a child and exit, so go on until none is new."""
+        """Visit processes until none is new, since one can pass a file to a child and exit."""
         seen: set[int] = set()
         for _ in range(_ROUNDS):
             new = {int(name) for name in os.listdir(self._proc) if name.isdecimal()} - seen
@@ -104,7 +107,10 @@ class _Walk:
         return [f"{self._proc}/{pid}/task/{tid}" for tid in chosen]
 
     def _view(self, pid: int, task: str) -> dict[str, Mount]:
-        """Reads each mount namespace once, or once for each chroot in it."""
+        """The mounts that a task sees.
+
+        Each namespace is read once, or once for each chroot in it.
+        """
         with self._reading(pid):
             key = os.readlink(f"{task}/ns/mnt"), os.readlink(f"{task}/root")
             if key not in self._views:
@@ -143,7 +149,10 @@ class _Walk:
             self._found(self._behind(f"{task}/{how}", view.get(folder)), how, path, pid)
 
     def _mappings(self, pid: int, task: str, view: dict[str, Mount]) -> None:
-        """A mapping outlives its descriptor. One of a device names the node, so look that up."""
+        """Note the wanted files that a task has mapped, since a mapping outlives its descriptor.
+
+        A device's mapping names only its node, so that is looked up.
+        """
         with open(f"{task}/maps", "rb") as file:
             lines = (line.rstrip(b"\n").split(maxsplit=5) for line in file)
             files = {(fields[3], fields[5]): fields[0] for fields in lines if len(fields) == 6}
@@ -157,7 +166,10 @@ class _Walk:
             self._found(self._whole(devices), "mapped", os.fsdecode(name), pid)
 
     def _behind(self, link: str, mount: Mount | None) -> list[Subtree]:
-        """A file on no known mount may be on one that was lazily unmounted."""
+        """The wanted subtrees that an open file holds.
+
+        A file on no known mount may be on one that was lazily unmounted.
+        """
         if mount is None:
             return self._whole(_devices_of(link))
         if mount.fstype in _LOCAL_TYPES:
@@ -183,7 +195,10 @@ class _Walk:
 
 
 def _is_gone(error: OSError) -> bool:
-    """The process or descriptor ended during the walk. A zombie's mountinfo gives EINVAL."""
+    """Whether the error means that the process or descriptor ended during the walk.
+
+    A zombie's mountinfo gives EINVAL.
+    """
     zombie = error.errno == errno.EINVAL and str(error.filename).endswith("/mountinfo")
     return zombie or error.errno in (errno.ENOENT, errno.ESRCH)
 

@@ -45,7 +45,10 @@ class Inner(NamedTuple):
 
 
 def requested_mounts(pid: str, host: Callable[[], list[Mount]]) -> list[Requested] | None:
-    """From containerd's or CRI-O's spec of a process's container. None if there is none to read."""
+    """The mounts in containerd's or CRI-O's spec of a process's container.
+
+    None if there is no spec to read.
+    """
     with open(f"/proc/{pid}/cgroup", errors="replace") as file:
         match = _CONTAINER_ID.search(file.read())
     for bundle in _bundles(match[1], host) if match else ():

@@ -7,12 +7,15 @@ _libc = ctypes.CDLL(None)
 
 
 def share_one_heap() -> None:
-    """glibc gives each thread its own heap, which buys nothing under the interpreter's lock."""
+    """Have all threads use one heap. One each buys nothing under the interpreter's lock."""
     if hasattr(_libc, "mallopt"):
         _libc.mallopt(_M_ARENA_MAX, 1)
 
 
 def return_free_memory() -> None:
-    """glibc keeps what a burst has freed, such as a pod list, unless it is asked."""
+    """Give freed memory back to the kernel.
+
+    glibc keeps what a burst has freed, such as a pod list, unless it is asked.
+    """
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)

@@ -10,7 +10,7 @@ _FLAGS = {b"ro": 1, b"nosuid": 2, b"nodev": 4, b"noexec": 8}
 
 
 class Mount(NamedTuple):
-    """A named tuple, not a dataclass, because short-lived helper processes import it."""
+    """One line of the mount table. It is no dataclass, because short-lived helpers import it."""
 
     id: int
     parent: int

@@ -84,7 +84,10 @@ def detach(path: str, *, abort: bool = False) -> None:
 
 
 def bind(source: str, target: str, *, read_only: bool) -> None:
-    """The mount appears at `target` with its flags already set, and is no peer of `source`."""
+    """Bind `source` at `target`.
+
+    The mount appears with its flags already set, and is no peer of `source`.
+    """
     with (
         closing(os.open(source, os.O_PATH | os.O_NOFOLLOW)) as fd,
         closing(clone(fd, read_only=read_only, propagation=PRIVATE)) as tree,
@@ -127,7 +130,10 @@ def is_folder(fd: int) -> bool:
 
 
 def _clone_by_remount(tree: int, flags: int, propagation: int) -> int:
-    """Before Linux 5.12 only an attached mount takes flags. A thread's namespace dies with it."""
+    """`clone` for Linux before 5.12, where only an attached mount takes flags.
+
+    It works in a thread, whose mount namespace dies with it.
+    """
     outcome: list[int | OSError] = []
 
     def work() -> None:

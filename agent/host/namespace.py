@@ -49,7 +49,10 @@ def open_beneath(folder: int, path: str, *, create: bool = False) -> int:
 
 class Namespace:
     def __init__(self, pid: int | str, home: "Namespace | None" = None) -> None:
-        """The first one must be our own. It is the `home` of the others."""
+        """Open the mount namespace of `pid`.
+
+        The first must be our own, the `home` of the others.
+        """
         self._home = home or self
         self.is_home = home is None
         self._fd = os.open(f"/proc/{pid}/ns/mnt", os.O_RDONLY)

@@ -26,7 +26,10 @@ class Prober:
         self._outstanding: dict[str, Probe] = {}
 
     def probe(self, paths: Iterable[str]) -> dict[str, Probe]:
-        """Returns at once. A path that has not answered its last probe gets that one again."""
+        """Start a probe of each path, and return at once.
+
+        A path that has not answered its last probe gets that one again.
+        """
         with self._lock:
             probes = {path: self._outstanding.get(path) or Probe() for path in paths}
             if new := [(p, probe) for p, probe in probes.items() if p not in self._outstanding]:

@@ -49,7 +49,7 @@ class Process:
         return process if process.id == identity and not process.wait(0) else None
 
     def wait(self, seconds: float) -> bool:
-        """Whether it has exited. A child of ours is reaped."""
+        """Wait a while for it to exit, and return whether it has. A child of ours is reaped."""
         poller = select.poll()
         poller.register(self.pidfd, select.POLLIN)
         exited = bool(poller.poll(max(0, seconds) * 1000))
@@ -62,7 +62,7 @@ class Process:
             signal.pidfd_send_signal(self.pidfd, number)
 
     def is_stopped(self) -> bool:
-        """By a signal. One that a debugger holds is somebody's work, and does not count."""
+        """Whether a signal has stopped it. One that a debugger holds does not count."""
         try:
             return _stat(self.id.pid)[0] == b"T"
         except (OSError, IndexError):
@@ -70,7 +70,10 @@ class Process:
 
     @property
     def exit_code(self) -> int | None:
-        """Only a parent learns this, so it stays None for an adopted process."""
+        """Its exit code.
+
+        None while it runs, and for an adopted process: only a parent learns it.
+        """
         return self._child.poll() if self._child else None
 
     def describe_exit(self) -> str:
@@ -80,7 +83,7 @@ class Process:
         return f"exited with status {code}" if code >= 0 else f"was killed by signal {-code}"
 
     def bytes_moved(self) -> int:
-        """All that it has passed through `read` and `write`. 0 if that cannot be read."""
+        """The bytes that it has passed through `read` and `write`, or 0 if that is unknown."""
         try:
             counters = psutil.Process(self.id.pid).io_counters()
         except (psutil.Error, OSError, AttributeError):  # A kernel can be built without them.

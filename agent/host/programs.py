@@ -43,7 +43,10 @@ def _script_interpreter(path: Path) -> Path | None:
 
 
 def _loader(path: Path) -> Path | None:
-    """From a 64-bit little-endian ELF header. ldd omits it for a program with no libraries."""
+    """The loader that a 64-bit little-endian ELF program names.
+
+    ldd omits it for a program with no libraries.
+    """
     with path.open("rb") as file:
         header = file.read(64)
         if len(header) < 64 or header[4:6] != b"\x02\x01":

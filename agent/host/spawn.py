@@ -20,7 +20,10 @@ Helper = subprocess.Popen[bytes]
 
 
 def spawn(name: str, *, stdout: int, stderr: int, pass_fds: Sequence[int] = ()) -> Helper:
-    """It waits for `send`. It inherits neither the agent's secrets nor its container's output."""
+    """Start the helper `name`, which then waits for a job from `send`.
+
+    It inherits neither the agent's secrets nor its container's output.
+    """
     environment = {key: os.environ[key] for key in ("LD_LIBRARY_PATH",) if key in os.environ}
     return subprocess.Popen(
         [sys.executable, "-I", "-S", "-X", "utf8", "-c", _MAIN, _PACKAGE_PARENT, name],
@@ -36,7 +39,7 @@ def spawn(name: str, *, stdout: int, stderr: int, pass_fds: Sequence[int] = ()) 
 
 
 def send(helper: Helper, job: dict[str, Any], *, last: bool = True) -> None:
-    """A helper that is already dead is no error here: its exit says more."""
+    """Give a helper its job. A helper that is already dead is no error here: its exit says more."""
     assert helper.stdin
     data = marshal.dumps(job)
     try:

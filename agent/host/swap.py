@@ -13,7 +13,10 @@ _NESTED = "another mount is inside it, and would be lost"
 
 
 class Swapper:
-    """`dead` are the devices to replace; `ours` are those and the live one."""
+    """Replaces mounts in one namespace.
+
+    `dead` are the devices to replace; `ours` are those and the live one.
+    """
 
     def __init__(self, namespace: Namespace, dead: set[int], ours: set[int | None]) -> None:
         self._namespace = namespace
@@ -78,7 +81,10 @@ class Swapper:
         return mount, self._table[mount.parent]
 
     def _clone(self, origin: str, subtree: str, top: int, read_only: bool, propagation: int) -> int:
-        """A subPath folder that has no objects left is made again, as kubelet would."""
+        """A detached bind mount of `subtree` of `origin`, to replace `top`.
+
+        A subPath folder that has no objects left is made again, as kubelet would.
+        """
         was_folder = mounts.is_folder(top)
         with closing(os.open(origin, os.O_PATH | os.O_NOFOLLOW)) as root:
             if mounts.device_of(root) not in self._ours - self._dead:

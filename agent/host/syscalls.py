@@ -130,7 +130,10 @@ def set_capabilities(mask: int) -> None:
 
 
 def reset_signal(number: int) -> None:
-    """The `signal` module would do, but importing it takes a third of the launcher's time."""
+    """Give a signal its default action.
+
+    The `signal` module would do, but importing it takes a third of the launcher's time.
+    """
     _call("signal", None, number, 0)
 
 

@@ -54,7 +54,10 @@ def volume_id_of(pv: Json) -> VolumeId | None:
 
 
 class Lookup:
-    """Reads each object at most once, so make a new one for each pass. Raises ApiError."""
+    """Finds the CSI volumes of pods.
+
+    It reads each object at most once, so make a new one for each pass. Raises ApiError.
+    """
 
     def __init__(self, api: Api) -> None:
         self._api = api

@@ -42,7 +42,10 @@ def section(snapshot: Snapshot, slots: Slots) -> Json:
 
 
 def metrics(snapshot: Snapshot, slots: Slots) -> Iterator[Metric]:
-    """Any PV can name any driver, so only registered ones get a label of their own."""
+    """The slots as metrics.
+
+    Any PV can name any driver, so only registered ones get a label of their own.
+    """
     labelled = set(sorted(snapshot.limits)[:_DRIVER_LABELS])
 
     def label(driver: str) -> str:

@@ -62,7 +62,10 @@ class _Scanner:
                 yield from self._volume("staging", record, f"{devices}/staging/{name}", None, name)
 
     def subpaths(self, volumes: list[LocalVolume]) -> Iterator[LocalVolume]:
-        """kubelet names a subPath's folder after the PV, like the target that it is bound from."""
+        """The subPath binds of these volumes.
+
+        kubelet names a subPath's folder after the PV, like the target that it is bound from.
+        """
         targets = {(v.pod_uid, v.name): v for v in volumes if v.kind == "target"}
         for path, mount in self._mounts.items():
             if "/volume-subpaths/" in path and path.startswith(f"{self._pods}/"):
@@ -82,7 +85,10 @@ class _Scanner:
         name: str | None = None,
         driver: str = "unknown",
     ) -> Iterator[LocalVolume]:
-        """A mount whose record is lost still counts, with an empty handle."""
+        """The volume at `path`, if it has a mount or a record.
+
+        A mount whose record is lost still counts, with an empty handle.
+        """
         mount, record = self._mounts.get(path), self._record(f"{folder}/vol_data.json")
         if mount or record:
             yield LocalVolume(

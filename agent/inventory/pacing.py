@@ -9,7 +9,10 @@ _Key = TypeVar("_Key", bound=Hashable)
 
 
 class Backoff:
-    """The first turn is at once. The jittered gap then doubles from `first` up to `longest`."""
+    """Says when repeated work is due.
+
+    The first turn is at once. The jittered gap then doubles from `first` up to `longest`.
+    """
 
     def __init__(self, first: float, longest: float) -> None:
         self._gap = first

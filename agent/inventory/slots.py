@@ -26,14 +26,20 @@ class Slots:
 
 
 def slot_of(volume: Volume) -> VolumeId | None:
-    """A claim without a PV takes a slot of its provisioner's under a made-up handle."""
+    """The slot that a volume takes, if any.
+
+    A claim without a PV takes a slot of its provisioner's under a made-up handle.
+    """
     if volume.provisioner:
         return VolumeId(volume.provisioner, f"unbound claim {volume.claim}")
     return volume.id
 
 
 def count_slots(snapshot: Snapshot, attached: Iterable[VolumeId]) -> Slots:
-    """`attached` has the volumes of this node's VolumeAttachments that name an existing CSI PV."""
+    """The pod slots and the volume slots in use.
+
+    `attached` has the volumes of this node's VolumeAttachments that name an existing CSI PV.
+    """
     pods = [pod for pod in snapshot.pods if not pod.finished]
     taken = frozenset(slot for pod in pods for v in pod.volumes if (slot := slot_of(v)))
     used = Counter(slot.driver for slot in taken.union(attached))

@@ -47,7 +47,10 @@ def volumes_on_disk(pod: Json, local: list[LocalVolume]) -> tuple[Volume, ...] |
 
 
 class Tracker:
-    """For one thread at a time. `spread` is how long first lookups may be put off at start-up."""
+    """Builds snapshots, for one thread at a time.
+
+    `spread` is how long first lookups may be put off at start-up.
+    """
 
     def __init__(self, cluster: Cluster, kubelet_dir: Path, spread: float) -> None:
         self._cluster = cluster
@@ -101,6 +104,6 @@ class Tracker:
 
 
 def _is_over(pod: Json) -> bool:
-    """A finished pod takes no slot. It matters only if its deletion is stuck."""
+    """Whether a pod has finished and is not being deleted. Only a stuck deletion would matter."""
     finished = pod["status"].get("phase") in ("Succeeded", "Failed")
     return finished and "deletionTimestamp" not in pod["metadata"]

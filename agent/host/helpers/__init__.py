@@ -14,7 +14,10 @@ if TYPE_CHECKING:
 
 
 def read_job() -> "dict[str, Any]":
-    """Exits quietly if the agent died, or changed its mind, before it sent one."""
+    """The job that the agent sends on stdin.
+
+    Exits quietly if the agent died, or changed its mind, before it sent one.
+    """
     try:
         job: dict[str, Any] = marshal.load(sys.stdin.buffer)
     except EOFError:

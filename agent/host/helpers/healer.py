@@ -132,7 +132,7 @@ class _Heal:
         return containers
 
     def _nesting(self, pid: str, target: str, table: list[Mount]) -> Nesting:
-        """It also notes the container's inner mounts for the report."""
+        """The mounts inside a container's dead mounts. They are also noted for the report."""
         outers = [m for m in table if m.device in self._dead]
         subtrees = {in_pods_folder(mount.path): mount.root for mount in self._on_node[target]}
         requested = requested_mounts(pid, self._host_table)
@@ -160,7 +160,10 @@ class _Heal:
     def _heal_container(
         self, container: _Container, dead: list[_Outer], ours: set[int | None]
     ) -> None:
-        """From the pod's own healed mounts on the node, as its runtime did."""
+        """Replace a container's dead mounts from the pod's healed ones on the node.
+
+        Its runtime bound them from there too.
+        """
         target, ready = container.target, []
         binds = {m.root: m.path for m in self._on_node[target] if m.device in ours}
         for mount, inners in dead:
@@ -225,7 +228,7 @@ class _Heal:
 
 
 def _survey_node(home: Namespace, targets: dict[str, str]) -> dict[str, list[Mount]]:
-    """By target: the target itself, and those of its pod's subPath binds that show the volume."""
+    """The node's FUSE mounts for each target: its own, and its pod's subPath binds."""
     found: dict[str, list[Mount]] = {}
     for mount in home.mounts():
         if mount.fstype.startswith("fuse"):

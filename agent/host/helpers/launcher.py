@@ -36,7 +36,10 @@ def main() -> None:
 
 
 def _bind(source: str, target: str, flags: int) -> None:
-    """The remount sets exactly `flags`, which also lifts a noexec of the kubelet folder."""
+    """Bind `source` at `target`.
+
+    The remount sets exactly `flags`, which also lifts a noexec of the kubelet folder.
+    """
     linux.mount(source, target, None, linux.MS_BIND)
     linux.mount(None, target, None, linux.MS_REMOUNT | linux.MS_BIND | flags)
 
@@ -59,7 +62,10 @@ def _build_root(
 
 
 def _mount_kernel_views(root: str, cgroup_v2: bool) -> None:
-    """mount-s3 reads callers' thread IDs from /proc and its memory limit from /sys."""
+    """Mount /proc, /sys and the daemon's cgroup in its root, read-only.
+
+    mount-s3 reads callers' thread IDs from /proc and its memory limit from /sys.
+    """
     linux.mount("proc", f"{root}/proc", "proc", _DATA | linux.MS_RDONLY)
     _bind("/sys", f"{root}/sys", _DATA | linux.MS_RDONLY)
     view = f"{root}/sys/fs/cgroup"

@@ -85,7 +85,10 @@ def _isolate() -> None:
 
 
 def _receive(listener: _socket.socket) -> tuple[_socket.socket, list[int]]:
-    """The `socket` module would do, but importing it would lengthen every crash."""
+    """Accept a connection, and return it with the descriptors that it sent.
+
+    The `socket` module would do, but importing it would lengthen every crash.
+    """
     sender = _socket.socket(fileno=listener._accept()[0])  # type: ignore[attr-defined]
     _, messages, _, _ = sender.recvmsg(1, _socket.CMSG_SPACE(8))
     return sender, [fd for _, _, data in messages for (fd,) in struct.iter_unpack("i", data)]
@@ -150,7 +153,7 @@ class _Surveyor:
 
 
 def _read(fuse: int, buffer: mmap.mmap, *, early: bool = False) -> wire.Request | None:
-    """None if there is none just now. The process ends when the mount's last user has gone."""
+    """The next request, or None if none waits. The process ends with the mount's last user."""
     try:
         return wire.parse(buffer[: os.readv(fuse, [buffer])], early=early)
     except OSError as error:
@@ -163,7 +166,10 @@ def _read(fuse: int, buffer: mmap.mmap, *, early: bool = False) -> wire.Request 
 
 
 class _Server:
-    """Threads start as they are needed, so that a slow file holds up no other."""
+    """Answers FUSE requests.
+
+    Threads start as they are needed, so that a slow file holds up no other.
+    """
 
     def __init__(self, fuse: int, operations: Operations) -> None:
         self._fuse = fuse

@@ -17,7 +17,10 @@ FIRST_OWN = 1 << 48
 
 
 def stale() -> OSError:
-    """For a call by an absolute path, the kernel then walks it again and finds the new mount."""
+    """The error ESTALE.
+
+    For a call by an absolute path, the kernel then walks the path again and finds the new mount.
+    """
     return OSError(errno.ESTALE, os.strerror(errno.ESTALE))
 
 
@@ -37,7 +40,10 @@ class Node:
 
 
 class Nodes:
-    """`covered` paths had another mount on top. A write meant for that must not reach the store."""
+    """The nodes that the kernel knows, by number and by path.
+
+    `covered` paths had another mount on top. A write meant for that must not reach the store.
+    """
 
     def __init__(self, known: Collection[Node], covered: Collection[str]) -> None:
         self._covered = covered
@@ -87,7 +93,10 @@ class Nodes:
             return node
 
     def forget(self, number: int, lookups: int) -> None:
-        """The dead daemon's nodes stay: their counts died with it, and they are few."""
+        """Count off a node's lookups, and drop it when none is left.
+
+        The dead daemon's nodes stay: their counts died with it, and they are few.
+        """
         with self._lock:
             if number >= FIRST_OWN and (node := self._by_number.get(number)):
                 node.lookups -= lookups
@@ -145,7 +154,10 @@ class Reader:
         return file
 
     def _read(self, root: Descriptor, offset: int, size: int) -> bytes:
-        """Never short: the kernel would take that for the end, and pad a mapping with zeros."""
+        """Read all that was asked for, up to the file's end.
+
+        The kernel would take a short read for the end, and pad a mapping with zeros.
+        """
         file, wanted = self._file(root), max(0, min(size, self._wanted.size - offset))
         data = os.pread(file.fd, wanted, offset)
         while len(data) < wanted:
@@ -174,7 +186,10 @@ class Listing(Reader):
         self._open = self._folder = None
 
     def _list(self, root: Descriptor, offset: int, size: int, plus: bool) -> bytes:
-        """What it returns stays in `_ahead`: the caller may take only part, and ask again."""
+        """The entries from `offset` on.
+
+        What it returns stays in `_ahead`: the caller may take only part, and ask again.
+        """
         is_ahead = offset == self._offset or any(e.offset == offset for e in self._ahead)
         if self._folder and (not offset or not is_ahead):
             self.let_go()
@@ -218,7 +233,10 @@ class Writer:
         return written
 
     def flush(self, pid: int) -> None:
-        """As in mount-s3, a child that closes its inherited copy does not end the upload."""
+        """End the upload if `pid` belongs to the process that opened the file.
+
+        As in mount-s3, a child that closes its inherited copy does not end the upload.
+        """
         if _process_of(pid) == self._opener:
             os.close(os.dup(self.file.fd))
 

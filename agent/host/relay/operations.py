@@ -28,7 +28,10 @@ _Open = Reader | Writer
 
 
 class Operations:
-    """`users` may enter the volume; None means anyone. `had_writers` is as of the crash."""
+    """Answers each kind of FUSE request.
+
+    `users` may enter the volume; None means anyone. `had_writers` is as of the crash.
+    """
 
     def __init__(
         self, upstream: Upstream, nodes: Nodes, users: tuple[int, ...] | None, had_writers: bool
@@ -126,7 +129,10 @@ class Operations:
         return self._keep(node, Listing(self._upstream, node))
 
     def _file(self, request: Request, handle: int, kind: type[Reader]) -> _Open:
-        """A handle that the dead daemon gave out gets its file at its first use."""
+        """The open file that a request names.
+
+        A handle that the dead daemon gave out gets its file at its first use.
+        """
         key = request.node, handle
         return self._open.get(key) or self._open.setdefault(
             key, kind(self._upstream, self._nodes.get(request.node))
@@ -151,10 +157,11 @@ class Operations:
         return struct.pack("<I4x", writer.write(offset, request.body[40:]))
 
     def _flush(self, request: Request) -> bytes:
-        """FLUSH does not say how its file was opened, so it fails unless no write can be lost.
+        """Answer FLUSH or FSYNC.
 
-        A known node had no writer that the survey could see. It could not see one whose `close`
-        had begun, and such a FLUSH is an early one.
+        FLUSH does not say how its file was opened, so it fails unless no write can be lost. A known
+        node had no writer that the survey could see. It could not see one whose `close` had begun,
+        and such a FLUSH is an early one.
         """
         (handle,) = struct.unpack_from("<Q", request.body)
         file = self._open.get((request.node, handle))
@@ -175,7 +182,10 @@ class Operations:
         return b""
 
     def _in_its_folder(self, path: str, make: Callable[[int], int | None]) -> int | None:
-        """mount-s3 keeps an empty folder only in its memory, so the upstream may lack this one."""
+        """Call `make`, creating the folders above `path` if they are missing.
+
+        mount-s3 keeps an empty folder only in its memory, so the upstream may lack this one.
+        """
 
         def attempt(root: Descriptor) -> int | None:
             try:

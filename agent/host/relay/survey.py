@@ -31,11 +31,12 @@ def cached_attributes(fd: int) -> wire.Attributes:
 def survey(
     source: str, pods: Collection[str], read_only: bool, wait_for_relay: Callable[[], list[str]]
 ) -> dict[str, Any]:
-    """Returns `nodes`, as (ID, generation, path, attributes), and whether there are `writers`.
+    """Find what processes hold on the dead mount.
 
-    The first look overlaps the new daemon's start. The second finds the files whose `open` the
-    daemon had answered but that were not yet in their process's table. `wait_for_relay` comes
-    between the two, and returns the paths that inner mounts cover.
+    Returns `nodes`, as (ID, generation, path, attributes), and whether there are `writers`. The
+    first look overlaps the new daemon's start. The second finds the files whose `open` the daemon
+    had answered but that were not yet in their process's table. `wait_for_relay` comes between the
+    two, and returns the paths that inner mounts cover.
     """
     with closing(os.open(source, os.O_PATH)) as root:
         device = device_of(root)

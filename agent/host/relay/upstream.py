@@ -13,7 +13,10 @@ T = TypeVar("T")
 
 
 class Descriptor:
-    """Closed with its last reference, so that no thread ever uses a number that was reused."""
+    """A file descriptor that closes with its last reference.
+
+    So no thread ever uses a number that was reused.
+    """
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
@@ -31,7 +34,7 @@ class Upstream:
         self._given_up: Descriptor | None = None
 
     def switch(self, root: int) -> bool:
-        """Returns whether it is another mount than the present one."""
+        """Serve from the mount `root`. Returns whether that is another than the present one."""
         new = Descriptor(root)
         with self._changed:
             if device_of(root) == device_of(self._root.fd):
@@ -61,7 +64,7 @@ class Upstream:
             self._given_up = dead
 
     def once(self, action: Callable[[Descriptor], T]) -> T:
-        """For a change, which must not be made twice."""
+        """Run `action` on the root folder with no retry, since a change must not be made twice."""
         try:
             return action(self._root)
         except OSError as error:

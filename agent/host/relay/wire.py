@@ -137,7 +137,10 @@ class Entry(NamedTuple):
     name: bytes
 
     def pack(self, *, plus: bool) -> bytes:
-        """READDIRPLUS's attributes stay empty, which makes the kernel look the name up itself."""
+        """The entry as READDIR or READDIRPLUS sends it.
+
+        READDIRPLUS's attributes stay empty, which makes the kernel look the name up itself.
+        """
         head = struct.pack("<QQII", self.inode, self.offset, len(self.name), self.kind)
         attributes = bytes(_ENTRY.size + _ATTR.size if plus else 0)
         return attributes + head + self.name + bytes(-len(self.name) % 8)
