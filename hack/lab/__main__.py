@@ -18,7 +18,7 @@ def cli() -> None:
 
 
 @cli.command()
-@click.option("--agent", is_flag=True, help="Build the image and install the chart.")
+@click.option("--agent", is_flag=True, help="Install the chart, with MinIO as the default store.")
 @click.option("--max-pods", default=20, show_default=True)
 @click.option("--taint", "taints", multiple=True, metavar="KEY:EFFECT")
 @click.option("--node/--no-node", default=True, help="--no-node starts only the control plane.")
@@ -32,7 +32,8 @@ def up(agent: bool, max_pods: int, taints: tuple[str, ...], node: bool) -> None:
         raise click.UsageError("--agent needs a node")
     with start_lab(Options(max_pods=max_pods, taints=taints, node=node)) as lab:
         if agent:
-            AgentRelease(lab).install()
+            store = {"endpoint": lab.minio.endpoint, "mountOptions": ["force-path-style"]}
+            AgentRelease(lab).install({"s3": {"defaults": store}})
         click.echo(lab.keep(), err=True)
         click.echo(lab.machine.folder.name)
 

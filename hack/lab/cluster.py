@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hack import apt
-from hack.lab import dns, tools
+from hack.lab import dns, images, tools
 from hack.lab.api import Object
 from hack.lab.control_plane import ControlPlane
 from hack.lab.machine import Machine
@@ -19,6 +19,8 @@ from hack.lab.node import Node
 from hack.lab.options import Options
 from hack.lab.waiting import wait_until
 from hack.paths import REPO
+
+_EXAMPLES_IMAGE = "docker.io/library/busybox:1.37"
 
 
 @contextmanager
@@ -67,6 +69,8 @@ class Lab:
 
     def keep(self) -> str:
         """Leave the lab running after this process ends. Returns how to use it."""
+        if self.options.node:  # With no registry, daemonset/examples would not run as written.
+            self.run("ctr", "-n", "k8s.io", "images", "tag", str(images.busybox()), _EXAMPLES_IMAGE)
         self.machine.keep()
         name, cli = self.machine.folder.name, REPO / "hack/labctl"
         lines = [
