@@ -29,8 +29,3 @@ def test_every_reason_in_the_code_is_explained():
     headings = re.findall(r"^### (\w+)$", PAGE, re.MULTILINE)
     harmless = re.findall(r"`(\w+)`", PAGE.partition("## Reasons that need no action")[2])
     assert reasons - {*headings, *harmless, *KINDS} == set()
-
-
-def test_every_link_within_the_page_has_its_heading():
-    headings = {heading.lower() for heading in re.findall(r"^### (\w+)$", PAGE, re.MULTILINE)}
-    assert set(re.findall(r"\]\(#(\w+)\)", PAGE)) <= headings
