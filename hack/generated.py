@@ -21,7 +21,10 @@ _LOCKS = {
 
 
 def locks(scratch: Path) -> Files:
-    """Versions that are already locked stay. Delete a lock file to move to the newest."""
+    """The lock files.
+
+    Versions that are already locked stay. Delete a lock file to move to the newest.
+    """
     files: Files = {}
     for name, sources in _LOCKS.items():
         path, output = Path(f"hack/locks/{name}.txt"), scratch / f"{name}.txt"

@@ -134,7 +134,7 @@ def _workers() -> int:
 
 
 def _pytest(folder: str, arguments: list[str]) -> list[str]:
-    """The whole folder, unless the arguments name tests."""
+    """The pytest command: for the whole folder, unless the arguments name tests."""
     named = any(
         argument.startswith("tests/") and Path(argument.partition("::")[0]).exists()
         for argument in arguments

@@ -88,7 +88,10 @@ class Cleanup:
         serve_web(self._settings, Checks(), ready, CollectorRegistry())
 
     def _serve_while_needed(self, flags: Sequence[str]) -> None:
-        """A pod cannot let go of a volume without its driver."""
+        """Run an agent until no pod needs it.
+
+        A pod cannot let go of a volume without its driver.
+        """
         with _agent(flags) as agent:
             while reason := self._still_needed():
                 self._waiting(reason)

@@ -71,14 +71,17 @@ class Driver:
         self.state = replace(self.state, trend=replace(self.state.trend, has_worked=False))
 
     def withdraw(self, why: str) -> DriverState:
-        """Replaces the last verdict, which can no longer be vouched for."""
+        """Replace the last verdict with "could not check". It can no longer be vouched for."""
         old = self.state.verdict
         verdict = judge(self.name, could_not_check(old.plugin, why), old.entry)
         self.state = replace(self.state, verdict=verdict)
         return self.state
 
     def restart_debounce(self) -> None:
-        """A plugin may fail only because the API server does, so that time does not count."""
+        """Count a failing driver's time from now.
+
+        It may have failed only because the API server did.
+        """
         if not self.state.trend.ready:
             trend = replace(self.state.trend, since=time.monotonic(), down=False)
             self.state = replace(self.state, trend=trend)

@@ -18,7 +18,7 @@ class Probe:
 
 
 class Prober:
-    """Probes run in a child process, because a caller that is stuck in FUSE cannot be killed."""
+    """Probes mounts from a child process. A caller that is stuck in FUSE cannot be killed."""
 
     def __init__(self, cgroups: Callable[[], list[str]]) -> None:
         self._cgroups = cgroups

@@ -71,7 +71,10 @@ class Pod:
 
     @property
     def holds_volumes(self) -> bool:
-        """As kubelet and the attach-detach controller see it."""
+        """Whether the pod still needs its volumes.
+
+        kubelet and the attach-detach controller judge it the same way.
+        """
         return not self.finished and (self.deadline is None or bool(self.running))
 
     @property

@@ -46,7 +46,10 @@ class Watched:
         self.loop = Loop(name, self.step, stuck_after=float("inf"), on_failing=self._go_stale)
 
     def subscribe(self, listener: Callable[[], None]) -> None:
-        """`listener` runs on the watch's thread, so it should only wake a loop."""
+        """Call `listener` at each change.
+
+        It runs on the watch's thread, so it should only wake a loop.
+        """
         self._listeners.append(listener)
 
     def items(self) -> list[Json]:
@@ -56,7 +59,7 @@ class Watched:
         return next(iter(self._objects.values()), None)
 
     def step(self) -> float:
-        """One watch, with whatever it takes to get one. Returns the seconds until the next."""
+        """Run one watch, listing first if need be. Returns the seconds until the next."""
         retrying(self._after_failure)(self._follow)
         # An API server that restarts ends every node's watch at once. A list costs it the most.
         return random.uniform(0.1, 1 if self._list_due else _RELIST_SPREAD)
@@ -71,7 +74,7 @@ class Watched:
         return max(error.retry_after, _BACKOFF(state))
 
     def _follow(self) -> None:
-        """One list if due, then one watch. One that breaks after a while is simply resumed."""
+        """List if that is due, then watch. A watch that breaks after a while is simply resumed."""
         if time.monotonic() >= self._list_due:
             self._list()
         started = time.monotonic()
@@ -92,7 +95,10 @@ class Watched:
                 raise
 
     def _list(self) -> None:
-        """From the API server's cache, which spares etcd. Paging would bypass it."""
+        """List the objects from the API server's cache, which spares etcd.
+
+        Paging would bypass it.
+        """
         if self._list_due and self._version == self._listed_version:
             self._version = ""  # Not even a bookmark since the last one: that cache may be stuck.
         cached = {"resourceVersion": self._version, "resourceVersionMatch": "NotOlderThan"}

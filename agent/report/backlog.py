@@ -15,7 +15,7 @@ _POD_LIMIT = 25
 
 
 class Backlog:
-    """For one thread at a time. Each subject's Events keep their order."""
+    """A bounded queue, for one thread at a time. Each subject's Events keep their order."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit

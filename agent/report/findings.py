@@ -39,7 +39,7 @@ class Finding:
         return f"{self.evidence} {self.next_step}".strip()
 
     def as_json(self) -> Json:
-        """As `status` and `explain` give it."""
+        """The finding as `status` and `explain` give it."""
         return {key: value for key, value in asdict(self).items() if key != "event"}
 
 
@@ -47,7 +47,10 @@ _Key = tuple[str, str, PodRef | None]
 
 
 class Findings:
-    """A finding is logged and posted when it appears, and not again when its evidence changes."""
+    """The open findings, by source.
+
+    A finding is logged and posted when it appears, and not again when its evidence changes.
+    """
 
     def __init__(self, events: Events) -> None:
         self._events = events

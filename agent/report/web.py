@@ -152,7 +152,7 @@ class _Handler(BaseHTTPRequestHandler):
             _deliver(self.connection, body)
 
     def log_message(self, format: str, *args: Any) -> None:
-        """Probes and scrapes are not news."""
+        """Log nothing: probes and scrapes are not news."""
 
 
 def _read_head(connection: socket.socket) -> bytes | None:

@@ -40,10 +40,11 @@ class Budget:
 def plan_budget(
     node_memory: int, memory: int | None, max_volumes: int | None, max_daemons: int | None
 ) -> Budget:
-    """Each setting that is None follows from the one before it.
+    """The node's memory budget, volume limit and daemon limit.
 
-    The scheduler counts handles, but one handle needs a daemon per identity and fsGroup. The
-    headroom is there so that a pod which the scheduler placed is rarely refused.
+    Each setting that is None follows from the one before it. The scheduler counts handles, but one
+    handle needs a daemon per identity and fsGroup. The headroom is there so that a pod which the
+    scheduler placed is rarely refused.
     """
     memory = memory or node_memory // 4
     volumes = max_volumes or min(max(1, memory // BYTES_PER_VOLUME), 2**31 - 1)

@@ -148,7 +148,10 @@ def _parts(volume: Volume) -> tuple[int, int]:
 
 
 def _within(buffers: Buffers, share: int, even: int) -> Buffers:
-    """`even` is what it could use if all daemons were equally busy."""
+    """The buffers resized to fit `share`.
+
+    `even` is what the daemon could use if all daemons were equally busy.
+    """
     target = max(LEAST_TARGET, share // MIB * MIB)
     parts = _READ_PARTS_IF_STRICT if buffers.strict else _READ_PARTS
     read = min(buffers.read_part, max(_USUAL_PART, share // parts // MIB * MIB))

@@ -32,7 +32,10 @@ def room_for_cache(wanted: int, disk: Path, kubelet: Path, others: Mapping[Path,
 
 
 def _device(path: Path) -> int | None:
-    """Of the nearest folder that exists: a cache's own is made after its room is reserved."""
+    """The device of the nearest folder that exists.
+
+    A cache's own is made after its room is reserved.
+    """
     for folder in (path, *path.parents):
         with suppress(OSError):
             return folder.stat().st_dev
@@ -49,7 +52,10 @@ def _filled(folder: Path, deadline: float) -> int:
 
 
 def _sizes(top: Path) -> Iterator[int]:
-    """The daemon owns the folder and changes it meanwhile, so no link is followed."""
+    """The disk space of each file and folder under `top`.
+
+    The daemon owns the folder and changes it meanwhile, so no link is followed.
+    """
     with suppress(OSError, RecursionError):
         for _, _, files, folder in os.fwalk(top):
             yield os.fstat(folder).st_blocks * 512

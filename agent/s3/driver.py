@@ -49,7 +49,10 @@ class Driver:
         )
 
     def stop(self) -> None:
-        """Calls under way get a moment. The next agent finishes or undoes the rest."""
+        """Stop serving.
+
+        Calls under way get a moment. The next agent finishes or undoes the rest.
+        """
         if self._server:
             self._server.stop(1)
 

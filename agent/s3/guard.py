@@ -84,7 +84,7 @@ class Guard:
         return min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
 
     def _runs(self) -> dict[str, tuple[Daemon, Run]]:
-        """By cgroup."""
+        """Every run that has not ended, with its daemon, by cgroup."""
         runs = ((daemon, run) for daemon in self._pool.all() for run in daemon.runs())
         return {run.unit: (daemon, run) for daemon, run in runs if not run.ended}
 
@@ -126,7 +126,10 @@ class Guard:
         return False
 
     def _tighten(self, daemon: Daemon, share: int) -> bool:
-        """Returns whether its next process will be smaller."""
+        """Lower the buffers in a daemon's recipe.
+
+        Returns whether its next process will be smaller.
+        """
         try:
             smaller = _smaller(daemon.record.recipe, share)
             if smaller and smaller.buffers:

@@ -37,7 +37,10 @@ def parse_target(path: str) -> tuple[str, str] | None:
 
 
 def daemon_of_source(path: str) -> str | None:
-    """The daemon's ID. A kubelet folder that is a bind mount shows a source under two paths."""
+    """The ID of the daemon that a source path belongs to.
+
+    A kubelet folder that is a bind mount shows a source under two paths.
+    """
     match = _SOURCE_PATH.search(path)
     return match[1] if match else None
 
@@ -48,7 +51,10 @@ def daemon_of_unit(unit: str) -> str:
 
 
 def _names_under(roots: tuple[Path, ...]) -> set[str]:
-    """A cache disk that has failed must not stop the volumes that have no cache."""
+    """The names in these folders, skipping any folder that cannot be read.
+
+    A cache disk that has failed must not stop the volumes that have no cache.
+    """
     names: set[str] = set()
     for root in roots:
         with suppress(OSError):
@@ -75,7 +81,7 @@ class DaemonFolder:
         return self.path / f"relay-{generation}.sock"
 
     def cache_of(self, unit: str) -> Path:
-        """Where it is, or else where a new one goes."""
+        """The cache folder of `unit`: where it is, or else where a new one goes."""
         places = (root / unit for root in self.cache_roots)
         return next(filter(os.path.lexists, places), self.cache.with_name(unit))
 

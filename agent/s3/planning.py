@@ -61,7 +61,10 @@ class Planner:
         return Plan(request, volume, self.identities.resolve(request, volume))
 
     def renew(self, request: VolumeRequest, mounted_as: Authentication | None) -> Credentials:
-        """For a republish. With `mounted_as` it asks no server, and outlasts an edit of the PV."""
+        """The credentials that a republish brings.
+
+        With `mounted_as` it asks no server, and outlasts an edit of the PV.
+        """
         authentication = mounted_as or self._checked(request).authentication
         return self.identities.renew(request, authentication)
 
@@ -72,7 +75,7 @@ class Planner:
             raise VolumeError(identity_changed(mounted_as, asked))
 
     def fitted(self, plan: Plan, copy: Copy | None = None, replacing: Daemon | None = None) -> Plan:
-        """For a new process of `copy`: with no more than the node can give now.
+        """The plan for a new process of `copy`, cut to what the node can give now.
 
         One that is `replacing` another gets no less than that had, since the other is about to go.
         """
@@ -142,7 +145,10 @@ class Planner:
 
 
 def _promised(recipe: Recipe, budget: int) -> int:
-    """A daemon with no recorded share counts as the largest that is given unasked."""
+    """How much of the budget a daemon was promised.
+
+    A daemon with no recorded share counts as the largest that is given unasked.
+    """
     if not recipe.buffers:
         return min(recipe.limits.memory, budget // 4)
     return recipe.buffers.share + memory_cache(recipe.cache, recipe.cache_bytes)

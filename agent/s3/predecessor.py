@@ -27,7 +27,10 @@ _OTHERWISE = 3600.0  # A change to the node's pods wakes the loop.
 
 
 class Predecessor:
-    """While `problem` says something the other driver may be live, so its pods are left alone."""
+    """Ends the other driver's Mountpoint pods, and lists what it has left.
+
+    While `problem` says something the other driver may be live, so its pods are left alone.
+    """
 
     def __init__(
         self, kubelet_dir: Path, pods: Callable[[], list[Json]], problem: Callable[[], str | None]
@@ -74,7 +77,10 @@ def _mountpoint_pods(pods: Iterable[Json]) -> list[Json]:
 
 
 def _dismiss(comm: Path) -> bool:
-    """Returns whether the file is new. The pod can write to the folder, so no link is followed."""
+    """Tell a Mountpoint pod to exit, by a file in its folder.
+
+    Returns whether the file is new. The pod can write to the folder, so no link is followed.
+    """
     with mounts.closing(os.open(comm, os.O_PATH | os.O_DIRECTORY)) as folder:
         try:
             os.close(os.open("mount.exit", os.O_CREAT | os.O_EXCL, 0o644, dir_fd=folder))

@@ -43,7 +43,7 @@ _UNMOUNT_TRIES = 5
 
 
 class Publisher:
-    """Paths must be free of symlinks, as in the mount table."""
+    """Publishes and unpublishes targets. Paths must be free of symlinks, as in the mount table."""
 
     def __init__(
         self,
@@ -180,7 +180,10 @@ class Publisher:
     def _republish(
         self, daemon: Daemon, request: VolumeRequest, path: str, target: Target, device: int
     ) -> None:
-        """A mount that works is OK, whatever else goes wrong."""
+        """Refresh the credentials of a target that is already mounted.
+
+        A mount that works is OK, whatever else goes wrong.
+        """
         known = daemon.record.targets[path]
         if (daemon.record.volume_id, known.read_only) != (request.volume_id, target.read_only):
             raise CsiError(Code.ALREADY_EXISTS, "the target has another volume or read-only flag")
@@ -232,9 +235,10 @@ class Publisher:
 
 
 def _remove_target(path: str) -> None:
-    """Removing the folder unmounts other namespaces' copies, which would keep the daemon alive.
+    """Unmount a target and remove its folder.
 
-    Until it has gone, a heal can put a mount there.
+    Removing the folder unmounts other namespaces' copies, which would keep the daemon alive. Until
+    it has gone, a heal can put a mount there.
     """
     for _ in range(_UNMOUNT_TRIES):
         mounts.detach(path)

@@ -173,7 +173,7 @@ class Rollout:
         self._findings.set(f"s3/replace/{daemon.id}", found if daemon in self._serving() else ())
 
     def _replace(self, daemon: Daemon, why: str, *, refused: bool = False) -> dict[str, str]:
-        """Returns, by target, why its pod still has the old mount."""
+        """Replace one daemon. Returns, by target, why its pod still has the old mount."""
         outcome = self._replacer.replace(
             daemon, lambda: self._succession.successor(daemon), why, refused=refused
         )
@@ -183,7 +183,7 @@ class Rollout:
         return outcome.failures
 
     def command(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """`csi-node-agent replace`. It returns once each of the daemons is swapped, or is not."""
+        """Answer `csi-node-agent replace`, once each of the daemons is swapped or has failed."""
         daemons, named = self._serving(), arguments.get("volumes") or []
         mounted = {daemon.record.volume for daemon in daemons}
         if unknown := [name for name in named if name not in mounted]:

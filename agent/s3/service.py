@@ -130,7 +130,10 @@ class Service:
         return pb.NodeGetVolumeHealthResponse(volume_health=health)
 
     def _trouble(self, path: str) -> pb.VolumeHealth.VolumeHealthEntry | None:
-        """From what the supervisor knows, so that a hung mount cannot hang the call."""
+        """What is wrong with a target, or None.
+
+        It goes by what the supervisor knows, so that a hung mount cannot hang the call.
+        """
         daemon, device = self._pool.owner_of(path), mounts.mounted_device(path)
         if daemon is None:
             if device is None:
@@ -151,7 +154,10 @@ class Service:
 
 
 def _target_path(volume_id: str, path: str, field: str) -> str:
-    """As the mount table spells it. The last name is not resolved: it may be a hung mount."""
+    """The checked path, as the mount table spells it.
+
+    The last name is not resolved: it may be a hung mount.
+    """
     if not volume_id:
         raise CsiError(Code.INVALID_ARGUMENT, "volume_id is missing")
     folder, name = os.path.split(path.rstrip("/"))

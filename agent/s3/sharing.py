@@ -27,7 +27,10 @@ def put_credentials(daemon: Daemon, path: str, identity: Credentials) -> None:
 
 
 def refresh_driver_credentials(pool: Pool, identities: Identities) -> None:
-    """The driver's tokens die with the pod that they were issued to, and daemons outlive it."""
+    """Give each daemon that has the driver's identity the current credentials.
+
+    The driver's tokens die with the pod that they were issued to, and daemons outlive it.
+    """
     for daemon in pool.all():
         try:
             daemon.refresh_driver(identities)
@@ -60,10 +63,11 @@ class Sharing:
         owner: Daemon | None,
         on_slow: Callable[[str], None] = lambda _: None,
     ) -> Iterator[tuple[Daemon, Run]]:
-        """The caller mounts the run's source inside the block. An error undoes it all.
+        """Join a target to its daemon, starting one if need be, and yield the daemon and its run.
 
-        `owner` has the target in its record, although the target has lost its mount.
-        `on_slow` is told why a new daemon's start is overdue.
+        The caller mounts the run's source inside the block. An error undoes it all. `owner` has the
+        target in its record, although the target has lost its mount. `on_slow` is told why a new
+        daemon's start is overdue.
         """
         if owner and owner.record.key != plan.key:
             self.leave(owner, path)
@@ -88,7 +92,10 @@ class Sharing:
                 self._pool.changed()
 
     def leave(self, daemon: Daemon, path: str, unmount: Callable[[], None] = lambda: None) -> None:
-        """It waits for no heal, so `unmount` must allow for one that is at work on the target."""
+        """Take a target off its daemon, and retire the daemon if it is unused.
+
+        It waits for no heal, so `unmount` must allow for one that is at work on the target.
+        """
         unmount()
         daemon.detach(path)
         self._pool.retire_if_unused(daemon)
@@ -110,7 +117,10 @@ class Sharing:
         return daemon
 
     def _admit(self, asked: Plan) -> tuple[Daemon, bool, Command]:
-        """Lingering daemons give way, one at a time, while their slot or their disk is needed."""
+        """Fit the plan to the node, and find or add its daemon.
+
+        Lingering daemons give way, one at a time, while their slot or their disk is needed.
+        """
         copy, tried = self._backend(), set[Daemon]()
         while True:
             with self._admitting:
@@ -161,7 +171,10 @@ class Sharing:
 
 
 def _refuse_unless_retired(daemon: Daemon) -> None:
-    """A daemon that was removed for want of pods is no reason to fail: another one is started."""
+    """Raise the CsiError for a daemon that is not serving.
+
+    A daemon that was removed for want of pods is no reason to fail: another one is started.
+    """
     if daemon.state is State.STARTING:
         raise CsiError(Code.ABORTED, f"the daemon of volume {daemon.record.volume} is busy")
     if daemon.state is not State.STOPPING:

@@ -36,7 +36,10 @@ class Outdated:
 
 
 def is_replaced_unasked(cause: Cause, policy: str, *, read_only: bool, refused: bool) -> bool:
-    """`policy` is --replace-outdated. It does not keep a daemon on a withdrawn identity."""
+    """Whether an outdated daemon is replaced without a request.
+
+    `policy` is --replace-outdated. It does not keep a daemon on a withdrawn identity.
+    """
     if cause is Cause.TRUST or (cause is Cause.KEYS and refused):
         return True
     return policy == "all" or (policy == "read-only" and read_only)
@@ -74,7 +77,10 @@ def by_release(record: Record, copy: Copy | None) -> Outdated | None:
 
 
 class Succession:
-    """A new plan comes from kubelet's latest publish, which a new agent lacks for up to 90 s."""
+    """Judges whether a daemon is outdated, and plans its successor.
+
+    A new plan comes from kubelet's latest publish, which a new agent lacks for up to 90 s.
+    """
 
     def __init__(
         self, planner: Planner, copy: Callable[[], Copy | None], trust: Callable[[Daemon], Trust]
@@ -87,7 +93,7 @@ class Succession:
         return bool(daemon.outdated or by_release(daemon.record, self._copy()))
 
     def assess(self, daemon: Daemon) -> Outdated | None:
-        """The most pressing reason. It asks no server."""
+        """The most pressing reason why a daemon is outdated, or None. It asks no server."""
         record = daemon.record
         return (
             by_files(record.trust, self._trust(daemon))
@@ -153,7 +159,10 @@ class Succession:
         return replace(record, key=key, recipe=recipe, release=release)
 
     def _plan(self, daemon: Daemon) -> Plan | None:
-        """None unless it is known, and for the very same volume: an edit never moves a pod."""
+        """The plan from kubelet's latest publish.
+
+        None unless that is known, and for the very same volume: an edit never moves a pod.
+        """
         request = next(reversed(daemon.requests.values()), None)
         if request is None:
             return None

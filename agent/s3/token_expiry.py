@@ -65,7 +65,10 @@ class TokenWatch:
 def expiring_tokens(
     uses: Iterable[TokenUse], pods: Iterable[Mapping[str, Any]], now: float
 ) -> Iterator[Finding]:
-    """`pods` are the node's Pod objects, and `now` is in seconds since the epoch."""
+    """Findings about tokens that are about to expire.
+
+    `pods` are the node's Pod objects, and `now` is in seconds since the epoch.
+    """
     metadata = (pod["metadata"] for pod in pods)
     deadlines = {
         item["uid"]: datetime.fromisoformat(item["deletionTimestamp"]).timestamp()

@@ -154,7 +154,7 @@ class VolumeSettings:
 
     @functools.cached_property
     def policy(self) -> Policy:
-        """Raises SettingError for a bad default.
+        """What volumes may ask for, and their defaults. Raises SettingError for a bad default.
 
         They are checked only here, as their variables may be meant for other programs.
         """

@@ -22,7 +22,7 @@ def one_of(*choices: str) -> Callable[[str], str]:
 
 
 def absolute_path(text: str) -> Path:
-    """Symlinks are kept: kubelet must be told the path that it knows."""
+    """The path made absolute. Symlinks are kept: kubelet must be told the path that it knows."""
     return Path(os.path.abspath(text))
 
 

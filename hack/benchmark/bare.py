@@ -17,7 +17,7 @@ from tests.support.bare_node import BareNode
 
 
 def on_a_bare_node(*measurements: Callable[[BareNode], Iterator[Row]]) -> Iterator[Row]:
-    """Each gets a node of its own, whose agent it starts."""
+    """Run each measurement on a node of its own, whose agent it starts."""
     tools.require("rclone", "minio", "mc")
     for function in measurements:
         with Machine.start() as machine:

@@ -15,7 +15,10 @@ _THE_AGENTS_OWN = ("--profile", "--otlp-")
 
 
 def start(argv: list[str], path: str, keys: dict[str, str]) -> subprocess.Popen:
-    """`argv` is that of one of the agent's daemons. Returns once the mount answers."""
+    """Start a daemon on a new mount at `path`.
+
+    `argv` is that of one of the agent's daemons. Returns once the mount answers.
+    """
     os.makedirs(path, exist_ok=True)
     with mounts.closing(os.open("/dev/fuse", os.O_RDWR)) as fuse:
         mounts.mount_fuse(fuse, path, "by-hand", read_only=False)

@@ -67,7 +67,7 @@ def _later_publishes(node: BareNode) -> Iterator[Row]:
 
 
 def _soak(node: BareNode) -> Iterator[Row]:
-    """Every cycle starts and stops a daemon."""
+    """Measure leaks over many publish cycles, each of which starts and stops a daemon."""
     bucket = node.start().minio.bucket()
     agent, readings = psutil.Process(node.process.pid), []
     for _ in range(_CYCLES):

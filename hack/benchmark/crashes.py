@@ -29,7 +29,10 @@ def _seeded_pod(node: BareNode) -> Pod:
 
 def _failed_calls(node: BareNode) -> Iterator[Row]:
     def count(fault: Callable[[Pod], object]) -> list[float]:
-        """One set of readers holds its files throughout. The other opens them on each daemon."""
+        """Count the readers' failed calls.
+
+        One set of readers holds its files throughout. The other opens them on each daemon.
+        """
         pod = _seeded_pod(node)
         start = functools.partial(Readers, pod.container().process.pid, pause=0.05)
         with start() as holding, start(hold=0.5) as reopening:
@@ -53,7 +56,10 @@ def _failed_calls(node: BareNode) -> Iterator[Row]:
 
 
 def _longest_call(node: BareNode) -> Iterator[Row]:
-    """Each pod has one reader. The baseline is taken under the same readers."""
+    """Measure the longest call that a reader waits for.
+
+    Each pod has one reader. The baseline is taken under the same readers.
+    """
     first = _seeded_pod(node.start())
     pods = [first, *(node.pod(first.bucket, read_only=True).publish() for _ in range(_PODS - 1))]
     longest, publishes = [], []
@@ -76,7 +82,10 @@ def _longest_call(node: BareNode) -> Iterator[Row]:
 
 
 def _relayed_read(node: BareNode) -> Iterator[Row]:
-    """One open file is read from end to end, before and after its daemon is killed."""
+    """Measure the speed of reading through a relay.
+
+    One open file is read from end to end, before and after its daemon is killed.
+    """
 
     def speeds() -> Iterator[float]:
         for _ in range(4):

@@ -52,7 +52,10 @@ def measure(_options: object) -> Iterator[Row]:
 
 
 class _Joins:
-    """A join is the taint put back and the entry taken away, on the one Node."""
+    """Makes the one Node join again and again.
+
+    A join is the taint put back and the entry taken away, on the one Node.
+    """
 
     def __init__(self, lab: Lab, node: GatedNode) -> None:
         self._node, self._conflicts, self._values = node, 0, itertools.count()
@@ -62,7 +65,7 @@ class _Joins:
         threading.Thread(target=self._watch, daemon=True).start()
 
     def race(self, request) -> None:
-        """Another controller edits the taints between the read and the patch."""
+        """Edit the taints between the agent's read and its patch, as another controller would."""
         if request.patches_taints and self._conflicts:
             self._conflicts -= 1
             other = taint("example.com/other", value=str(next(self._values)))

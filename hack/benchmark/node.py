@@ -67,7 +67,7 @@ def full(options) -> Iterator[Row]:
 
 
 def upgrade(options) -> Iterator[Row]:
-    """The last release and then this one, each restarted on the same volumes."""
+    """Measure the idle cost of the last release and then of this one, on the same volumes."""
     volumes, sources, costs = _FULL[1], (released.source(), REPO), []
     with _cluster() as lab:
         node = _Node(lab, (volumes, volumes, 0), sources[0])
@@ -129,7 +129,10 @@ class _Node:
         return self._process.memory_info().rss / MIB
 
     def grow(self, pods: int, volumes: int, processes: int) -> None:
-        """Each volume has one pod, and the other pods have none."""
+        """Fill the node up to these numbers.
+
+        Each volume has one pod, and the other pods have none.
+        """
         lab = self._lab
         for number in range(self._volumes, volumes):
             lab.apply(*objects.s3_volume(f"volume-{number}", self._bucket, lab.minio.endpoint))
@@ -186,7 +189,10 @@ class _Node:
         yield Row("The same", "MiB", used, at_most=85)
 
     def sequential_read(self) -> Iterator[Row]:
-        """The store competes for the cores here, so it matters how the kernel groups a daemon."""
+        """Measure a sequential read against mounts made by hand.
+
+        The store competes for the cores here, so it matters how the kernel groups a daemon.
+        """
 
         def speed(file: Path) -> float:
             with file.open("rb", buffering=0) as stream:
@@ -241,7 +247,10 @@ class _Node:
         return took
 
     def _heal(self, volume: str, pods: list[str]) -> float:
-        """Containers are healed in the order of their PIDs, so the highest is the last to read."""
+        """The milliseconds from killing a daemon until its last pod reads again.
+
+        Containers are healed in the order of their PIDs, so the highest is the last to read.
+        """
         roots = sorted(map(self._root_of, pods), key=lambda root: int(root.parts[2]))
         daemon, device = self._daemon(volume), (roots[-1] / "data").stat().st_dev
 
@@ -273,7 +282,7 @@ class _Node:
         return None
 
     def _daemon(self, volume: str) -> psutil.Process:
-        """As seen from outside the lab's PID namespace."""
+        """A volume's daemon, as seen from outside the lab's PID namespace."""
         daemons = ask(self._control, "status")["s3"]["daemons"]
         pid = next(daemon["pid"] for daemon in daemons if daemon["volume"] == volume)
         return next(

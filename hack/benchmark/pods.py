@@ -47,7 +47,10 @@ def _rounds(lab: Lab, count: int, *cases: list[str | None]) -> Iterator[list[flo
 
 
 def _until_all_have_read(lab: Lab, volumes: list[str | None]) -> float:
-    """The runtime stamps each pod's line, so nothing has to poll while they start."""
+    """The milliseconds from creating the pods until the last one has read.
+
+    The runtime stamps each pod's line, so nothing has to poll while they start.
+    """
     pods = {(name := f"pod-{next(_numbers)}"): _pod(name, volume) for volume in volumes}
     time.sleep(random.random())  # So that no case keeps step with one of kubelet's loops.
     created = time.time()

@@ -17,7 +17,7 @@ class ApiError(Exception):
 
 
 class Api:
-    """A `kind` is anything that kubectl takes: Pod, pod, pods or po."""
+    """A client of the API server. A `kind` is anything that kubectl takes: Pod, pod, pods or po."""
 
     def __init__(self, kubeconfig: Path) -> None:
         config = yaml.safe_load(kubeconfig.read_text())
@@ -57,7 +57,7 @@ class Api:
     def items(
         self, kind: str, namespace: str | None = "default", *, labels: str = "", fields: str = ""
     ) -> list[Object]:
-        """A namespace of None means all."""
+        """List objects. A namespace of None means all."""
         selectors = {"labelSelector": labels, "fieldSelector": fields}
         return self.request("GET", self._path(kind, "", namespace), params=selectors).json()[
             "items"
@@ -72,7 +72,7 @@ class Api:
         *,
         subresource: str = "",
     ) -> Object:
-        """A dictionary is a merge patch, a list a JSON patch."""
+        """Patch an object. A dictionary is a merge patch, a list a JSON patch."""
         path = f"{self._path(kind, name, namespace)}/{subresource}".rstrip("/")
         style = "json" if isinstance(change, list) else "merge"
         headers = {"Content-Type": f"application/{style}-patch+json"}

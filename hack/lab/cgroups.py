@@ -17,7 +17,10 @@ def unified() -> bool:
 
 
 def plan(name: str) -> list[Path]:
-    """On v1, beneath the caller and so within its limits. On v2 that rule means the top."""
+    """The cgroup folders for a new machine.
+
+    On v1 they are beneath the caller's, and so within its limits. On v2 there is one, at the top.
+    """
     if unified():
         return [ROOT / name]
     groups = []
@@ -45,7 +48,10 @@ def process_lists(groups: list[Path]) -> list[Path]:
 
 
 def mount_own_view(v2: bool) -> None:
-    """Called by the machine's first process, in its new cgroup namespace and on a fresh /sys."""
+    """Mount the machine's own view of the cgroups.
+
+    Called by the machine's first process, in its new cgroup namespace and on a fresh /sys.
+    """
     if v2:
         linux.mount("cgroup2", ROOT, "cgroup2")
         (ROOT / _V2_LEAF).mkdir()

@@ -25,7 +25,10 @@ _EXAMPLES_IMAGE = "docker.io/library/busybox:1.37"
 
 @contextmanager
 def start_lab(options: Options | None = None) -> Iterator["Lab"]:
-    """Until the block ends, the calling thread is on the lab's network and on no other."""
+    """Start a lab for the length of the block.
+
+    Until the block ends, the calling thread is on the lab's network and on no other.
+    """
     apt.install("openssl")
     with Machine.start() as machine, machine.network():
         yield Lab(machine, options or Options())
@@ -60,7 +63,7 @@ class Lab:
     def start_minio(
         self, *, env: Mapping[str, str] | None = None, tls_names: tuple[str, ...] = ()
     ) -> Minio:
-        """One more store, on the next port."""
+        """Start one more store, on the next port."""
         port = next(self._minio_ports)
         folder = self.machine.folder / f"minio-{port}"
         return Minio(
@@ -118,11 +121,11 @@ class Lab:
         )
 
     def delete_pods(self) -> None:
-        """Every pod in the default namespace."""
+        """Delete every pod in the default namespace."""
         self.delete("Pod", *(pod["metadata"]["name"] for pod in self.items("Pod")))
 
     def taints(self, node: str = NODE_NAME) -> list[str]:
-        """As KEY:EFFECT."""
+        """The node's taints, as KEY:EFFECT."""
         taints = self.get("Node", node)["spec"].get("taints", [])
         return [f"{taint['key']}:{taint['effect']}" for taint in taints]
 
@@ -142,7 +145,10 @@ class Lab:
             wait_until(lambda pod=pod: is_ready(self.get("Pod", pod, namespace)), f"pod {pod}")
 
     def wait_event(self, name: str, reason: str, pattern: str = "") -> str:
-        """The first message that matches. kubelet may post one of its own before the driver's."""
+        """Wait for a matching Event, and return its message.
+
+        kubelet may post one of its own before the driver's.
+        """
 
         def said() -> str | None:
             messages = [event["message"] for event in self.events(name, reason=reason)]

@@ -25,7 +25,7 @@ NAMESPACE = "lab"
 
 
 def service_name(name: str) -> str:
-    """Any such name resolves to the node, where a test can listen."""
+    """A Service's DNS name. Any such name resolves to the node, where a test can listen."""
     return f"{name}.{NAMESPACE}.svc.cluster.local"
 
 

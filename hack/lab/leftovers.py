@@ -8,7 +8,10 @@ _DAEMON_UID = "1000"
 
 
 def leftovers(lab: Lab, driver: str = S3_DRIVER) -> list[str]:
-    """Each starts with its kind: mount, process, cgroup, file or credentials."""
+    """A line for each thing that is left.
+
+    Each starts with its kind: mount, process, cgroup, file or credentials.
+    """
     folder = f"{KUBELET_DIR}/plugins/{driver}"
     mounts = (line.split()[4] for line in lab.mounts())
     found = [f"mount {path}" for path in mounts if folder in path or "kubernetes.io~csi" in path]

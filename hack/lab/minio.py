@@ -25,9 +25,10 @@ class Keys:
 
 
 class Minio:
-    """Starts at once: on `machine`, or without one beside the caller, who is in a sandbox.
+    """A MinIO server.
 
-    With `tls_names` it serves HTTPS for them and `host`, signed by the authority in `ca_file`.
+    It starts at once: on `machine`, or without one beside the caller, who is in a sandbox. With
+    `tls_names` it serves HTTPS for them and `host`, signed by the authority in `ca_file`.
     """
 
     def __init__(

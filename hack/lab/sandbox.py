@@ -10,7 +10,10 @@ from hack.lab.process import Command
 
 
 def run_in_sandbox(command: Command) -> int:
-    """Tests that mount or kill things check for CSI_LAB_SANDBOX, and refuse to run without it."""
+    """Run a command on a new machine, and return its exit status.
+
+    Tests that mount or kill things check for CSI_LAB_SANDBOX, and refuse to run without it.
+    """
     apt.install("openssl")
     tools.require("rclone", "minio", "mc")
     with Machine.start() as machine:

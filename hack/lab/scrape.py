@@ -19,7 +19,7 @@ def fetch(url: str, timeout: float) -> tuple[int, str]:
 
 
 def sample_values(metrics: str, name: str, labels: Mapping[str, str]) -> list[float]:
-    """Of the samples that have this name and at least these labels."""
+    """The values of the samples that have this name and at least these labels."""
     return [
         sample.value
         for family in text_string_to_metric_families(metrics)

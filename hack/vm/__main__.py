@@ -57,7 +57,10 @@ def cli(kernel: str, cluster: bool, timeout: int, pytest_arguments: tuple[str, .
 
 
 def _boots(arguments: list[str], *, cluster: bool) -> list[list[str]]:
-    """The reboot test leaves its mounts up, so its first half has a boot to itself."""
+    """The command for each boot.
+
+    The reboot test leaves its mounts up, so its first half has a boot to itself.
+    """
     arguments = arguments or (["tests/cluster/test_lab.py"] if cluster else _USUAL)
     tests = [*_PYTEST, f"--ignore={_BEFORE_REBOOT}", *arguments]
     if any(_AFTER_REBOOT.is_relative_to(each.partition("::")[0]) for each in arguments):

@@ -23,7 +23,7 @@ def run_boots(
     programs: Mapping[str, Path],
     timeout: float,
 ) -> list[int]:
-    """Returns each command's exit status.
+    """Run one command in each boot, and return their exit statuses.
 
     `cached` is what the guest needs from the lab's cache, and `programs` go on its PATH.
     """

@@ -37,7 +37,10 @@ class Backend(ABC):
         memory_limit: int,
         help_text: str,
     ) -> Command:
-        """Raises VolumeError if this backend cannot do what the volume asks."""
+        """The command that serves the volume.
+
+        Raises VolumeError if this backend cannot do what the volume asks.
+        """
 
     def buffers(
         self, asked: Volume, given: Resources, crowd: Crowd, help_text: str
@@ -66,7 +69,7 @@ class Backend(ABC):
 
 
 def as_flags(options: Iterable[Option]) -> list[str]:
-    """A value shares its flag's argument, so that it can never be read as a flag itself."""
+    """Options as `--name=value`. In one argument, a value can never be read as a flag."""
     return [f"--{name}" if value is None else f"--{name}={value}" for name, value in options]
 
 

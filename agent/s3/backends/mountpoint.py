@@ -53,12 +53,18 @@ class Mountpoint(Backend):
         )
 
     def buffers(self, asked: Volume, given: Resources, crowd: Crowd, help_text: str) -> Buffers:
-        """With no help text, as in `check`, it assumes the image's release."""
+        """The sizes for a new daemon.
+
+        With no help text, as in `check`, it assumes the image's release.
+        """
         strict = not help_text or "--memory-target" in help_text
         return size_buffers(asked, given, crowd, strict=strict)
 
     def sized(self, command: Command, buffers: Buffers) -> Command:
-        """A release with no --memory-target goes by the limit that the launcher shows it."""
+        """The command with these sizes.
+
+        A release with no --memory-target goes by the limit that the launcher shows it.
+        """
         end = command.arguments.index("--")
         flags = command.arguments[:end]
         given = dict(flag[2:].partition("=")[::2] for flag in flags)
@@ -77,7 +83,10 @@ class Mountpoint(Backend):
         return replace(command, arguments=arguments, environment=environment)
 
     def reporting(self, command: Command, version: str, to: Reporting) -> Command:
-        """The secret is a header from the environment: the URL shows in `ps` and in the log."""
+        """The command with its metrics sent to the agent.
+
+        The secret is a header from the environment: the URL shows in `ps` and in the log.
+        """
         has_its_own = any(flag.startswith("--otlp-endpoint=") for flag in command.arguments)
         if has_its_own or tuple(map(int, re.findall(r"\d+", version)[:2])) < _FIRST_WITH_OTLP:
             return command
@@ -89,9 +98,10 @@ class Mountpoint(Backend):
         )
 
     def _reason(self, lines: list[str]) -> str:
-        """A usage error is one line. Any other is `Error:` and then a numbered chain of causes.
+        """The error that mount-s3 exited with.
 
-        Its log is never the reason: a line there may be hours old, and it exits without one.
+        A usage error is one line. Any other is `Error:` and then a numbered chain of causes. Its
+        log is never the reason: a line there may be hours old, and it exits without one.
         """
         for start in reversed(range(len(lines))):
             if lines[start].startswith("error: "):

@@ -115,7 +115,10 @@ def _store(volume: Volume, default_region: str | None) -> list[Option]:
 
 
 def _mount(volume: Volume) -> list[Option]:
-    """Metadata is cached as briefly as mount-s3 does, so that other writers' changes show."""
+    """The general mount options.
+
+    Metadata is cached as briefly as mount-s3 does, so that other writers' changes show.
+    """
     ttl = volume.value("metadata-ttl") or ("60" if volume.resources.cache else "minimal")
     options: list[Option] = [
         ("allow-non-empty", None),
@@ -132,7 +135,10 @@ def _mount(volume: Volume) -> list[Option]:
 
 
 def _ownership(volume: Volume) -> list[Option]:
-    """mount-s3 itself turns other users away without allow-other. Here the modes have to."""
+    """The options for owners and modes.
+
+    mount-s3 itself turns other users away without allow-other. Here the modes have to.
+    """
     mask = 0o777 if volume.has("allow-other") else 0o700
     return [
         ("uid", volume.value("uid") or str(DAEMON_UID)),

@@ -17,7 +17,10 @@ class _Answer:
 
 
 class Answers:
-    """Pods that start together share one request. A slow one delays only those with its key."""
+    """A cache of answers, by key.
+
+    Pods that start together share one request. A slow one delays only those with its key.
+    """
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock

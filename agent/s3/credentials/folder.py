@@ -31,9 +31,10 @@ _WITHDRAWN = {CONFIG_FILE: Keys("withdrawn", "withdrawn", "").files[KEYS_FILE]}
 
 
 class CredentialFolder:
-    """The daemon sees `visible`. Beside it, for root only, is what each target last brought.
+    """The folder that holds one daemon's keys and tokens.
 
-    The caller serializes calls. A later agent carries on from the files alone.
+    The daemon sees `visible`. Beside it, for root only, is what each target last brought. The
+    caller serializes calls. A later agent carries on from the files alone.
     """
 
     def __init__(self, path: Path, gid: int) -> None:
@@ -80,7 +81,10 @@ class CredentialFolder:
             self._show(self._chosen())
 
     def drop(self, target_id: str) -> None:
-        """A token dies with its pod, so a remaining pod's takes over."""
+        """Forget what a target brought.
+
+        A token dies with its pod, so a remaining pod's takes over.
+        """
         if target_id in self._offers:
             rest = {name: offer for name, offer in self._offers.items() if name != target_id}
             self._save(self._owner, rest, ())
@@ -88,7 +92,10 @@ class CredentialFolder:
             self._show(self._chosen())
 
     def refresh_driver(self, identities: Identities) -> None:
-        """The daemon outlives the agent's pod, to which the driver's tokens were issued."""
+        """Write the driver's current credentials, if the daemon has the driver's identity.
+
+        The daemon outlives the agent's pod, to which the driver's tokens were issued.
+        """
         if self._owner != Authentication.DRIVER:
             return
         try:
@@ -101,12 +108,18 @@ class CredentialFolder:
         self._show_driver(current)
 
     def redact(self, text: str) -> str:
-        """Covers the last few replaced values too, which the daemon may still hold."""
+        """The text without secrets.
+
+        That covers the last few replaced values too, which the daemon may still hold.
+        """
         offered = (secret for offer in self._offers.values() for secret in offer.secrets)
         return redact(text, {*self._secrets, *offered})
 
     def _refuse_other_keys(self, target_id: str, offer: Credentials) -> None:
-        """A daemon is found by the keys that it started with, and may have moved on since."""
+        """Refuse a new target whose Secret has keys that the daemon has not been given.
+
+        A daemon is found by the keys that it started with, and may have moved on since.
+        """
         joins = self._offers and target_id not in self._offers
         if joins and offer.owner == Authentication.SECRET:
             offered = (known.files for known in self._offers.values())
@@ -130,7 +143,7 @@ class CredentialFolder:
         self._write(credentials.files if credentials else {})
 
     def _show_driver(self, current: Credentials) -> None:
-        """Also removes the keys and tokens that the driver no longer has."""
+        """Write the driver's keys and tokens, and remove those that it no longer has."""
         self._show(current)
         for name in _DRIVER_SOURCES:
             if name in self._shown and name not in current.files:

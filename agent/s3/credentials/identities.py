@@ -37,7 +37,10 @@ _TOKEN_VARIABLES = {
 
 
 class Identities:
-    """`node` returns this Node as last seen, from memory, or None."""
+    """Gives each publish its identity.
+
+    `node` returns this Node as last seen, from memory, or None.
+    """
 
     def __init__(
         self,
@@ -51,7 +54,7 @@ class Identities:
         self._instance_region = InstanceRegion(self._environ)
 
     def resolve(self, request: VolumeRequest, volume: Volume) -> Identity:
-        """For a new target or daemon. Raises VolumeError or IdentityUnavailable.
+        """The identity for a new target or daemon. Raises VolumeError or IdentityUnavailable.
 
         It asks a server only for a pod's identity.
         """
@@ -84,7 +87,7 @@ class Identities:
         )
 
     def renew(self, request: VolumeRequest, authentication: Authentication) -> Credentials:
-        """For a republish: today's keys and tokens, with no request to any server."""
+        """Today's keys and tokens for a republish, with no request to any server."""
         ca = sources.certificates(request.secrets)
         trust = {CA_FILE: ca} if ca else {}
         match authentication:
@@ -102,7 +105,7 @@ class Identities:
                 return Credentials(Authentication.ANONYMOUS, trust, (), 0)
 
     def driver(self) -> Credentials:
-        """Every source that the agent has: a daemon that is running may use any of them."""
+        """The driver's credentials, from every source: a running daemon may use any of them."""
         files: dict[str, str] = {}
         secrets: list[str] = []
         names = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
@@ -140,7 +143,7 @@ class Identities:
         return base.assuming(volume.role_arn, volume.external_id)
 
     def _driver_provider(self, files: Mapping[str, str]) -> Provider:
-        """The first that is set up, whether or not it works."""
+        """The driver's first provider that is set up, whether or not it works."""
         if KEYS_FILE in files:
             return providers.static_keys("the driver")
         for file, (where, path) in _TOKEN_VARIABLES.items():

@@ -58,7 +58,10 @@ class Provider:
 
     @property
     def _file_name(self) -> str:
-        """Follows the roles, so that a daemon and its replacement can share one folder."""
+        """The profile file's name.
+
+        It follows the roles, so that a daemon and its replacement can share one folder.
+        """
         return f"{CONFIG_FILE}-{hashlib.sha256(repr(self.roles).encode()).hexdigest()[:32]}"
 
     def assuming(self, role: str, external_id: str) -> "Provider":
@@ -102,7 +105,10 @@ def web_identity(role: str, whose: str) -> Provider:
 
 
 def pod_identity(url: str, setting: str, whose: str) -> Provider:
-    """Raises VolumeError for a URL that mount-s3 could not parse, and would therefore pass over."""
+    """The provider for EKS Pod Identity.
+
+    Raises VolumeError for a URL that mount-s3 could not parse, and would therefore pass over.
+    """
     if not _URL.fullmatch(url):
         raise VolumeError(f"{setting} must be a URL like http://169.254.170.23/v1/credentials")
     return Provider(

@@ -29,7 +29,7 @@ class SecretReferences:
         self._answers = Answers(clock)
 
     def check(self, request: VolumeRequest, volume: Volume) -> None:
-        """For a new target. Raises VolumeError if an empty Secret gave it another identity."""
+        """Raise VolumeError if an empty Secret gave a new target another identity."""
         if volume.authentication is Authentication.ANONYMOUS or _names_its_identity(request):
             return
         key = (request.name, request.volume_id)

@@ -18,7 +18,7 @@ _RETRY_AFTER = 60.0
 
 
 def metadata_is_off(environ: Mapping[str, str]) -> bool:
-    """Any value but `false` turns instance metadata off, as it does for mount-s3."""
+    """Whether instance metadata is turned off. As for mount-s3, any value but `false` does that."""
     return environ.get(NO_METADATA, "false").lower() != "false"
 
 
@@ -43,7 +43,7 @@ class InstanceRegion:
         self._next_try = 0.0
 
     def __call__(self) -> str:
-        """Empty if there is no answer."""
+        """The region, or empty if there is no answer."""
         with self._lock:
             if not self._disabled and not self._region and time.monotonic() >= self._next_try:
                 try:

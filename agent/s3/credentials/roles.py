@@ -16,9 +16,10 @@ ROLE_ANNOTATION = "eks.amazonaws.com/role-arn"
 
 
 class ServiceAccountRoles:
-    """Asked only for new targets, so an idle node sends nothing.
+    """Looks up a service account's role.
 
-    Pods that start together share one request, and the last answer covers an API outage.
+    It is asked only for new targets, so an idle node sends nothing. Pods that start together share
+    one request, and the last answer covers an API outage.
     """
 
     def __init__(self, api: "Api", clock: Callable[[], float] = time.monotonic) -> None:

@@ -55,7 +55,10 @@ class Keys:
 
 
 def checked_keys(origin: str, key_id: str, access_key: str, session_token: str) -> Keys:
-    """Space around a value is dropped: `echo key | base64` leaves a line break."""
+    """The keys, or VolumeError if one is missing or malformed.
+
+    Space around a value is dropped: `echo key | base64` leaves a line break.
+    """
     keys = Keys(key_id.strip(), access_key.strip(), session_token.strip())
     for name, value in vars(keys).items():
         if not value and name != "session_token":
@@ -89,7 +92,7 @@ def secret_keys(secret: Mapping[str, str]) -> Keys:
 
 
 def certificates(secret: Mapping[str, str]) -> str:
-    """Only the certificates, so that a private key pasted with them stays behind."""
+    """The certificates in a Secret's CA entry. A private key pasted with them stays behind."""
     return _certificates_in(secret[CA_KEY]) if CA_KEY in secret else ""
 
 

@@ -45,7 +45,10 @@ class Collector:
         self._findings = findings
 
     def collect(self, *, remove: bool = True) -> None:
-        """Removing can take long, as for a large cache, so start-up leaves that for later."""
+        """Adopt or remove each daemon that is on the node but not in the pool.
+
+        Removing can take long, as for a large cache, so start-up leaves that for later.
+        """
         # In this order: a daemon is in the pool for as long as anything of it is being made.
         found = ids_on_node(self._layout, self._cgroups)
         unknown = found - {daemon.id for daemon in self._pool.all()}

@@ -69,7 +69,10 @@ def remove_unused(layout: Layout, in_use: Collection[str]) -> None:
 
 
 def _digest(files: Sequence[Path]) -> str:
-    """It covers the boot, so a copy needs no fsync: one from before a power cut is never used."""
+    """The name of a copy of these files.
+
+    It covers the boot, so a copy needs no fsync: one from before a power cut is never used.
+    """
     digest = hashlib.sha256(repr((boot_id(), _MOUNT_POINTS, _FIXED_FILES, LINKED_FILES)).encode())
     for path in files:
         with path.open("rb") as file:

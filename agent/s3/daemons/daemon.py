@@ -39,10 +39,11 @@ class NotServing(Exception):
 
 
 class Daemon:
-    """Only these methods change it. Reading needs no lock: fields are replaced, never edited.
+    """One volume's daemon, through all of its processes.
 
-    Slow work (a start, a heal, a replacement, the removal) takes the daemon's `turn`, so there is
-    one at a time. Attaching and detaching take no turn, so they never wait for a store.
+    Only these methods change it. Reading needs no lock: fields are replaced, never edited. Slow
+    work (a start, a heal, a replacement, the removal) takes the daemon's `turn`, so there is one at
+    a time. Attaching and detaching take no turn, so they never wait for a store.
     """
 
     def __init__(self, folder: DaemonFolder, record: Record) -> None:
@@ -83,7 +84,10 @@ class Daemon:
 
     @contextmanager
     def turn(self, patience: float = -1) -> Iterator[None]:
-        """Raises Busy after `patience` seconds. The default waits for ever."""
+        """Take the daemon's turn for slow work.
+
+        Raises Busy after `patience` seconds. The default waits for ever.
+        """
         if not self.lock.acquire(timeout=patience):
             raise Busy(f"the daemon of volume {self.record.volume} is busy")
         try:
@@ -119,9 +123,10 @@ class Daemon:
 
     @contextmanager
     def attach(self, path: str, target: Target, identity: Credentials) -> Iterator[Run]:
-        """The caller mounts the run's source inside the block. An error undoes it all.
+        """Add a target, and yield the run that serves it.
 
-        It waits for a first start, and briefly for a heal. Raises NotServing.
+        The caller mounts the run's source inside the block. An error undoes it all. It waits for a
+        first start, and briefly for a heal. Raises NotServing.
         """
         with self._guard:
             self._guard.wait_for(lambda: self.state is not State.STARTING, _WAIT_FOR_START)
@@ -172,7 +177,7 @@ class Daemon:
                 self.look_again(0)
 
     def began(self, run: Run, **changes: Any) -> None:
-        """`run` serves from now on. The one that did drains, or waits for a relay."""
+        """Make `run` the serving run. The one that served before drains, or waits for a relay."""
         with self._guard:
             before = self.run
             if before:
@@ -188,7 +193,7 @@ class Daemon:
             self._move(Change.SERVED)
 
     def saw_exit(self, run: Run, hold: float) -> None:
-        """The supervisor's news. From now on the run's callers wait for at most `hold` seconds."""
+        """Note that a run has exited. From now on its callers wait for at most `hold` seconds."""
         with self._guard:
             run.ended = True
             if run.connection:
@@ -222,7 +227,7 @@ class Daemon:
                 self._set_runs(tuple(other for other in self.earlier if other is not run))
 
     def relayed(self, relay: Run) -> None:
-        """`relay` takes the place of the waiting run that has its generation."""
+        """Put `relay` in place of the waiting run that has its generation."""
         with self._guard:
             others = (run for run in self.earlier if run.generation != relay.generation)
             self._set_runs((*others, relay))
@@ -249,20 +254,26 @@ class Daemon:
         self.unhealed = reasons
 
     def set_responsive(self, responsive: bool) -> bool:
-        """Returns whether that changed its state."""
+        """Note whether the daemon answers. Returns whether that changed its state."""
         with self._guard:
             if responsive:
                 return self._move(Change.ANSWERED)
             return self._move(Change.WENT_SILENT, "the daemon runs but does not answer")
 
     def stop(self, failure: str = "") -> None:
-        """No target joins from now on, and slow work that is under way gives up."""
+        """Mark the daemon as stopping.
+
+        No target joins from now on, and slow work that is under way gives up.
+        """
         with self._guard:
             if self._move(Change.STOPPED, failure):
                 self._interrupt()
 
     def stop_if_unused(self, is_mounted: Callable[[], bool]) -> bool:
-        """Returns whether this call stopped it, in which case the caller must retire it."""
+        """Stop the daemon if it has no target and no mount.
+
+        Returns whether this call stopped it, in which case the caller must retire it.
+        """
         with self._guard:
             if self.record.targets or self.state in (State.STARTING, State.STOPPING):
                 return False
@@ -272,7 +283,10 @@ class Daemon:
             return True
 
     def forget_runs(self) -> None:
-        """For the removal. It closes the pidfds now, not at the next garbage collection."""
+        """Drop every run, for the removal.
+
+        That closes the pidfds now, not at the next garbage collection.
+        """
         with self._guard:
             for run in self.runs():
                 run.let_go()
@@ -333,7 +347,10 @@ class Daemon:
             self.credentials.put(_credentials_id(path), identity)
 
     def remember(self, path: str, request: VolumeRequest) -> bool:
-        """Returns whether it may bring news: it is the target's first, or has other secrets."""
+        """Keep a target's latest publish request.
+
+        Returns whether it may bring news: it is the target's first, or has other secrets.
+        """
         with self._guard:
             others = dict(self.requests)
             before = others.pop(path, None)

@@ -31,7 +31,10 @@ class Signs:
 
 
 def judge(signs: Signs, *, slow_after: float, replace_after: float) -> Verdict:
-    """Silence alone is no reason to kill: a slow store looks the same, on every node at once."""
+    """The verdict on a daemon's signs of life.
+
+    Silence alone is no reason to kill: a slow store looks the same, on every node at once.
+    """
     if not signs.alive:
         return Verdict.DEAD
     if signs.stopped_for > STOPPED_GRACE:
@@ -46,7 +49,10 @@ def judge(signs: Signs, *, slow_after: float, replace_after: float) -> Verdict:
 
 
 def restart_delay(quick_deaths: int, longest: float) -> float:
-    """The first death in a row is healed at once; then the wait doubles from half a second."""
+    """The seconds to wait before a heal.
+
+    The first death in a row is healed at once; then the wait doubles from half a second.
+    """
     return 0 if quick_deaths <= 1 else min(longest, 0.5 * 2.0 ** min(quick_deaths - 2, 30))
 
 
@@ -75,7 +81,10 @@ class DrainSigns:
 
 
 def judge_drain(signs: DrainSigns) -> Drain:
-    """A relay takes over only where no caller would notice, or where they are failing already."""
+    """What to do with a replaced process now.
+
+    A relay takes over only where no caller would notice, or where they are failing already.
+    """
     if not signs.in_use:
         return Drain.UNUSED
     if signs.writers or not signs.can_relay:

@@ -28,7 +28,10 @@ def held_on(daemon: Daemon, device: int) -> list[Held]:
 
 
 class Drainer:
-    """Every method needs the daemon's turn. `grace` is how long a replaced process may drain."""
+    """Ends a daemon's earlier processes.
+
+    Every method needs the daemon's turn. `grace` is how long a replaced process may drain.
+    """
 
     def __init__(self, cgroups: Cgroups, events: Events, *, grace: float, hold: float) -> None:
         self._cgroups = cgroups

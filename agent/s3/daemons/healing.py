@@ -133,7 +133,10 @@ class Healer:
             self._events.warning(reason, message, pod)
 
     def _restart(self, daemon: Daemon, first: tuple[str, str] | None = None) -> None:
-        """`first` is the Event about the death. Posting it waits, to leave the CPU to the heal."""
+        """Start a new process, and move the pods to it.
+
+        `first` is the Event about the death. Posting it waits, to leave the CPU to the heal.
+        """
         volume = daemon.record.volume
         fresh = [d for n, d in daemon.dead_sources().items() if n not in daemon.dead_since]
         remount = self._survey(daemon)
@@ -166,7 +169,10 @@ class Healer:
             self._findings.set(f"s3/daemon/{daemon.id}", down)
 
     def _tell_pods(self, daemon: Daemon, outcome: Outcome, dead: list[int]) -> None:
-        """A pod hears that its volume works again only if all that it had open does."""
+        """Post the result of a heal on each pod.
+
+        A pod hears that its volume works again only if all that it had open does.
+        """
         volume, lost = daemon.record.volume, dict[str, str]()
         relayed = {run.device for run in daemon.earlier if run.role is Role.RELAY}
         for device in dead:

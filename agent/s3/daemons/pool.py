@@ -109,7 +109,7 @@ class Pool:
         return refusal(seat_of(record), seats, self.budget)
 
     def lingering(self) -> list[Daemon]:
-        """The one that has been idle for the longest comes first."""
+        """The daemons that linger with no target, the longest idle first."""
         idle = (daemon for daemon in self.all() if self.lingers_until(daemon))
         return sorted(idle, key=lambda daemon: daemon.idle_since)
 

@@ -79,7 +79,7 @@ class Handover:
         log.info("relay started", volume=daemon.record.volume, pid=self._helper.pid)
 
     def cancel(self) -> None:
-        """It does nothing after `complete`."""
+        """Kill the relay and clear it away. It does nothing after `complete`."""
         if not self._is_over:
             self._is_over = True
             self._process.signal(signal.SIGKILL)

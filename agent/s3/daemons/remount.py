@@ -32,7 +32,10 @@ class Outcome:
 
 
 class Remount:
-    """Surveying starts at once, so that it overlaps the start of the new daemon."""
+    """One run of the healer helper.
+
+    Surveying starts at once, so that it overlaps the start of the new daemon.
+    """
 
     def __init__(self, daemon: Daemon, cgroups: list[str]) -> None:
         self._daemon = daemon

@@ -19,7 +19,10 @@ _LAST_UPLOADS_SECONDS = 30.0
 
 
 def remove_source(source: str) -> None:
-    """Removing the folder also unmounts the copies that other namespaces took of it."""
+    """Unmount a source and remove its folder.
+
+    Removing the folder also unmounts the copies that other namespaces took of it.
+    """
     mounts.detach(source)
     with suppress(FileNotFoundError):
         os.rmdir(source)

@@ -23,7 +23,7 @@ _WAIT_FOR_WRITERS = 5.0
 
 
 class NotReplaced(Exception):
-    """Why not. Nothing has changed."""
+    """The daemon was not replaced, and nothing has changed. The message says why."""
 
 
 class Replacer:
@@ -38,7 +38,10 @@ class Replacer:
     def replace(
         self, daemon: Daemon, successor: Callable[[], Record], why: str, *, refused: bool = False
     ) -> Outcome:
-        """Returns after the swap. `refused` says that the store refuses the old process's keys."""
+        """Start a new process and move the pods to it.
+
+        Returns after the swap. `refused` says that the store refuses the old process's keys.
+        """
         try:
             with daemon.turn(_TURN_SECONDS):
                 outcome = self._replace(daemon, successor, refused)

@@ -26,7 +26,7 @@ class Role(StrEnum):
 
 @dataclass(eq=False)
 class Run:
-    """What is learnt about a process ends with it."""
+    """One process of a daemon. What is learnt about a process ends with it."""
 
     process: Process
     source: str

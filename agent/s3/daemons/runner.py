@@ -37,7 +37,10 @@ _OF_A_RUN = ("key", "recipe", "release", "preflight", "oom_kills", "trust")
 
 
 class StartError(Exception):
-    """The message is the daemon's own reason where it gave one, without secrets."""
+    """A daemon did not start.
+
+    The message is the daemon's own reason where it gave one, without secrets.
+    """
 
 
 class Runner:
@@ -156,7 +159,7 @@ class Runner:
             send(checker, job | {"argv": argv, "environment": environment, "descriptors": {}})
 
         def abort() -> None:
-            """Killing the daemon is the one thing that frees a caller who waits on it."""
+            """Kill the start. Nothing else frees a caller who waits on the daemon."""
             for started in filter(None, (process, check)):
                 started.signal(signal.SIGKILL)
             self._cgroups.kill(draft.unit)
@@ -271,7 +274,10 @@ def _watch(
     abort: Callable[[], None],
     on_slow: Callable[[str], None],
 ) -> StartWatch:
-    """Only a first start checks its bucket: pods that have the volume are better off healed."""
+    """The watch over one start.
+
+    Only a first start checks its bucket: pods that have the volume are better off healed.
+    """
     recipe, store = draft.recipe, None
     if recipe.backend == "mountpoint":  # rclone's preflight names the cause itself.
         keys, etc = daemon.credentials.visible, daemon.folder.etc

@@ -86,7 +86,10 @@ class Supervisor:
         return 0
 
     def _lapsed(self, daemon: Daemon) -> bool:
-        """True once when its lingering ends. If a subPath keeps it, the collector goes on."""
+        """Whether its lingering has just ended.
+
+        It is true only once. If a subPath keeps the daemon, the collector goes on.
+        """
         until = self._pool.lingers_until(daemon)
         if until is None or until > time.monotonic() or self._lapses.get(daemon) == until:
             return False

@@ -55,7 +55,7 @@ class Inquiry:
         """The last outcome, or what to make of the step that `ask` is waiting in."""
 
     def ask(self) -> Outcome:
-        """Waits for a slow store until `cancel` is called."""
+        """Make the request, and return the outcome. It waits for a slow store until `cancel`."""
         try:
             with ExitStack() as sockets:
                 self.so_far = self._ask(sockets)
@@ -134,7 +134,10 @@ class Inquiry:
         return connection
 
     def _connect(self, host: str, port: int, failure: str, sockets: ExitStack) -> socket.socket:
-        """Tries the host's addresses at once, as one that works is enough for the daemon."""
+        """Connect to the host.
+
+        All its addresses are tried at once, as one that works is enough for the daemon.
+        """
         self.so_far = self._outcome(Verdict.UNREACHABLE, f"{failure}: DNS is silent about {host}")
         found = socket.getaddrinfo(host.encode(), port, type=socket.SOCK_STREAM)
         self.so_far = self._outcome(Verdict.WAITING, "has not taken the connection yet")
@@ -199,7 +202,10 @@ class Inquiry:
             raise _Unreachable(f"fails the TLS handshake ({reason})") from None
 
     def _speaks_tls(self, sockets: ExitStack) -> bool:
-        """Trusts nobody, so a server that speaks TLS shows itself by failing verification."""
+        """Whether the server speaks TLS.
+
+        No authority is trusted here, so such a server shows itself by failing verification.
+        """
         try:
             connection = self._straight(sockets)
             connection.settimeout(CONNECT_SECONDS)

@@ -98,7 +98,10 @@ def store_of(
 
 
 def _aws_endpoint(region: str, flags: Mapping[str, str]) -> str:
-    """Empty if the daemon finds the region itself, or the region is of a closed partition."""
+    """AWS's endpoint for a region.
+
+    Empty if the daemon finds the region itself, or the region is of a closed partition.
+    """
     if not _PUBLIC_REGION.fullmatch(region):
         return ""
     stack = ".dualstack" if "dual-stack" in flags else ""

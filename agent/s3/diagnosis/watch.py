@@ -29,7 +29,7 @@ class Pace:
 
 
 class StartWatch:
-    """Lasts for a `with` block, in which the caller waits for the daemon to serve.
+    """Watches a start during a `with` block, in which the caller waits for the daemon to serve.
 
     `abort` must end that wait. With `check_bucket`, the store is asked for the bucket while the
     daemon starts. AWS needs no such check, and with no `store` only the time is watched.
@@ -75,7 +75,7 @@ class StartWatch:
             self._inquiry.cancel()
 
     def missing_bucket(self, source: str, output: Callable[[], str]) -> str:
-        """For a daemon that serves at `source`: words that its bucket is missing, if that is known.
+        """A message if the daemon at `source` is known to have no bucket, or else empty.
 
         The agent cannot sign as a role, so a daemon that has one is made to ask the store itself.
         """
@@ -89,7 +89,7 @@ class StartWatch:
         return self._store.no_bucket if is_missing and self._store else ""
 
     def about_the_store(self) -> str:
-        """For a daemon that has failed: what its store does, or nothing if that is not known."""
+        """What the store of a failed daemon does, or empty if that is not known."""
         self._start_asking()
         if self._inquiry and not self.timed_out:
             self._answered.wait(self._pace.head_start)
@@ -100,7 +100,10 @@ class StartWatch:
         return time.monotonic() - self._began
 
     def _known(self) -> Outcome | None:
-        """An earlier failure is stale if the try after it is being kept waiting."""
+        """The best that is known about the store.
+
+        An earlier failure is stale if the try after it is being kept waiting.
+        """
         if self._latest and (not self._failures or self._age() < self._pace.give_up):
             return self._latest
         return self._inquiry.so_far if self._inquiry else None
@@ -147,7 +150,10 @@ class StartWatch:
 
 
 def _lookup_fails(source: str, patience: float) -> bool:
-    """In a helper, which can be left waiting if the store is slow."""
+    """Whether looking up an absent name gives an error other than "not found".
+
+    It runs in a helper, which can be left waiting if the store is slow.
+    """
     path = f"{source}/{ABSENT_NAME}"
     probe = Prober(list).probe([path])[path]
     return probe.done.wait(patience) and probe.errno not in (None, 0, errno.ENOENT)

@@ -58,13 +58,19 @@ Failing = Mapping[str, Seen]
 
 
 def is_routine(operation: str, status: str) -> bool:
-    """A 404 to a listing or to a new upload is no lookup: the bucket has gone."""
+    """Whether an error status is part of normal work.
+
+    A 404 to a listing or to a new upload is no lookup: the bucket has gone.
+    """
     bucket_gone = status == "404" and operation in ("ListObjectsV2", "CreateMultipartUpload")
     return status in _ROUTINE and not bucket_gone
 
 
 def after_report(failing: Failing, report: Report, now: float) -> Failing:
-    """A refusal counts at once. Other errors are retried, so they count only if nothing works."""
+    """The operations that fail, after one more report.
+
+    A refusal counts at once. Other errors are retried, so they count only if nothing works.
+    """
     worked: Counter[str] = Counter()
     errors: dict[str, Counter[str]] = {}
     for operation, count in report.requests.items():
@@ -94,7 +100,10 @@ def after_failure(failing: Failing, failure: Failure, now: float) -> dict[str, S
 
 
 def still_failing(failing: Failing, now: float, interval: float) -> Failing:
-    """No request is sent to find out, so a failure that does not repeat is taken to be over."""
+    """The failures that are recent enough to count.
+
+    No request is sent to find out, so a failure that does not repeat is taken to be over.
+    """
     return {
         operation: seen
         for operation, seen in failing.items()
@@ -116,7 +125,10 @@ def failure_in(line: str) -> Failure | None:
 
 
 def _from_mountpoint(line: str) -> Failure | None:
-    """File names are in quotes, and are left out so that none is read as part of the error."""
+    """The failure in a line of mount-s3's log.
+
+    File names are in quotes, and are left out so that none is read as part of the error.
+    """
     context, _, error = _QUOTED.sub('""', line).partition(" request_id=")
     span = _SPAN.search(context)
     if not span:

@@ -43,7 +43,10 @@ class _Post:
 
 
 class Receiver:
-    """`sink_for` gives where a token's reports go, or None if no daemon has that token."""
+    """A small HTTP server for the daemons' reports.
+
+    `sink_for` gives where a token's reports go, or None if no daemon has that token.
+    """
 
     def __init__(self, port: int, sink_for: Callable[[str], Sink | None]) -> None:
         self._sink_for = sink_for

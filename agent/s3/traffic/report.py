@@ -60,7 +60,10 @@ class Report:
 
 
 def read_report(body: bytes) -> Report:
-    """Raises BadReport, and counts nothing, unless all that it uses of the post is sound."""
+    """The counts in one post.
+
+    Raises BadReport, and counts nothing, unless all that it uses of the post is sound.
+    """
     try:
         data = otlp.MetricsData.FromString(body)
     except DecodeError as error:
@@ -84,7 +87,10 @@ def read_report(body: bytes) -> Report:
 
 
 def status_label(status: str) -> str:
-    """mount-s3 gives a request that got no answer the status -1 or 0."""
+    """The metric label for an HTTP status.
+
+    mount-s3 gives a request that got no answer the status -1 or 0.
+    """
     return NO_ANSWER if status in ("-1", "0") else status if status in _STATUSES else OTHER
 
 

@@ -37,5 +37,8 @@ def waiting_since(since: float | None, before: Sample | None, now: Sample) -> fl
 
 
 def is_stalled(since: float | None, now: float, interval: float) -> bool:
-    """`interval` is the time between reports, any of which may show that calls do complete."""
+    """Whether callers have waited long enough to call it a stall.
+
+    `interval` is the time between reports, any of which may show that calls do complete.
+    """
     return since is not None and now - since >= _STALLED_INTERVALS * interval

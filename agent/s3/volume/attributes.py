@@ -79,7 +79,10 @@ def read_attributes(
 
 
 def _unknown(typed: str, value: str) -> str:
-    """A warning, since PVs carry stray attributes, unless ignoring this one could do harm."""
+    """The warning for an unknown attribute.
+
+    PVs carry stray ones, so it is an error only if ignoring it could do harm.
+    """
     name = values.shown(typed)
     if typed.lower().startswith(PROXY_PREFIX.lower()):
         raise VolumeError(f"attribute {name} is refused: only HTTPS_PROXY and NO_PROXY can be set")
@@ -94,7 +97,7 @@ def _unknown(typed: str, value: str) -> str:
 
 
 def checked(attributes: Mapping[str, str], name: str, check: values.Check) -> str:
-    """Empty if the attribute is absent."""
+    """An attribute's value after `check`, or empty if the attribute is absent."""
     try:
         return check(attributes[name]) if name in attributes else ""
     except ValueError as error:
@@ -102,7 +105,10 @@ def checked(attributes: Mapping[str, str], name: str, check: values.Check) -> st
 
 
 def largest_memory_cache(memory_limit: int) -> int:
-    """A cache in memory counts against the daemon's limit, and must leave it room to work."""
+    """The largest cache in memory that a daemon with this limit may have.
+
+    A cache in memory counts against the daemon's limit, and must leave it room to work.
+    """
     return max(memory_limit // 2, memory_limit - GIB)
 
 
@@ -188,7 +194,7 @@ def _cache(
 
 
 def _bytes(attributes: Mapping[str, str], name: str, least: int) -> int | None:
-    """Zero is no setting, as in a pod's spec."""
+    """A size attribute in bytes, or None. Zero is no setting, as in a pod's spec."""
 
     def check(value: str) -> str:
         size = parse_bytes(value[:80])

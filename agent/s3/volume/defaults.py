@@ -42,7 +42,10 @@ def parse_defaults(entries: Sequence[str], allowed: frozenset[str]) -> tuple[Opt
 
 
 def _rejoined(entries: Sequence[str]) -> Iterator[str]:
-    """The flag's environment twin is split at spaces, also at the one in `region eu-west-1`."""
+    """The entries, with each option joined to its value again.
+
+    The flag's environment twin is split at spaces, also at the one in `region eu-west-1`.
+    """
     rest = list(entries)
     while rest:
         entry = rest.pop(0)

@@ -32,7 +32,10 @@ def read_objects(data: bytes) -> list[Json]:
 
 
 def _decoded(data: bytes) -> str:
-    """PowerShell's `>` writes UTF-16, and Notepad starts UTF-8 with a byte order mark."""
+    """The file's text, whatever its Unicode encoding.
+
+    PowerShell's `>` writes UTF-16, and Notepad starts UTF-8 with a byte order mark.
+    """
     try:
         return data.decode(json.detect_encoding(data)).replace("\n\ufeff", "\n")
     except UnicodeDecodeError as error:
@@ -101,7 +104,10 @@ for _tag in ("timestamp", "value"):
 
 
 def _objects(document: Any, where: str) -> Iterator[Json]:
-    """The API server's own lists, such as PersistentVolumeList, leave out their items' kind."""
+    """The objects in one document.
+
+    The API server's own lists, such as PersistentVolumeList, leave out their items' kind.
+    """
     kind = scalar(dig(document).get("kind"))
     if isinstance(document, list):
         items, item_kind = document, ""

@@ -58,7 +58,10 @@ class Found:
         return self.namespace or scalar(reference.get("namespace")), scalar(reference.get("name"))
 
     def request(self, fs_group: str) -> VolumeRequest:
-        """Raises VolumeError for what the API server or kubelet would not accept."""
+        """What kubelet would send for the volume.
+
+        Raises VolumeError for what the API server or kubelet would not accept.
+        """
         _known_fields(self.csi, _INLINE_FIELDS if self.inline else _PV_FIELDS)
         attributes = _typed(self.csi, "volumeAttributes", dict) or {}
         context = {str(k): _text(v, f"attribute {k}") for k, v in attributes.items()}
@@ -125,7 +128,10 @@ class FoundClass:
         return parse_class({str(k): _text(v, f"parameter {k}") for k, v in parameters.items()})
 
     def request(self, fs_group: str) -> VolumeRequest:
-        """Raises VolumeError for what the API server or the controller would not accept."""
+        """What kubelet would send for the claim's PV.
+
+        Raises VolumeError for what the API server or the controller would not accept.
+        """
         parsed, (namespace, name) = self.parsed(), self.secret
         if bool(name) != bool(namespace):
             raise VolumeError(
@@ -232,7 +238,7 @@ def _mount_options(holder: Json, where: str) -> tuple[str, ...]:
 
 
 def _access_mode(spec: Json) -> AccessMode:
-    """Of a PV or a claim. kubelet sends only the first."""
+    """The access mode of a PV or a claim. kubelet sends only the first."""
     if spec.get("volumeMode") == "Block":
         raise VolumeError("a bucket cannot be a block device; remove volumeMode: Block")
     modes = [scalar(mode) for mode in _typed(spec, "accessModes", list) or []]
@@ -251,7 +257,10 @@ def _secret_settings(secret: Json) -> dict[str, str]:
 
 
 def _assumed_secret(attributes: Mapping[str, str]) -> dict[str, str]:
-    """A Secret may not be among the files, so it is taken to hold what the volume needs."""
+    """A stand-in for the volume's Secret.
+
+    A Secret may not be among the files, so it is taken to hold what the volume needs.
+    """
     for name, value in attributes.items():
         is_source = proper_name(name) == "authenticationSource"
         if is_source and value.strip().lower() in ("pod", "driver"):

@@ -68,7 +68,10 @@ def _split(entry: str) -> Iterator[tuple[str, str]]:
 
 
 def _swallowed_by(prefix: str) -> Iterator[str]:
-    """Only a warning: a folder may really have such a name."""
+    """Warnings for options that were typed into the prefix.
+
+    They are no errors: a folder may really have such a name.
+    """
     for part in prefix.split(",")[1:]:
         name = _canonical(re.split(r"[\s=/]", part.strip())[0])
         if name in catalog.RULES:
@@ -100,7 +103,10 @@ def _rule(name: str, typed: str, policy: Policy, *, inline: bool) -> Rule:
 
 
 def _unknown(name: str, policy: Policy) -> str:
-    """Names the option but not its value, which could be a key typed in the wrong place."""
+    """The error for an unknown option.
+
+    It leaves out the value, which could be a key typed in the wrong place.
+    """
     if meant := values.likely(name, [*catalog.RULES, *policy.extra_options]):
         advice = f"did you mean {meant}?"
     elif name.startswith("-") or not name:
@@ -142,7 +148,10 @@ def _add(found: dict[str, list[str | None]], name: str, value: str | None) -> No
 
 
 def _check_read_part(found: Mapping[str, str | None]) -> None:
-    """mount-s3 keeps some of its target for itself, and one part has to fit in the rest."""
+    """Refuse a part size that does not fit in the memory target.
+
+    mount-s3 keeps some of its target for itself, and one part has to fit in the rest.
+    """
     target = int(found.get("memory-target") or 0) * MIB
     room = target - max(128 * MIB, target // 8)
     for name in ("part-size", "read-part-size"):

@@ -10,7 +10,10 @@ _NAMES = ("uid", "gid", "dir-mode", "file-mode", "allow-other", "allow-root")
 
 
 def with_ownership(options: Sequence[Option], fs_group: str) -> list[Option]:
-    """Always names the gid: each daemon runs in a group of its own, which no pod should see."""
+    """The options with the files' group and who may enter filled in.
+
+    The gid is always named: each daemon runs in a group of its own, which no pod should see.
+    """
     chosen = {name: value for name, value in options if name in _NAMES}
     if fs_group:
         _add_group(chosen, fs_group)

@@ -52,7 +52,10 @@ class _Spec:
 
 
 def parse_volume(request: VolumeRequest, policy: Policy) -> Volume:
-    """Raises VolumeError, with the cause and the fix, if the volume cannot work as written."""
+    """The checked volume that a request asks for.
+
+    Raises VolumeError, with the cause and the fix, if the volume cannot work as written.
+    """
     attributes = (
         item for item in request.context.items() if not item[0].startswith(_NOT_ATTRIBUTES)
     )
@@ -71,7 +74,10 @@ def parse_volume(request: VolumeRequest, policy: Policy) -> Volume:
 
 
 def is_inline(request: VolumeRequest) -> bool:
-    """Without podInfoOnMount a pod's author can forge the context, but never kubelet's handle."""
+    """Whether the request is for an inline volume.
+
+    Without podInfoOnMount a pod's author can forge the context, but never kubelet's handle.
+    """
     said = request.context.get(f"{KUBELET_PREFIX}ephemeral") == "true"
     return said or is_inline_handle(request.volume_id)
 
@@ -146,7 +152,10 @@ def _key(
     read_only: bool,
     authentication: Authentication,
 ) -> str:
-    """Made of what people wrote and no built-in default, so that releases agree on it."""
+    """The volume's sharing key.
+
+    It is made of what people wrote and no built-in default, so that releases agree on it.
+    """
     parts = [spec.name, spec.handle, attributes, options, spec.fs_group, read_only, authentication]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
@@ -203,7 +212,10 @@ def _check_addressing(bucket: str, given: Mapping[str, str | None]) -> None:
 
 
 def _check_endpoint(endpoint: str | None, policy: Policy) -> None:
-    """Daemons use the node's network, so an endpoint is a way around NetworkPolicy."""
+    """Refuse an inline volume's endpoint unless the operator allows it.
+
+    Daemons use the node's network, so an endpoint is a way around NetworkPolicy.
+    """
     allowed = {*policy.inline_endpoints, dict(policy.default_options).get("endpoint-url") or ""}
     if endpoint and not any(values.same_endpoint(endpoint, ok) for ok in allowed):
         raise VolumeError(
@@ -246,7 +258,10 @@ def _role(attributes: Mapping[str, str], authentication: Authentication) -> str:
 def _authentication(
     attributes: Mapping[str, str], spec: _Spec, *, anonymous: bool
 ) -> Authentication:
-    """A volume gets the driver's identity only if nothing about it suggests another."""
+    """Which kind of identity the volume gets.
+
+    A volume gets the driver's identity only if nothing about it suggests another.
+    """
     asked = checked(attributes, "authenticationSource", values.one_of("driver", "pod", "secret"))
     if spec.inline and asked == "driver":
         raise VolumeError(

@@ -15,7 +15,10 @@ def proxy_for(url: str, environment: Mapping[str, str]) -> str:
 
 
 def _covers(pattern: str, host: str) -> bool:
-    """A name covers its subdomains too, and an address or a CIDR range covers addresses."""
+    """Whether a NO_PROXY entry matches the host.
+
+    A name covers its subdomains too, and an address or a CIDR range covers addresses.
+    """
     try:
         address = ipaddress.ip_address(host)
     except ValueError:

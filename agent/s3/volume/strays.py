@@ -32,7 +32,10 @@ def is_stray(attribute: str) -> bool:
 def stray_warnings(
     attributes: Iterable[tuple[str, str]], in_force: Collection[str], *, inline: bool
 ) -> Iterator[str]:
-    """`in_force` names the volume's options, with read-only however it was asked for."""
+    """A warning for each attribute that has to be a mount option here.
+
+    `in_force` names the volume's options, with read-only however it was asked for.
+    """
     for typed, value in attributes:
         name, value = values.folded(typed), value.strip()
         ignored = f"attribute {values.shown(typed)} is ignored"

@@ -45,7 +45,7 @@ class Volume:
         return any(option == name for option, _ in self.options)
 
     def value(self, name: str) -> str:
-        """Empty if the option is absent."""
+        """An option's value, or empty if the option is absent."""
         return next((value or "" for option, value in self.options if option == name), "")
 
     def memory_limit(self, default: int) -> int:

@@ -71,7 +71,10 @@ def integer(least: int, most: int = 2**53) -> Check:
 
 
 def size(unit: int, unit_name: str, least: int, most: int | None = None) -> Check:
-    """A bare number counts in the option's own unit. A quantity such as 8Mi is converted."""
+    """Check a size.
+
+    A bare number counts in the option's own unit. A quantity such as 8Mi is converted.
+    """
 
     def check(value: str) -> str:
         try:
@@ -136,7 +139,7 @@ def prefix(value: str) -> str:
 
 
 def url(value: str) -> str:
-    """The value is never repeated: a URL that is refused may hold a password."""
+    """Check an endpoint's URL. The error never repeats it, as it may hold a password."""
     if not _URL.fullmatch(value):
         raise ValueError("write a URL like https://s3.example.com, with no user name or query")
     try:
