@@ -107,16 +107,18 @@ def obstacles(
     in_all = Counter(slot.driver for slot in needed)
     for driver, count in sorted(Counter(slot.driver for slot in needed - slots.taken).items()):
         usage, setting = slots.volumes.get(driver), limit_setting(driver, own_driver)
-        if usage and usage.limit is not None and in_all[driver] > usage.limit:
-            yield (
-                f"It can never fit here: it has {in_all[driver]} volumes of driver {driver}, and "
-                f"this node allows {usage.limit}. Raise {setting}, or give the pod fewer volumes."
+        if usage is None or usage.fits(count):
+            continue
+        advice = f"Move a pod with such a volume away, or raise {setting}."
+        if in_all[driver] > (usage.limit or 0):
+            advice = (
+                f"It can never fit here: it has {in_all[driver]} volumes of that driver. "
+                f"Raise {setting}, or give the pod fewer volumes."
             )
-        elif usage and not usage.fits(count):
-            yield (
-                f"It needs {count} more of driver {driver}'s volume slots, and {usage.used} of "
-                f"{usage.limit} are taken. Move a pod with such a volume away, or raise {setting}."
-            )
+        yield (
+            f"It needs {count} more of driver {driver}'s volume slots, and {usage.used} of "
+            f"{usage.limit} are taken. {advice}"
+        )
     for volume in volumes:
         if not volume.settled and not volume.provisioner:
             yield f"Its claim {volume.claim} does not exist, or has no PV and no StorageClass."

@@ -8,7 +8,7 @@ import re
 
 import pytest
 
-from hack.lab import objects
+from hack.lab import images, objects
 from hack.lab.network import NODE_NAME
 from hack.lab.waiting import wait_until
 from hack.paths import REPO
@@ -89,6 +89,9 @@ def test_the_last_publish_error_shows_until_its_pod_goes(lab, agent):
     wait_until(lambda: failing() == {"misspelt"}, "the finding to go")
 
 
+@pytest.mark.skipif(
+    not images.real_mount_s3(), reason="needs the real mount-s3: rclone keeps an emptied folder"
+)
 def test_a_subpath_goes_stale_with_its_last_object(lab, agent, bucket):
     lab.wait_running("emptied")
     assert lab.exec("emptied", "cat /data/only").stdout == "text"
