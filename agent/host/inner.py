@@ -148,7 +148,10 @@ class Nesting:
         return [m for m in self._table if _is_inside(m.path, outer.path) and descends(m)]
 
     def _requested_inside(self, outer: Mount) -> list[tuple[str, Requested]]:
-        """A symlink in the image, or a rename since, gives a mount another path than was asked."""
+        """The mounts that the runtime was asked to put inside `outer`.
+
+        A symlink in the image, or a rename since, gives a mount another path than was asked.
+        """
         same = [(path, inside) for path, root, inside in self._requested if root == outer.root]
         mounted = {mount.path for mount in self._table}
         exact = [pair for pair in same if pair[0] == outer.path]

@@ -66,7 +66,10 @@ class Predecessor:
 
 
 def _mountpoint_pods(pods: Iterable[Json]) -> list[Json]:
-    """Those that have not ended. A pod that only looks like one can harm nothing but itself."""
+    """The Mountpoint pods that have not ended.
+
+    A pod that only looks like one can harm nothing but itself.
+    """
     return [
         pod
         for pod in pods

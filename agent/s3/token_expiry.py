@@ -18,7 +18,7 @@ from agent.s3.daemons.pool import Pool
 
 _LOOK_EVERY = 30.0
 _NOTICE = 15 * 60
-"""Most pods with a long grace period end early, and need no warning."""
+"""The seconds of warning before an expiry. Most pods with a long grace period end earlier."""
 _RENEWED_WITH = 0.2
 """The share of a token's life that is left when kubelet renews it."""
 _DELIVERY = 150

@@ -21,7 +21,10 @@ _DOWNLOADS = CACHE / "mountpoint"
 
 
 def use_release() -> None:
-    """Put it first on this process's PATH, downloading it unless the cache has it."""
+    """Put the released mount-s3 first on this process's PATH.
+
+    It is downloaded unless it is cached.
+    """
     if os.geteuid() != 0:
         raise SystemExit("Downloading mount-s3 builds an image, which needs root. Use sudo.")
     arguments = {name: os.environ[name] for name in _ARGUMENTS if os.environ.get(name)}

@@ -61,7 +61,7 @@ class Nodes:
         raise stale()
 
     def uncovered(self, number: int) -> Node:
-        """The node, for a use that reaches the store."""
+        """The node with this number. Raises ESTALE if an inner mount covers its path."""
         node = self.get(number)
         if self._is_covered(node.path):
             raise stale()

@@ -21,7 +21,7 @@ class Credentials:
     secrets: tuple[str, ...] = field(repr=False)
     """The values in `files` that no message may show."""
     expires: float
-    """When a pod's tokens do, in seconds since the epoch; otherwise 0."""
+    """When a pod's tokens expire, in seconds since the epoch; otherwise 0."""
 
     def redact(self, text: str) -> str:
         return redact(text, self.secrets)

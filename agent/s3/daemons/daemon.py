@@ -217,7 +217,10 @@ class Daemon:
             self._back_off(Change.START_FAILED, detail, max_backoff)
 
     def earlier_ended(self, run: Run) -> None:
-        """Keep it while its callers can still be given a relay, and otherwise forget it."""
+        """Note that an earlier run has ended.
+
+        It is kept while its callers can still be given a relay, and is otherwise forgotten.
+        """
         with self._guard:
             if run.is_held() and mounted_device(run.source) == run.device:
                 run.role = Role.WAITING

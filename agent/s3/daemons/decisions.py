@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 STOPPED_GRACE = 1.0
-"""A profiler stops a process for an instant. Longer than this is no instant."""
+"""The seconds for which a daemon may be stopped. A profiler stops one for an instant."""
 
 STEADY_AFTER = 60.0
 """A daemon that lived this long was not in a crash loop."""

@@ -37,7 +37,10 @@ def write_etc(folder: Path, extra_ca: Path | None) -> None:
 
 
 def read_trust(credentials: Path, extra_ca: Path | None) -> Trust:
-    """What a process would start with now. `credentials` is the folder that it sees."""
+    """The keys and certificates that a process would start with now.
+
+    `credentials` is the folder that it sees.
+    """
     files = _read(credentials / KEYS_FILE), _read(credentials / CA_FILE)
     keys, volume_ca = map(digest, files)
     has_token = any((credentials / name).exists() for name in _TOKEN_FILES)
@@ -45,7 +48,10 @@ def read_trust(credentials: Path, extra_ca: Path | None) -> Trust:
 
 
 def guess_trust(credentials: Path, folder: Path, extra_ca: Path | None) -> Trust:
-    """The same for a process whose record does not say, from the files that it was last given."""
+    """`read_trust` for a process whose record does not say.
+
+    It goes by the files that the process was last given.
+    """
     had_it = extra_ca and _read(extra_ca) in _read(folder / os.path.basename(CA_BUNDLE))
     return read_trust(credentials, extra_ca if had_it else None)
 

@@ -64,7 +64,10 @@ class Handover:
         send(self._helper, job, last=False)
 
     def complete(self, serving: Run) -> None:
-        """Call this only once pods have `serving`'s mount: callers are sent there."""
+        """Give the dead process's connection to the relay.
+
+        Call this only once pods have `serving`'s mount: callers are sent there.
+        """
         daemon, dead = self._daemon, self._dead
         if self._is_over or not dead.connection:
             return

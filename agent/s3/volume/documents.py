@@ -94,7 +94,10 @@ class _Loader(yaml.SafeLoader):
 
 
 def _same(one: yaml.Node, other: yaml.Node) -> bool:
-    """Compares canonical text, which ignores quoting and does not expand aliases."""
+    """Whether two nodes have the same canonical text.
+
+    That ignores quoting, and expands no alias.
+    """
     return one is other or len({yaml.serialize(n, canonical=True) for n in (one, other)}) == 1
 
 

@@ -71,9 +71,10 @@ def integer(least: int, most: int = 2**53) -> Check:
 
 
 def size(unit: int, unit_name: str, least: int, most: int | None = None) -> Check:
-    """Check a size.
+    """A check for a size.
 
-    A bare number counts in the option's own unit. A quantity such as 8Mi is converted.
+    A bare number counts in the option's own unit. A quantity such as 8Mi is converted. A bare
+    number counts in the option's own unit. A quantity such as 8Mi is converted.
     """
 
     def check(value: str) -> str:
