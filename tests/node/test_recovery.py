@@ -17,7 +17,7 @@ from agent.host.cgroups import Cgroups
 from agent.host.processes import Process
 from agent.report.control import ControlError, ask
 from agent.s3 import uninstall
-from tests.support.bare_node import DRIVER, PROGRAM, is_running, refusal, until
+from tests.support.bare_node import DRIVER, is_running, other_build, refusal, until
 
 
 class Countdown:
@@ -222,21 +222,14 @@ def test_orphans_are_collected_but_never_through_a_mount(node):
 
 
 def test_old_daemons_keep_their_backend_after_an_upgrade_removes_it(node):
-    def image(name):
-        folder = node.folder / name
-        folder.mkdir()
-        with open(shutil.copy(shutil.which(PROGRAM), folder), "ab") as program:
-            program.write(name.encode())
-        return {"PATH": f"{folder}:{os.environ['PATH']}"}
-
     def program_of(pod):
         return Path(f"/proc/{pod.daemon['pid']}/exe").read_bytes()[-3:]
 
-    node.start(env=image("old"))
+    node.start(env=other_build(node, "old"))
     old = node.pod().publish()
     node.stop()
     shutil.rmtree(node.folder / "old")
-    node.start(env=image("new"))
+    node.start(env=other_build(node, "new"))
     new = node.pod(volume="new").publish()
     old.kill_daemon()
     assert (program_of(old), program_of(new)) == (b"old", b"new")

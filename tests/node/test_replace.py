@@ -1,7 +1,6 @@
 """A live daemon is replaced under its pods: on request, after an upgrade, and for new keys."""
 
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -14,7 +13,7 @@ from agent.report.control import ControlError, ask
 from hack.lab import released
 from hack.lab.certificates import issue
 from tests.support import readers
-from tests.support.bare_node import PROGRAM, is_running, until
+from tests.support.bare_node import PROGRAM, is_running, other_build, until
 from tests.support.readers import Readers, content
 
 
@@ -29,15 +28,6 @@ def cli(node, *arguments):
 
 def roles(pod):
     return [run["role"] for run in pod.daemon["earlier"]]
-
-
-def image(node, name):
-    """The environment of an agent whose image has another build of the backend."""
-    folder = node.folder / name
-    folder.mkdir()
-    with open(shutil.copy(shutil.which(PROGRAM), folder), "ab") as program:
-        program.write(name.encode())
-    return {"PATH": f"{folder}:{os.environ['PATH']}"}
 
 
 def build_of(pod):
@@ -147,10 +137,10 @@ def test_an_edited_pv_never_moves_a_running_pod_to_other_data(node, minio):
 
 
 def test_an_upgrade_moves_read_only_volumes_and_no_new_pod_joins_an_old_daemon(node):
-    node.start(env=image(node, "old"))
+    node.start(env=other_build(node, "old"))
     reading = node.pod(volume="reading", read_only=True).seed().publish()
     writing = node.pod().seed().publish()
-    node.restart(env=image(node, "new"))
+    node.restart(env=other_build(node, "new"))
     late = node.pod(writing.bucket).publish()
     reading.publish()
     writing.publish()

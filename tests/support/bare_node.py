@@ -301,3 +301,12 @@ def refusal(call):
     except grpc.RpcError as error:
         return error.code().name, error.details()
     raise AssertionError("the call succeeded")
+
+
+def other_build(node, name):
+    """The environment of an agent whose image has another build of the backend."""
+    folder = node.folder / name
+    folder.mkdir()
+    with open(shutil.copy(shutil.which(PROGRAM), folder), "ab") as program:
+        program.write(name.encode())
+    return {"PATH": f"{folder}:{os.environ['PATH']}"}
