@@ -14,7 +14,7 @@ from agent.base.units import GIB, format_bytes
 from agent.host.cgroups import Cgroups
 from agent.s3.backends import BACKENDS
 from agent.s3.buffers import memory_cache, tightened
-from agent.s3.daemons.daemon import Daemon
+from agent.s3.daemons.daemon import Busy, Daemon
 from agent.s3.daemons.draining import held_on
 from agent.s3.daemons.pool import Pool
 from agent.s3.daemons.record import Recipe, Record
@@ -108,12 +108,18 @@ class Guard:
             return
         for use in order if act else ():
             daemon, run = runs[use.unit]
-            # Without its connection held, readers would fail where the kernel may yet spare it.
-            unnoticed = run is daemon.run and run.is_held() and not use.writing
+            if not use.writing and self._restart_smaller(daemon, run, uses, budget):
+                return
+
+    def _restart_smaller(self, daemon: Daemon, run: Run, uses: list[Use], budget: int) -> bool:
+        """Does nothing unless the connection is held: readers would fail, and perhaps in vain."""
+        with suppress(Busy), daemon.turn(0):  # A replacement may be changing its recipe.
+            unnoticed = run is daemon.run and run.is_held()
             if unnoticed and self._tighten(daemon, fair_share(uses, budget)):
                 run.killed_because = f"needs smaller buffers to fit in {budget_users(uses, budget)}"
                 run.process.signal(signal.SIGKILL)
-                return
+                return True
+        return False
 
     def _evict_lingering(self, uses: list[Use], runs: dict[str, tuple[Daemon, Run]]) -> bool:
         """Remove the largest daemon that no pod uses. Returns whether there was one."""
