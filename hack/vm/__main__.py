@@ -16,14 +16,17 @@ _PYTEST = ["python", "-m", "pytest", "-v", "--color=no", "--timeout=3600", "-p",
 _PYTEST += ["-p", "hack.vm.progress", "-o", "console_output_style=times"]
 _BEFORE_REBOOT = Path("tests/vm/reboot/test_before.py")
 _AFTER_REBOOT = Path("tests/vm/reboot/test_after.py")
-# All of tests/node takes most of an hour when emulated. These are the ones that a kernel can break.
-_USUAL = [
-    "tests/vm",
-    "tests/node/test_publish.py::test_a_daemon_has_no_privilege_and_sees_nothing_of_the_node",
-    "tests/node/test_limits.py",
-    "tests/node/test_heal.py",
-    *("-k", "not test_heal.py or (every_kind and this-kernel) or cut_short or disconnected"),
-]
+# All of tests/node takes hours when emulated. These are the ones that a kernel can break.
+_KERNEL_TESTS = (
+    "test_machine or test_systemd or test_after",
+    "a_daemon_has_no_privilege or runs_out_of_memory_dies_alone or a_budget_below",
+    "every_kind and this-kernel",
+    "a_working_directory_goes_on or a_close_that_was_under_way or before_linux_6_9",
+    "a_mapping_whose and allow-other",
+    "carried_over and by-the-runtimes-spec-this-kernel",
+    "a_relay_leads_to_an_inner_mount or its_crash_is_invisible_too",
+)
+_USUAL = ["tests/vm", "tests/node", "-k", " or ".join(f"({tests})" for tests in _KERNEL_TESTS)]
 _NODE_PROGRAMS = "rclone minio mc"
 _CLUSTER_PROGRAMS = (
     "kube-apiserver kubelet kubectl helm etcd coredns containerd runc bridge busybox"
@@ -38,7 +41,7 @@ _CLUSTER_PROGRAMS = (
 def cli(kernel: str, cluster: bool, timeout: int, pytest_arguments: tuple[str, ...]) -> None:
     """Run tests in a Debian 12 virtual machine with systemd and cgroup v2. Needs root.
 
-    Without PYTEST_ARGUMENTS: the launch, limit, adoption and heal tests, with a reboot.
+    Without PYTEST_ARGUMENTS: the launch, limit, adoption, heal and relay tests, with a reboot.
     """
     if os.geteuid() != 0:
         raise SystemExit("Building the machine's disk needs root. Use sudo.")

@@ -207,7 +207,8 @@ class BareNode:
     def environment(self):
         keys = self.minio.keys
         credentials = {"AWS_ACCESS_KEY_ID": keys.key_id, "AWS_SECRET_ACCESS_KEY": keys.access_key}
-        return {**os.environ, **credentials, **self.env}
+        patience = {"CSI_NODE_AGENT_MOUNT_HOLD": f"{60 * SLOWDOWN:g}s"}  # For a busy machine.
+        return {**os.environ, **credentials, **patience, **self.env}
 
     def start(self, *flags, env=None, ready=True, wrapper=()):
         """Flags and environment stay as they were unless new ones are given."""

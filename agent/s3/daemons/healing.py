@@ -103,7 +103,8 @@ class Healer:
         else:
             relay()
             outcome = Outcome(0, {}, settled=not daemon.dead_sources())
-        self._follow_up(daemon, outcome)
+        if daemon.live_run() is run:  # Otherwise the next heal begins at once, and has the say.
+            self._follow_up(daemon, outcome)
         return outcome
 
     def _note_death(self, daemon: Daemon) -> tuple[str, str]:

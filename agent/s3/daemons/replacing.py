@@ -20,10 +20,15 @@ log = Log(__name__)
 
 _TURN_SECONDS = 100.0
 _WAIT_FOR_WRITERS = 5.0
+_WAIT_FOR_HEAL = 10.0
 
 
 class NotReplaced(Exception):
     """The daemon was not replaced, and nothing has changed. The message says why."""
+
+
+class _OldOneDied(NotReplaced):
+    """The start was called off, so that the heal need not wait for it."""
 
 
 class Replacer:
@@ -43,12 +48,12 @@ class Replacer:
         Returns after the swap. `refused` says that the store refuses the old process's keys.
         """
         try:
-            with daemon.turn(_TURN_SECONDS):
-                outcome = self._replace(daemon, successor, refused)
-        except (Busy, StartError) as error:
-            raise NotReplaced(str(error)) from error
-        finally:
-            self._changed()
+            outcome = self._replace_in_turn(daemon, successor, refused)
+        except _OldOneDied:
+            deadline = time.monotonic() + _WAIT_FOR_HEAL
+            while not daemon.live_run() and time.monotonic() < deadline:
+                time.sleep(0.05)
+            outcome = self._replace_in_turn(daemon, successor, refused)
         record = daemon.record
         log.info("daemon replaced", volume=record.volume, daemon=daemon.id, reason=why)
         message = f"Volume {record.volume} has a new daemon ({record.recipe.version}), as {why}."
@@ -56,6 +61,21 @@ class Replacer:
             if path not in outcome.failures:
                 self._events.normal("MountReplaced", message, target.pod)
         return outcome
+
+    def _replace_in_turn(
+        self, daemon: Daemon, successor: Callable[[], Record], refused: bool
+    ) -> Outcome:
+        old = None
+        try:
+            with daemon.turn(_TURN_SECONDS):
+                old = daemon.live_run()
+                return self._replace(daemon, successor, refused)
+        except (Busy, StartError) as error:
+            if old and old.ended:
+                raise _OldOneDied("its daemon died meanwhile, and is being healed") from error
+            raise NotReplaced(str(error)) from error
+        finally:
+            self._changed()
 
     def _replace(self, daemon: Daemon, successor: Callable[[], Record], refused: bool) -> Outcome:
         if daemon.state in (State.STARTING, State.STOPPING):
