@@ -65,6 +65,7 @@ def as_tables(status: Json) -> str:
             _drivers(status),
             _volumes(status.get("inventory")),
             _daemons(status.get("s3")),
+            _traffic(status.get("s3")),
             _previous(status.get("previousDriver")),
             drain_table(status.get("drain")),
             _findings(status["findings"]),
@@ -167,20 +168,27 @@ def _daemons(s3: Json | None) -> str:
             daemon["version"],
             daemon["restarts"],
             f"{_size(daemon['memoryBytes'])}/{_size(daemon['memoryLimitBytes'])}",
-            *_traffic(daemon.get("io")),
         )
         for daemon in daemons
     ]
-    headers: tuple[str, ...] = ("DAEMON", "BUCKET", "STATE", "PID", "VERSION", "RESTARTS", "MEMORY")
-    headers += ("READ/S", "WRITE/S", "ERRORS")
+    headers = ("DAEMON", "BUCKET", "STATE", "PID", "VERSION", "RESTARTS", "MEMORY")
     details = [paragraph(f"{d['volume']}: {note}", "  ") for d in daemons for note in _notes(d)]
     return "\n".join((table(headers, rows), *details))
 
 
-def _traffic(io: Json | None) -> tuple[str, str, str]:
-    if not io:
-        return "-", "-", "-"
-    return _size(io["readBytesPerSecond"]), _size(io["writtenBytesPerSecond"]), str(io["errors"])
+def _traffic(s3: Json | None) -> str:
+    rows = (
+        (
+            daemon["volume"],
+            _size(io["readBytesPerSecond"]),
+            _size(io["writtenBytesPerSecond"]),
+            io["requests"],
+            io["errors"],
+        )
+        for daemon in (s3["daemons"] if s3 else ())
+        if (io := daemon.get("io"))
+    )
+    return table(("I/O OF", "READ/S", "WRITTEN/S", "REQUESTS", "ERRORS"), rows)
 
 
 def _notes(daemon: Json) -> Iterator[str]:

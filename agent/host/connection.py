@@ -3,6 +3,7 @@
 A process that holds a connection must never send a request on it: it could not be killed.
 """
 
+import functools
 import os
 import select
 import socket
@@ -79,10 +80,16 @@ class Connection:
             self._fd = None
 
 
+@functools.cache
+def _control_files() -> int:
+    """The kernel's FUSE control files. They stay mounted: mounting costs more than a read."""
+    return linux.mount_detached("fusectl")
+
+
 def requests_under_way(device: int) -> int | None:
     """How many requests of this FUSE file system have no answer yet. None if that is unknown."""
-    with suppress(OSError), closing(linux.mount_detached("fusectl")) as control:
+    with suppress(OSError):
         name = f"{os.major(device) << 20 | os.minor(device)}/waiting"
-        with closing(os.open(name, os.O_RDONLY, dir_fd=control)) as fd:
+        with closing(os.open(name, os.O_RDONLY, dir_fd=_control_files())) as fd:
             return int(os.read(fd, 32))
     return None
