@@ -1,0 +1,1 @@
+"""What `hack/chaos` runs: seeded faults against pods that read and write without pause."""

@@ -1,0 +1,163 @@
+"""The order of the faults, those that are alike on every node, and the verdict."""
+
+import hashlib
+import random
+import secrets
+import signal
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+
+from hack.lab.minio import Keys, Minio
+from hack.lab.waiting import wait_until
+from hack.paths import say
+from tests.support import readers
+from tests.support.readers import Readers
+
+SUBPATH = "part"
+"""A folder of every bucket that has the readers' objects too."""
+_TRIES_IN_A_ROW = 200
+
+
+class Chaos(ABC):
+    """A fault is a method. It returns what it hit, or None if there was nothing to hit."""
+
+    ROUND: Mapping[str, int]
+    """How often each fault comes in one round. A round is shuffled."""
+    LONGEST_PAUSE: float
+
+    def __init__(self, minio: Minio, volumes: Collection[str], seed: int) -> None:
+        self.minio, self.random = minio, random.Random(seed)
+        self.buckets = {volume: minio.bucket() for volume in volumes}
+        self.keys: dict[str, Keys] = {}
+        """Of the volumes that have a Secret."""
+        self.acknowledged: dict[tuple[str, str], str] = {}
+        """The MD5 of each finished write, by bucket and key."""
+        self.problems: list[str] = []
+        self.injected: Counter[str] = Counter()
+        self._calls: Counter[str] = Counter()
+        self._longest_call = 0.0
+        for bucket in self.buckets.values():
+            for prefix in ("", f"{SUBPATH}/"):
+                readers.seed(minio, bucket, prefix)
+
+    @abstractmethod
+    def start(self) -> None:
+        """Start the pods, and wait until they work."""
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Wait until every pod works again, then remove them."""
+
+    @abstractmethod
+    def daemons(self) -> list[dict]:
+        """As `status` lists them."""
+
+    @abstractmethod
+    def send(self, pid: int, number: signal.Signals) -> None:
+        """Signal a process of the node. It may have ended already."""
+
+    @abstractmethod
+    def ask_to_replace(self, volume: str) -> str:
+        """Returns the agent's refusal, or "". It may refuse while other faults are at work."""
+
+    @abstractmethod
+    def hand_over_keys(self, volume: str) -> None:
+        """Bring the volume's new keys to the node."""
+
+    @abstractmethod
+    def leftovers(self) -> list[str]:
+        """What is on the node that should have gone with the last pod."""
+
+    def run(self, faults: int, only: Collection[str] = ()) -> list[str]:
+        """Returns what went wrong. Faults overlap: the next does not wait for a recovery."""
+        try:
+            self.start()
+            self._inject(faults, [n for n in Counter(self.ROUND).elements() if n in (only or [n])])
+            self.finish()
+            self._verify()
+        except TimeoutError as error:
+            self.problems.append(str(error))
+        say(f"Faults: {dict(self.injected)}")
+        say(f"{len(self.acknowledged)} acknowledged writes checked against the buckets.")
+        say(f"Readers' calls: {dict(self._calls)}; the longest took {self._longest_call:.1f} s.")
+        return self.problems
+
+    def kill_daemon(self) -> str | None:
+        return self._signal(signal.SIGKILL, lambda daemon: [daemon])
+
+    def freeze_daemon(self) -> str | None:
+        return self._signal(signal.SIGSTOP, lambda daemon: [daemon])
+
+    def kill_relay(self) -> str | None:
+        return self._signal(signal.SIGKILL, lambda daemon: _earlier(daemon, "relay"))
+
+    def kill_draining(self) -> str | None:
+        return self._signal(signal.SIGKILL, lambda daemon: _earlier(daemon, "draining"))
+
+    def replace_daemon(self) -> str:
+        volume = self.random.choice(list(self.buckets))
+        refusal = self.ask_to_replace(volume)
+        return f"{volume}, refused: {refusal}" if refusal else volume
+
+    def rotate_keys(self) -> str:
+        """The old keys stop working before the new ones reach the node."""
+        volume = self.random.choice(list(self.keys))
+        keys = self.keys[volume] = Keys(self.keys[volume].key_id, secrets.token_hex(16))
+        self.minio.mc("admin", "user", "add", "lab", keys.key_id, keys.access_key)
+        self.hand_over_keys(volume)
+        return volume
+
+    def stop_readers(self, pod: str, running: Readers, bucket: str, prefix: str = "") -> None:
+        """Take their results. A call may fail, as when its relay is killed; none may be wrong."""
+        self._longest_call = max(self._longest_call, running.take_longest())
+        running.stop()
+        for kind, tally in running.tallies.items():
+            if tally.wrong:
+                self.problems.append(f"{pod} got {tally.wrong} wrong answers as {kind}")
+            if kind != readers.WRITER:
+                self._calls.update(right=tally.succeeded, failed=tally.failed)
+        for name, size in running.written.items():
+            md5 = hashlib.md5(readers.content(name, size)).hexdigest()
+            self.acknowledged[bucket, prefix + name] = md5
+
+    def _inject(self, faults: int, names: list[str]) -> None:
+        waiting: list[str] = []
+        misses = 0
+        while (done := self.injected.total()) < faults:
+            waiting = waiting or self.random.sample(names, len(names))
+            name, began = waiting.pop(), time.time()
+            if (hit := getattr(self, name)()) is None:
+                if (misses := misses + 1) == _TRIES_IN_A_ROW:
+                    raise TimeoutError(f"Found nothing to hit with {', '.join(set(names))}")
+                time.sleep(0.05)
+                continue
+            clock = time.strftime("%T", time.gmtime(began)) + f"{began % 1:.3f}"[1:]
+            say(f"{done + 1}/{faults} {clock} {name.replace('_', ' ')} {hit}")
+            self.injected[name] += 1
+            misses = 0
+            time.sleep(self.random.random() * self.LONGEST_PAUSE)
+
+    def _signal(self, number: signal.Signals, pick: Callable[[dict], list[dict]]) -> str | None:
+        choice = self.random.random()
+        found = [(d["volume"], p["pid"]) for d in self.daemons() for p in pick(d) if p["pid"]]
+        if not found:
+            return None
+        volume, pid = found[int(choice * len(found))]
+        self.send(pid, number)
+        return f"{pid} of {volume}"
+
+    def _verify(self) -> None:
+        for (bucket, key), md5 in self.acknowledged.items():
+            body = self.minio.get(bucket, key)
+            if body is None or hashlib.md5(body).hexdigest() != md5:
+                self.problems.append(f"{bucket}/{key} is {'damaged' if body else 'lost'}")
+        try:
+            wait_until(lambda: not self.leftovers(), timeout=90)
+        except TimeoutError:
+            self.problems += (f"leaked {item}" for item in self.leftovers())
+
+
+def _earlier(daemon: dict, role: str) -> list[dict]:
+    return [run for run in daemon["earlier"] if run["role"] == role]
