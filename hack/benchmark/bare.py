@@ -28,6 +28,6 @@ def on_a_bare_node(*measurements: Callable[[BareNode], Iterator[Row]]) -> Iterat
 
 if __name__ == "__main__":
     folder = Path(tempfile.mkdtemp(dir="/var/lib"))  # The sandbox takes it along.
-    node = BareNode(folder, Minio(folder / "minio"))
+    node = BareNode(folder, Minio(folder / "minio", env={"MINIO_PROMETHEUS_AUTH_TYPE": "public"}))
     os.sync()
     print(json.dumps([asdict(row) for row in pkgutil.resolve_name(sys.argv[1])(node)]), flush=True)

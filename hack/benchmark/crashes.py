@@ -88,7 +88,7 @@ def _relayed_read(node: BareNode) -> Iterator[Row]:
     """
 
     def speeds() -> Iterator[float]:
-        for _ in range(4):
+        for _ in range(2):
             running.wait_for_calls()
             yield readers.STREAM_BYTES / MIB / running.tallies[STREAM].latest
 

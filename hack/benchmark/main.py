@@ -6,7 +6,7 @@ import os
 import platform
 import sys
 
-from hack.benchmark import calls, crashes, fleet, gate, node, pods
+from hack.benchmark import cache, calls, crashes, fleet, gate, node, pods
 from hack.benchmark.rows import table
 from hack.lab import images
 
@@ -16,6 +16,7 @@ PARTS = {
     "calls": calls.measure,
     "pods": pods.measure,
     "crashes": crashes.measure,
+    "cache": cache.measure,
     **_NODE,
     "fleet": fleet.measure,
 }
