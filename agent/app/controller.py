@@ -2,15 +2,14 @@
 
 import os
 import signal
-from collections.abc import Callable, Iterable
 from typing import NoReturn
 
 from agent import __version__
 from agent.base import logs
 from agent.csi.plugin import serve_plugin
-from agent.kube.client import Api, ConfigError, Json
+from agent.kube.client import Api, ConfigError
 from agent.s3.claims.neighbours import persistent_volumes
-from agent.s3.claims.provisioning import Provisioner
+from agent.s3.claims.provisioning import Provisioner, Volumes
 from agent.s3.claims.service import ControllerService
 from agent.s3.claims.store import Stores
 from agent.settings.controller import ControllerSettings
@@ -40,10 +39,10 @@ def run(settings: ControllerSettings, volumes: VolumeSettings) -> NoReturn:
     os._exit(0)  # A deletion may still be at work. The next call for it carries on.
 
 
-def _volumes(kubeconfig: str | None) -> Callable[[], Iterable[Json]]:
+def _volumes(kubeconfig: str | None) -> Volumes | None:
     if not kubeconfig and "KUBERNETES_SERVICE_HOST" not in os.environ:
         log.warning("without --kubeconfig, a deletion cannot see whether another PV uses a folder")
-        return tuple
+        return None
     try:
         api = Api(kubeconfig)
     except ConfigError as error:

@@ -53,6 +53,15 @@ def test_the_page_explains_exactly_what_is_granted(render):
     }
 
 
+def test_it_can_change_no_lease_but_its_own(render):
+    grants = granted(render(ON | {"s3": {"driverName": "s3.a-b.io"}}), "csi-node-agent-controller")
+    assert {(verb, name) for _, resource, verb, name in grants if resource == "leases"} == {
+        ("create", ""),
+        ("get", "s3-a-b-io"),
+        ("update", "s3-a-b-io"),
+    }
+
+
 def test_it_reads_only_the_secrets_that_are_named(render):
     def storage_class(name, namespace):
         parameters = {"bucket": "b", f"{SECRET}-name": name, f"{SECRET}-namespace": namespace}

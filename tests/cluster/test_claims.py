@@ -4,7 +4,8 @@ import pytest
 import yaml
 
 from hack.lab import images, objects
-from hack.lab.agent import AgentRelease
+from hack.lab.agent import CHART, AgentRelease
+from hack.lab.network import NODE_NAME
 from hack.lab.waiting import wait_until
 from hack.paths import REPO
 from tests.support import provisioner
@@ -16,7 +17,10 @@ SPEC = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": 
 
 @pytest.fixture(scope="module", autouse=True)
 def agent(lab):
-    """With a class `scratch` that deletes, using a Secret for the controller and for the nodes."""
+    """With a class `scratch` that deletes, using a Secret for the controller and for the nodes.
+
+    The class `late` is the same, but waits for a claim's first pod.
+    """
     lab.minio.bucket(BUCKET)
     keys = lab.minio.user("tenant", lab.minio.bucket("scratch"))
     lab.apply(objects.keys_secret("scratch-keys", keys))
@@ -25,7 +29,8 @@ def agent(lab):
     for call in ("provisioner", "node-publish"):
         parameters[f"csi.storage.k8s.io/{call}-secret-name"] = "scratch-keys"
         parameters[f"csi.storage.k8s.io/{call}-secret-namespace"] = "default"
-    options = ["allow-delete"]
+    scratch = {"name": "scratch", "parameters": parameters, "mountOptions": ["allow-delete"]}
+    late = scratch | {"name": "late", "volumeBindingMode": "WaitForFirstConsumer"}
     image = lab.node.load(provisioner.image(images.default_backend()))
     sidecar = {"image": str(image), "extraArgs": ["--retry-interval-max=2s"]}
     store = {
@@ -33,9 +38,9 @@ def agent(lab):
         "mountOptions": ["force-path-style", "region us-east-1"],
     }
     values = {
-        "s3": {"defaults": store},
+        "s3": {"defaults": store, "mountLinger": "1h"},
         "controller": {"enabled": True, "provisioner": sidecar},
-        "storageClasses": [{"name": "scratch", "parameters": parameters, "mountOptions": options}],
+        "storageClasses": [scratch, late],
     }
     release = AgentRelease(lab).install(values)
     lab.kubectl("rollout", "status", "deployment/csi-node-agent-controller", "-n", "kube-system")
@@ -84,7 +89,7 @@ def test_two_namespaces_see_only_their_own_files_and_deleting_keeps_them(lab):
 
 
 def test_templates_get_volumes_whose_data_goes_with_their_claims(lab):
-    spec = SPEC | {"storageClassName": "scratch"}
+    spec, late = (SPEC | {"storageClassName": name} for name in ("scratch", "late"))
     mounts = {"volumeMounts": [{"name": "data", "mountPath": "/data"}]}
     ephemeral = {"name": "data", "ephemeral": {"volumeClaimTemplate": {"spec": spec}}}
     labels = {"app": "set"}
@@ -94,7 +99,7 @@ def test_templates_get_volumes_whose_data_goes_with_their_claims(lab):
             "metadata": {"labels": labels},
             "spec": objects.pod("set", container=mounts)["spec"],
         },
-        "volumeClaimTemplates": [{"metadata": {"name": "data"}, "spec": spec}],
+        "volumeClaimTemplates": [{"metadata": {"name": "data"}, "spec": late}],
     }
     lab.apply(
         objects.pod("job", container=mounts, volumes=[ephemeral]),
@@ -158,3 +163,26 @@ def test_the_controller_meets_the_restricted_pod_security_standard(lab):
     spec = template["spec"] | {"serviceAccountName": "default", "schedulerName": "none"}
     lab.apply(objects.resource("Pod", "copy", "strict", spec=spec | {"serviceAccount": "default"}))
     assert lab.get("Pod", "copy", "strict")
+
+
+def test_a_lingering_daemon_holds_up_no_drain_no_exit_and_no_cleanup(lab, agent):
+    lab.apply(claim("last", "scratch"), objects.pod("last", claims={"/data": "last"}))
+    lab.wait_running("last")
+    name = volume_of(lab, "last")
+
+    def yet_to_leave():
+        return [volume["volume"] for volume in agent.status()["drain"]["volumes"]]
+
+    lab.kubectl("cordon", NODE_NAME)
+    wait_until(lambda: name in yet_to_leave(), "the drain to list the volume")
+    lab.delete_pods()
+    wait_until(lambda: yet_to_leave() == [], "the drain to list nothing")
+    [daemon] = [daemon for daemon in agent.daemons() if daemon["volume"] == name]
+
+    # An agent that waited would outlast the rollout's patience: --shutdown-grace is 290 s.
+    before = agent.pod()["metadata"]["uid"]
+    upgrade = ("upgrade", agent.name, CHART, "-n", agent.namespace, "--reuse-values")
+    lab.helm(*upgrade, "--set", "cleanup=true")
+    agent.wait_ready()
+    assert agent.pod()["metadata"]["uid"] != before
+    assert not lab.path(f"/proc/{daemon['pid']}").exists()

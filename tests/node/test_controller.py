@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 import pytest
 
+from agent.s3.credentials.sources import Keys
+from agent.s3.credentials.types import KEYS_FILE
 from hack.lab.minio import Minio
 from tests.support.controller import Controller
 
@@ -141,3 +143,20 @@ def test_a_secret_can_name_an_allowed_store_and_its_authority(controller, tmp_pa
         assert store.objects(bucket) == ["team/tls/"]
         controller.delete(handle, trusting)
         assert store.objects(bucket) == []
+
+
+def test_a_deletion_that_finds_no_bucket_names_the_endpoint(controller, minio, bucket):
+    controller.delete(create(controller, bucket, name="moved").replace(bucket, "elsewhere"))
+    [line] = [line for line in controller.process.output().splitlines() if "elsewhere" in line]
+    assert ("no such bucket" in line, minio.endpoint in line) == (True, True)
+
+
+def test_a_role_that_is_half_set_up_gives_way_to_no_other_identity(minio, bucket, tmp_path):
+    (tmp_path / "keys").write_text(Keys(**vars(minio.keys), session_token="").files[KEYS_FILE])
+    env = {"AWS_SHARED_CREDENTIALS_FILE": str(tmp_path / "keys"), "AWS_ROLE_ARN": "arn:aws:iam::1"}
+    env |= {"AWS_ENDPOINT_URL": minio.endpoint, "AWS_ENDPOINT_URL_STS": minio.endpoint}
+    with (
+        Controller(tmp_path, "--default-mount-option=force-path-style", env=env) as controller,
+        refused("PERMISSION_DENIED", "the controller has no identity"),
+    ):
+        create(controller, bucket)

@@ -4,7 +4,7 @@ The mark is metadata on the empty object that has the folder's own name. No moun
 object, so a pod starts with an empty volume and can neither remove the mark nor forge one.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
 from typing import Protocol
 
@@ -52,6 +52,11 @@ class Folder:
         """Whether it has no object, not even a mark."""
         return not any(self._bucket.pages(self._prefix, 1))
 
+    def has_contents(self) -> bool:
+        """Whether it has any object but its mark."""
+        pages = self._bucket.pages(self._prefix, 2)
+        return any(key != self._prefix for page in pages for key in page)
+
     def mark(self) -> str:
         """Its mark, or nothing."""
         return self._bucket.metadata(self._prefix).get(MARK, "")
@@ -66,25 +71,30 @@ class Folder:
                 return parent
         return ""
 
-    def remove(self) -> int:
+    def remove(self, check: Callable[[], None]) -> int:
         """Delete every object in it, and return how many. Raises StoreError if any stays.
 
         The mark goes last, so that a run which is cut short leaves the next one its proof.
+        `check` is called before each page is deleted, and stops the run by raising.
         """
         total = 0
         for _ in range(_PASSES):
-            if not (count := self._delete_contents()):
-                _report(self._bucket.delete([self._prefix]))
+            if not (count := self._delete_contents(check)):
+                self.remove_mark()
                 return total
             total += count
         raise StoreError("objects keep appearing in the folder; stop whatever writes to it")
 
-    def _delete_contents(self) -> int:
+    def remove_mark(self) -> None:
+        _report(self._bucket.delete([self._prefix]))
+
+    def _delete_contents(self, check: Callable[[], None]) -> int:
         count, failures = 0, dict[str, str]()
         for page in self._bucket.pages(self._prefix, _PAGE):
             if not all(key.startswith(self._prefix) for key in page):
                 raise StoreError("the store lists objects from outside the folder")
             keys = [key for key in page if key != self._prefix]
+            check()
             failures |= self._bucket.delete(keys)
             count += len(keys)
             if len(failures) >= _MOST_FAILURES:  # Soon enough for the caller to hear of it.

@@ -1,12 +1,17 @@
-"""Asks the cluster's PVs whether anything still needs a folder that is about to be deleted."""
+"""Asks the cluster's PVs whether deleting a folder, now or later, would take another's data."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 from agent.kube.client import Api, Json
-from agent.s3.claims.handle import Handle
-from agent.s3.volume.attributes import proper_name
+from agent.s3.claims.handle import Handle, parse_handle
+from agent.s3.model import VolumeError
 from agent.s3.volume.storageclass import PREFIX_OPTION
+from agent.s3.volume.values import folded
+
+_BUCKET_ATTRIBUTES = ("bucketname", "bucket")
+_FOLDER_ATTRIBUTES = ("prefix", "subdir", "subpath", "path")
 
 
 @dataclass(frozen=True)
@@ -28,28 +33,61 @@ def judge(handle: Handle, volumes: Iterable[Json]) -> Verdict:
     Anyone who can make a PV can copy a handle into it, and DeleteVolume does not say which PV it
     is for. A PV of a parent folder, such as a backup's, only looks on and does not object.
     """
-    listed, text, folder = False, str(handle), f"{handle.bucket}/{handle.prefix}"
+    listed, text, folder = False, str(handle), _path(handle.bucket, handle.prefix)
     for volume in volumes:
         name, spec = volume["metadata"]["name"], volume["spec"]
-        same_handle = (spec.get("csi") or {}).get("volumeHandle") == text
+        same_handle = _handle_of(spec) == text
         if same_handle and name == handle.name:
             listed = True
             if volume.get("status", {}).get("phase") not in ("Released", "Failed"):
                 return Verdict(True, f"its PV {name} has not been released")
             if spec.get("persistentVolumeReclaimPolicy") != "Delete":
                 return Verdict(True, f"its PV {name} has the reclaim policy Retain")
-        elif same_handle or _folder_of(spec).startswith(folder):
+        elif same_handle or _is_within(spec, folder):
             return Verdict(listed, f"PV {name} uses it too; remove that PV first")
     return Verdict(listed, "")
 
 
-def _folder_of(spec: Json) -> str:
-    """BUCKET/PREFIX, read leniently: a PV that this agent would refuse may suit another driver."""
+def overlap(handle: Handle, address: str, volumes: Iterable[Json]) -> str:
+    """Why a new volume may not have the folder at `address`, or nothing.
+
+    `judge` comes too late for this: a PV can go and leave its data behind.
+    """
+    folder = _path(address.removeprefix("s3://"))
+    for volume in volumes:
+        name, spec = volume["metadata"]["name"], volume["spec"]
+        if name == handle.name:
+            continue
+        with suppress(VolumeError):  # A later release's handle. Its folder has a mark.
+            other = parse_handle(_handle_of(spec))
+            if other and other.prefix and folder.startswith(_path(other.bucket, other.prefix)):
+                return f"in the folder that is deleted with PV {name}"
+        if handle.prefix and _is_within(spec, folder):
+            return f"around the folder of PV {name}, which onDelete: delete would remove"
+    return ""
+
+
+def _handle_of(spec: Json) -> str:
+    return str((spec.get("csi") or {}).get("volumeHandle", ""))
+
+
+def _is_within(spec: Json, folder: str) -> bool:
+    """By any reading of the PV: one that this agent would refuse may suit another driver."""
     attributes = (spec.get("csi") or {}).get("volumeAttributes") or {}
-    named = (value for name, value in attributes.items() if proper_name(name) == "bucketName")
-    address: str = next(named, "").strip()
-    bucket, _, prefix = address.split("://", 1)[-1].partition("/")
+    addresses = [value for name, value in attributes.items() if folded(name) in _BUCKET_ATTRIBUTES]
+    prefixes = [value for name, value in attributes.items() if folded(name) in _FOLDER_ATTRIBUTES]
     for entry in spec.get("mountOptions") or ():
         if option := PREFIX_OPTION.search(entry):
-            prefix = entry[option.end() :].strip()
-    return f"{bucket}/{prefix}"
+            rest = entry[option.end() :]
+            prefixes += (rest, rest.partition(",")[0])
+    return any(
+        _path(address.split("://", 1)[-1], prefix).startswith(folder)
+        for address in addresses or [_handle_of(spec)]
+        for prefix in ("", *prefixes)
+    )
+
+
+def _path(*parts: str) -> str:
+    """The parts joined, with one slash after each name and no quotes."""
+    names = (name for part in parts for name in part.strip(" \t\n'\"").split("/"))
+    return "".join(f"{name}/" for name in names if name)

@@ -1,5 +1,6 @@
 """Makes and deletes claims' volumes. The only state that counts is in the bucket and the PVs."""
 
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -9,7 +10,7 @@ from agent.csi.plugin import Code, CsiError
 from agent.kube.client import ApiError, Json
 from agent.s3.claims.folder import Folder, StoreError
 from agent.s3.claims.handle import Handle, settings_for_deletion
-from agent.s3.claims.neighbours import judge
+from agent.s3.claims.neighbours import judge, overlap
 from agent.s3.model import Policy, VolumeError, VolumeRequest
 from agent.s3.volume import Volume, parse_volume
 from agent.s3.volume.options import parse_options, switched_off
@@ -19,17 +20,22 @@ from agent.s3.volume.storageclass import Claim, parse_class
 log = Log(__name__)
 
 OpenFolder = Callable[[Volume, Mapping[str, str]], AbstractContextManager[Folder]]
+Volumes = Callable[[], Iterable[Json]]
 
+_JUDGE_EVERY = 3.0
 _SOURCE = "authenticationSource"
 _SECRET_PARAMETER = "csi.storage.k8s.io/provisioner-secret-name"
+
+
+class _Unlisted(Exception):
+    """The cluster has no PV that asks for this deletion."""
 
 
 class Provisioner:
     """Its methods raise CsiError, or VolumeError for a class or Secret that cannot work."""
 
-    def __init__(
-        self, policy: Policy, open_folder: OpenFolder, volumes: Callable[[], Iterable[Json]]
-    ) -> None:
+    def __init__(self, policy: Policy, open_folder: OpenFolder, volumes: Volumes | None) -> None:
+        """`volumes` lists the cluster's PVs. It is None where there is no cluster to ask."""
         self._policy = policy
         self._open_folder = open_folder
         self._volumes = volumes
@@ -62,6 +68,7 @@ class Provisioner:
     def create(self, handle: Handle, request: VolumeRequest, secret: Mapping[str, str]) -> None:
         """Check the folder and, if it is to be deleted later, mark it."""
         address = request.context["bucketName"]
+        self._refuse_overlap(handle, address)
         if not handle.prefix and _source(request) in ("pod", "secret") and not _has_keys(secret):
             return  # The controller needs no access to a store in which it deletes nothing.
         try:
@@ -95,25 +102,31 @@ class Provisioner:
             return
         address = f"s3://{handle.bucket}/{handle.prefix}"
         try:
-            verdict = judge(handle, self._volumes())
-            if verdict.objection:
-                message = f"{address} is not deleted: {verdict.objection}"
-                raise CsiError(Code.FAILED_PRECONDITION, message)
-            with self._open(handle.request({}), secret) as folder:
+            listed = self._judge(handle, address)
+            volume = self._volume(handle.request({}), secret)
+            with self._open_folder(volume, secret) as folder:
                 if folder.is_empty():
                     return
                 if folder.mark() == handle.mark:
-                    log.info("deleting a folder", volume=handle.name, folder=address)
-                    log.info("deleted a folder", folder=address, objects=folder.remove())
+                    self._remove(folder, handle, address, listed=listed)
                     return
+        except _Unlisted:
+            log.warning("a folder whose PV is not in the cluster is kept", folder=address)
+            return
         except ApiError as error:
             message = f"{address} is not deleted until the PVs can be listed: {error}"
             raise CsiError(Code.UNAVAILABLE, message) from None
         except StoreError as error:
-            if error.no_bucket:
-                return
-            raise _failure(address, error) from None
-        if verdict.listed:  # Its owner expects the data to go, and must hear that it stays.
+            if not error.no_bucket:
+                raise _failure(address, error) from None
+            log.warning(
+                "nothing is deleted, as the store has no such bucket; if the endpoint has "
+                "changed, the data is still at the earlier one",
+                folder=address,
+                endpoint=volume.value("endpoint-url") or "AWS",
+            )
+            return
+        if listed:  # Its owner expects the data to go, and must hear that it stays.
             raise CsiError(
                 Code.FAILED_PRECONDITION,
                 f"{address} is not deleted: it does not have this volume's mark. Empty it "
@@ -121,9 +134,52 @@ class Provisioner:
             )
         log.warning("a folder without the volume's mark is kept", folder=address)
 
+    def _refuse_overlap(self, handle: Handle, address: str) -> None:
+        """By the PVs, since the controller may be unable to see a mark in the store."""
+        try:
+            where = overlap(handle, address, self._volumes() if self._volumes else ())
+        except ApiError as error:
+            message = f"{address} is not given out until the PVs can be listed: {error}"
+            raise CsiError(Code.UNAVAILABLE, message) from None
+        if where:
+            raise VolumeError(
+                f"parameter prefixPattern puts {address} {where}; give each class a folder of "
+                "its own"
+            )
+
+    def _judge(self, handle: Handle, address: str) -> bool:
+        """Raises if a PV objects. Returns whether the volume's own PV is listed."""
+        verdict = judge(handle, self._volumes() if self._volumes else ())
+        if verdict.objection:
+            message = f"{address} is not deleted: {verdict.objection}"
+            raise CsiError(Code.FAILED_PRECONDITION, message)
+        return verdict.listed
+
+    def _remove(self, folder: Folder, handle: Handle, address: str, *, listed: bool) -> None:
+        """The PVs are asked again as it goes: it can outlast its call, and its PV's policy."""
+        if self._volumes and not listed:
+            if folder.has_contents():
+                raise _Unlisted
+            folder.remove_mark()  # csi-provisioner takes back a volume that it made no PV for.
+            return
+        due = time.monotonic() + _JUDGE_EVERY
+
+        def judge_again() -> None:
+            nonlocal due
+            if self._volumes and time.monotonic() >= due:
+                if not self._judge(handle, address):
+                    raise _Unlisted
+                due = time.monotonic() + _JUDGE_EVERY
+
+        log.info("deleting a folder", volume=handle.name, folder=address)
+        log.info("deleted a folder", folder=address, objects=folder.remove(judge_again))
+
     def _open(
         self, request: VolumeRequest, secret: Mapping[str, str]
     ) -> AbstractContextManager[Folder]:
+        return self._open_folder(self._volume(request, secret), secret)
+
+    def _volume(self, request: VolumeRequest, secret: Mapping[str, str]) -> Volume:
         """With the provisioner's Secret, or else as the controller. Never one for the other."""
         if _source(request) == "secret" and not _has_keys(secret):
             raise VolumeError(
@@ -131,8 +187,7 @@ class Provisioner:
                 "and got none; name one in the class, and keep it until its PVs have gone"
             )
         context = {**request.context, _SOURCE: "secret" if _has_keys(secret) else "driver"}
-        own = replace(request, context=context, secrets=secret)
-        return self._open_folder(parse_volume(own, self._policy), secret)
+        return parse_volume(replace(request, context=context, secrets=secret), self._policy)
 
 
 def _take(folder: Folder, handle: Handle, address: str) -> None:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from google.protobuf.wrappers_pb2 import BoolValue
 
@@ -22,6 +22,7 @@ _RPC = pb.ControllerServiceCapability.RPC
 _SERVICE = pb.PluginCapability.Service
 _CAPABILITIES = (_RPC.CREATE_DELETE_VOLUME, _RPC.SINGLE_NODE_MULTI_WRITER)
 _REMEMBERED = 4096
+_MOST_DELETIONS = 8
 
 
 class ControllerService:
@@ -30,6 +31,7 @@ class ControllerService:
         self._provisioner = provisioner
         self._lock = threading.Lock()
         self._busy: set[str] = set()
+        self._deletions = threading.Semaphore(_MOST_DELETIONS)
         # Only to refuse a repeat with other parameters, which may name another bucket.
         self._made: dict[str, tuple[Handle, Mapping[str, str]]] = {}
 
@@ -79,7 +81,10 @@ class ControllerService:
 
     def _delete(self, request: pb.DeleteVolumeRequest) -> pb.DeleteVolumeResponse:
         if handle := _handle(request.volume_id):
-            with self._alone(handle.name, refusal=Code.FAILED_PRECONDITION):
+            with (
+                self._alone(handle.name, refusal=Code.FAILED_PRECONDITION),
+                self._among_few() if handle.prefix else nullcontext(),
+            ):
                 self._provisioner.delete(handle, dict(request.secrets))
                 with self._lock:
                     self._made.pop(handle.name, None)
@@ -99,6 +104,17 @@ class ControllerService:
         if problem := _unsupported(request.volume_capabilities):
             return answer(message=problem)
         return answer(confirmed=answer.Confirmed(volume_capabilities=request.volume_capabilities))
+
+    @contextmanager
+    def _among_few(self) -> Iterator[None]:
+        """A deletion outlives a call that times out, so the caller's own limit bounds nothing."""
+        if not self._deletions.acquire(blocking=False):
+            message = f"{_MOST_DELETIONS} other folders are being deleted; this one's turn is later"
+            raise CsiError(Code.ABORTED, message)
+        try:
+            yield
+        finally:
+            self._deletions.release()
 
     @contextmanager
     def _alone(self, name: str, *, refusal: Code) -> Iterator[None]:

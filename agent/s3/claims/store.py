@@ -9,23 +9,55 @@ from pathlib import Path
 from typing import Any
 
 import boto3
+import botocore.session
 from botocore import UNSIGNED
 from botocore.config import Config
+from botocore.credentials import create_credential_resolver
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 
 from agent import __version__
 from agent.s3.claims.folder import Folder, StoreError
 from agent.s3.credentials import providers, sources
 from agent.s3.credentials.redaction import redact
+from agent.s3.credentials.region import metadata_is_off
 from agent.s3.volume import Authentication, Volume, values
 from agent.s3.volume.proxies import proxy_for
+
+_KEY_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+
+
+def role_source(environ: Mapping[str, str]) -> str:
+    """The library's name for the one source of the controller's role, or nothing.
+
+    As on a node, it is the first that is set up. The library's own chain would pass over one
+    that is half set up, and end at the node's role.
+    """
+    if environ.get("AWS_ROLE_ARN", "").strip():
+        return "assume-role-with-web-identity"
+    if environ.get(providers.CONTAINER_URI, "").strip():
+        return "container-role"
+    return "" if metadata_is_off(environ) else "iam-role"
+
+
+def _own_session() -> boto3.Session:
+    core = botocore.session.Session()
+    region = os.environ.get("AWS_REGION") or core.get_config_variable("region") or "us-east-1"
+    chain, source = create_credential_resolver(core, region_name=region), role_source(os.environ)
+    chain.providers = [provider for provider in chain.providers if source == provider.METHOD]
+    core.register_component("credential_provider", chain)
+    return boto3.Session(botocore_session=core)
+
+
+def _own_keys() -> sources.Keys | None:
+    given = [os.environ.get(name, "").strip() for name in _KEY_VARIABLES]
+    return sources.checked_keys("the driver's Secret", *given) if any(given) else None
 
 
 class Stores:
     def __init__(self, ca_bundle: Path | None) -> None:
         self._trusted = ca_bundle.read_text() if ca_bundle else ""
         # One session, since each loads the S3 model anew. It is not safe for threads.
-        self._session = boto3.Session()
+        self._session = _own_session()
         self._lock = threading.Lock()
 
     @contextmanager
@@ -37,6 +69,8 @@ class Stores:
         keys = None
         if volume.authentication is Authentication.SECRET:
             keys = sources.secret_keys(secret)
+        elif volume.authentication is Authentication.DRIVER:
+            keys = _own_keys()
         hidden = keys.secrets if keys else ()
         try:
             with self._trust(sources.certificates(secret)) as trust:

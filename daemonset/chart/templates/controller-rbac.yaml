@@ -59,8 +59,11 @@ metadata:
 {{- if .Values.rbac.create }}
 {{- $rules := include "csi-node-agent.provisionerRules" . | fromYamlArray }}
 {{- include "csi-node-agent.controllerRole" (dict "root" . "name" "controller" "rules" $rules) }}
-{{- $lease := dict "apiGroups" (list "coordination.k8s.io") "resources" (list "leases") "verbs" (list "get" "create" "update") }}
-{{- include "csi-node-agent.controllerRole" (dict "root" . "name" "leader" "namespace" .Release.Namespace "rules" (list $lease)) }}
+{{- /* csi-provisioner names its Lease after the driver. RBAC cannot limit `create` to a name. */}}
+{{- $leases := dict "apiGroups" (list "coordination.k8s.io") "resources" (list "leases") }}
+{{- $create := merge (dict "verbs" (list "create")) $leases }}
+{{- $hold := merge (dict "verbs" (list "get" "update") "resourceNames" (list (regexReplaceAll "[^a-zA-Z0-9-]" .Values.s3.driverName "-"))) $leases }}
+{{- include "csi-node-agent.controllerRole" (dict "root" . "name" "leader" "namespace" .Release.Namespace "rules" (list $create $hold)) }}
 {{- range $namespace, $names := include "csi-node-agent.controllerSecrets" . | fromJson }}
 {{- $rule := dict "apiGroups" (list "") "resources" (list "secrets") "verbs" (list "get") }}
 {{- if not (has "*" $names) }}{{ $_ := set $rule "resourceNames" $names }}{{ end }}

@@ -2,7 +2,8 @@
 
 import subprocess
 import sys
-from contextlib import contextmanager
+import time
+from contextlib import contextmanager, nullcontext
 
 import pytest
 from hypothesis import given
@@ -14,6 +15,7 @@ from agent.kube.client import ApiError
 from agent.s3.claims.folder import Folder, StoreError
 from agent.s3.claims.provisioning import Provisioner
 from agent.s3.claims.service import ControllerService
+from agent.s3.claims.store import role_source
 from agent.s3.model import Policy
 from agent.s3.volume import parse_volume
 from agent.s3.volume.storageclass import Claim, parse_class
@@ -24,7 +26,10 @@ DELETING = KEEPING | {"onDelete": "delete"}
 
 
 class World:
-    """One bucket in memory, the cluster's PVs, and a controller. `fault` runs in each request."""
+    """One bucket in memory, the cluster's PVs, and a controller. `fault` runs in each request.
+
+    A volume that is made gets a released PV.
+    """
 
     def __init__(self):
         self.objects, self.volumes, self.locked = {}, [], set()
@@ -41,7 +46,9 @@ class World:
         self.methods = ControllerService("driver", provisioner).methods()
 
     def create(self, parameters=DELETING, name="pv", **fields):
-        return self.methods["CreateVolume"](create_request(parameters, name=name, **fields)).volume
+        made = self.methods["CreateVolume"](create_request(parameters, name=name, **fields)).volume
+        self.volumes.append(pv(name, made.volume_id, **made.volume_context))
+        return made
 
     def remove(self, handle):
         self.methods["DeleteVolume"](pb.DeleteVolumeRequest(volume_id=handle))
@@ -170,6 +177,7 @@ def test_a_deletion_goes_where_the_nodes_go_when_the_defaults_have_changed(
 
 def test_a_marked_folder_is_given_to_no_other_volume(world):
     world.create()
+    world.volumes = []
     with refused(Code.ALREADY_EXISTS, "belongs to a volume"):
         world.create(KEEPING | {"prefixPattern": "team/${pvc.name}"}, name="other", claim="pv")
     with refused(Code.INVALID_ARGUMENT, "prefixPattern puts .* inside team/pv/"):
@@ -262,6 +270,13 @@ def test_a_store_that_ignores_the_prefix_loses_nothing(world):
         (lambda handle: pv("copy", handle), "PV copy uses it too"),
         (lambda _: pv("same", bucketName="s3://bucket/team/pv/"), "PV same"),
         (lambda _: pv("inner", bucketName="bucket", options=["--prefix team/pv/a/"]), "PV inner"),
+        (lambda _: pv("bare", bucketName="s3://bucket/team/pv"), "PV bare"),
+        (lambda _: pv("bare", bucketName="bucket", options=["prefix team/pv"]), "PV bare"),
+        (lambda _: pv("list", bucketName="bucket", options=["ro,prefix=team/pv,uid=1"]), "PV list"),
+        (lambda _: pv("quoted", bucketName="bucket", options=["prefix '/team/pv/'"]), "PV quoted"),
+        (lambda _: pv("short", bucket="bucket", options=["prefix team/pv/"]), "PV short"),
+        (lambda _: pv("foreign", bucket="bucket", prefix="team/pv"), "PV foreign"),
+        (lambda _: pv("foreign", "bucket/team/pv"), "PV foreign"),
     ],
 )
 def test_a_folder_that_a_pv_still_needs_is_kept(world, volume, words):
@@ -275,7 +290,7 @@ def test_a_folder_that_a_pv_still_needs_is_kept(world, volume, words):
 
 def test_pvs_of_a_parent_a_sibling_or_another_bucket_do_not_hold_a_folder(world):
     handle = world.create().volume_id
-    addresses = ["bucket", "s3://bucket/team/", "s3://bucket/team/pv2/", "s3://bucket2/team/pv/"]
+    addresses = ["bucket", "s3://bucket/team/", "s3://bucket/team/pv2", "s3://bucket2/team/pv/"]
     world.volumes = [pv("pv", handle), *(pv("other", bucketName=name) for name in addresses)]
     world.volumes.append({"metadata": {"name": "nfs"}, "spec": {"nfs": {}}})
     world.remove(handle)
@@ -291,7 +306,96 @@ def test_nothing_is_deleted_while_the_pvs_cannot_be_listed(world):
     world.volumes = outage()
     with refused(Code.UNAVAILABLE, "until the PVs can be listed"):
         world.remove(handle)
-    assert world.objects
+    world.volumes = outage()
+    with refused(Code.UNAVAILABLE, "until the PVs can be listed"):
+        world.create(name="other")
+    assert list(world.objects) == ["team/pv/"]
+
+
+@pytest.mark.parametrize("change", ["Retain", "no PV", "a new PV"])
+def test_a_running_deletion_stops_when_the_pvs_no_longer_allow_it(world, monkeypatch, change):
+    handle, clock = world.create().volume_id, [0]
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    world.fill(5000)
+    after = {
+        "Retain": [pv("pv", handle, policy="Retain")],
+        "no PV": [],
+        "a new PV": [*world.volumes, pv("rescue", bucketName="s3://bucket/team/pv/")],
+    }
+
+    def change_after_a_page():
+        clock[0] += 5
+        if len(world.objects) < 5000:
+            world.volumes = after[change]
+
+    world.fault = change_after_a_page
+    with refused(Code.FAILED_PRECONDITION, "is not deleted") if after[change] else nullcontext():
+        world.remove(handle)
+    assert (len(world.objects), "team/pv/" in world.objects) == (4002, True)
+
+
+@pytest.mark.parametrize(("files", "left"), [(0, 0), (1, 2)])
+def test_without_its_pv_only_a_folder_that_was_never_used_goes(world, files, left):
+    handle = world.create().volume_id
+    world.fill(files)
+    world.volumes = []
+    world.remove(handle)
+    assert len(world.objects) == left
+
+
+@pytest.mark.parametrize("pattern", ["team/${pvc.name}", "team/${pvc.name}/inner"])
+@pytest.mark.parametrize("source", ["pod", "driver"])
+def test_a_kept_folder_is_not_put_in_a_deleting_one_when_no_mark_can_be_read(
+    world, pattern, source
+):
+    def fail():
+        raise StoreError("AccessDenied", denied=True)
+
+    world.create()
+    world.fault = fail
+    parameters = KEEPING | {"prefixPattern": pattern, "authenticationSource": source}
+    with refused(Code.INVALID_ARGUMENT, "prefixPattern puts .* deleted with PV pv;"):
+        world.create(parameters, "kept", claim="pv")
+    assert world.create(parameters, "sibling", claim="pv2").volume_id == "v1#sibling"
+
+
+def test_a_deleting_folder_is_not_put_around_a_kept_one_that_is_still_empty(world):
+    world.create(KEEPING | {"prefixPattern": "team/${pvc.name}/inner"}, "kept", claim="pv")
+    with refused(Code.INVALID_ARGUMENT, "around the folder of PV kept"):
+        world.create()
+    assert not world.objects
+
+
+def test_only_so_many_folders_are_deleted_at_once(world):
+    handles = [world.create(name=f"pv{number}").volume_id for number in range(9)]
+    kept, waiting = world.create(KEEPING, "kept").volume_id, list(handles)
+
+    def start_the_next():
+        if len(waiting) > 1:
+            world.remove(waiting.pop(0))
+        elif waiting:
+            with refused(Code.ABORTED, "8 other folders"):
+                world.remove(waiting.pop())
+            world.remove(kept)
+
+    world.fault = start_the_next
+    start_the_next()
+    assert list(world.objects) == ["team/pv8/"]
+    world.remove(handles[-1])
+    assert not world.objects
+
+
+@pytest.mark.parametrize(
+    ("environ", "source"),
+    [
+        ({"AWS_ROLE_ARN": "arn:a"}, "assume-role-with-web-identity"),
+        ({"AWS_CONTAINER_CREDENTIALS_FULL_URI": "set", "AWS_ROLE_ARN": " "}, "container-role"),
+        ({}, "iam-role"),
+        ({"AWS_EC2_METADATA_DISABLED": "1"}, ""),
+    ],
+)
+def test_the_nodes_role_is_used_only_when_nothing_else_is_set_up(environ, source):
+    assert role_source(environ) == source
 
 
 def test_the_owner_of_a_folder_that_lost_its_mark_is_told(world):
