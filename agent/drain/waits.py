@@ -139,7 +139,8 @@ def _why_not_mounted(sight: Sight, pod: Pod, use: Use) -> tuple[str, str]:
         step = f"If that lasts, read the log of driver {use.driver}'s controller."
         return "it has not been attached yet", step
     for other in sight.findings:
-        if (other.reason, other.subject) == ("PublishFailed", use.label) and not use.inline:
+        same_pv = other.subject == use.label and not (other.inline or use.inline)
+        if other.reason == "PublishFailed" and same_pv:
             evidence = f"kubelet backs off for all pods of a volume, and it fails for {other.pod}"
             return f"{evidence}. {other.evidence.rstrip('.')}", other.next_step
     if use.driver == sight.own_driver:

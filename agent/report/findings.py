@@ -33,6 +33,8 @@ class Finding:
     """A warning's Event is otherwise posted again for as long as it lasts."""
     event: bool = True
     """False where kubelet posts an Event with the same words."""
+    inline: bool = False
+    """The subject is an inline volume, whose name means nothing outside its pod."""
 
     @property
     def message(self) -> str:
@@ -40,7 +42,7 @@ class Finding:
 
     def as_json(self) -> Json:
         """The finding as `status` and `explain` give it."""
-        return {key: value for key, value in asdict(self).items() if key != "event"}
+        return {k: value for k, value in asdict(self).items() if k not in ("event", "inline")}
 
 
 _Key = tuple[str, str, PodRef | None]

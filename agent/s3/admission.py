@@ -26,8 +26,12 @@ class Seat:
     namespace: str = ""
 
 
+def is_inline_record(record: Record) -> bool:
+    return record.inline or is_inline_handle(record.volume_id)
+
+
 def seat_of(record: Record) -> Seat:
-    inline = record.inline or is_inline_handle(record.volume_id)
+    inline = is_inline_record(record)
     pods = (target.pod.namespace for target in record.targets.values() if target.pod)
     return Seat(
         record.key, None if inline else record.volume_id, record.namespace or next(pods, "")

@@ -18,7 +18,9 @@ class PublishFailures:
         self._lock = threading.Lock()
         self._by_path: dict[str, Finding] = {}
 
-    def record(self, path: str, volume: str, pod: PodRef | None, error: Exception) -> None:
+    def record(
+        self, path: str, volume: str, pod: PodRef | None, error: Exception, *, inline: bool = False
+    ) -> None:
         if pod is None:
             return
         cause = str(error)[:_ERROR_LIMIT].rstrip(".")
@@ -29,6 +31,7 @@ class PublishFailures:
             "Fix that cause. kubelet tries again by itself, at most 2 minutes apart.",
             pod,
             event=False,
+            inline=inline,
         )
         with self._lock:
             self._by_path[path] = finding

@@ -28,6 +28,7 @@ from agent.s3.model import AccessMode, IdentityUnavailable, VolumeError, VolumeR
 from agent.s3.planning import Plan, Planner
 from agent.s3.sharing import Sharing, being_healed
 from agent.s3.volume import Authentication, parse_volume
+from agent.s3.volume.parse import is_inline
 
 log = Log(__name__)
 
@@ -93,7 +94,8 @@ class Publisher:
                 log.warning("publish failed", volume=request.name, pod=target.pod, error=error)
                 code = code if is_new or code in _UNCERTAIN else Code.UNAVAILABLE
                 if self._failures:
-                    self._failures.record(path, request.name, target.pod, error)
+                    inline = is_inline(request)
+                    self._failures.record(path, request.name, target.pod, error, inline=inline)
                 raise CsiError(code, str(error)) from error
             self._forget_failure(path)
 

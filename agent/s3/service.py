@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 
 from google.protobuf.wrappers_pb2 import BoolValue
 
@@ -17,6 +18,7 @@ from agent.s3.daemons.record import Target
 from agent.s3.layout import parse_target
 from agent.s3.model import AccessMode, VolumeRequest
 from agent.s3.publishing import Publisher
+from agent.s3.traffic.export import INLINE
 from agent.s3.traffic.monitor import Monitor
 from agent.s3.volume.parse import is_inline
 
@@ -99,14 +101,15 @@ class Service:
         try:
             self._publisher.publish(volume, path, Target(uid, pod, request.readonly))
         except Exception:
-            if self._traffic:  # Any pod's author can make up inline volumes' names.
-                self._traffic.failed_publishes.add("(inline)" if is_inline(volume) else name)
+            if self._traffic:
+                self._traffic.failed_publishes.add(INLINE if is_inline(volume) else name)
             raise
         return pb.NodePublishVolumeResponse()
 
     def _unpublish(self, request: pb.NodeUnpublishVolumeRequest) -> pb.NodeUnpublishVolumeResponse:
         path = _target_path(request.volume_id, request.target_path, "target_path")
-        self._publisher.unpublish(path, request.volume_id)
+        with self._traffic.leaving(path) if self._traffic else nullcontext():
+            self._publisher.unpublish(path, request.volume_id)
         return pb.NodeUnpublishVolumeResponse()
 
     def _stats(self, request: pb.NodeGetVolumeStatsRequest) -> pb.NodeGetVolumeStatsResponse:

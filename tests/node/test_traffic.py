@@ -1,10 +1,12 @@
 """A volume's I/O metrics, and the findings about a store that fails it or stalls."""
 
 import os
+import re
 import secrets
 import signal
 import socket
 import subprocess
+import threading
 from contextlib import suppress
 from pathlib import Path
 
@@ -85,6 +87,47 @@ def test_a_file_that_is_lost_in_silence_is_told(node):
     subprocess.run(["touch", pod.target / "lost"], check=False)
     [finding] = until(lambda: node.findings("VolumeFailing"))
     assert "PutObject gets HTTP 403" in finding["evidence"]
+
+
+@needs_mount_s3
+@pytest.mark.parametrize("linger", ["0s", "1h"])
+def test_a_job_that_loses_a_file_and_leaves_at_once_is_told(node, minio, linger):
+    node.start(f"--mount-linger={linger}")
+    pod, _ = with_own_user(node, read_only_keys=True)
+    with (pod.target / "_SUCCESS").open("wb"):
+        os.kill(minio.process.pid, signal.SIGSTOP)  # So that the refusal comes after the close.
+        threading.Timer(2, os.kill, (minio.process.pid, signal.SIGCONT)).start()
+    pod.unpublish()
+
+    def told():
+        return [line for line in node.logs().splitlines() if "VolumeFailing" in line]
+
+    line = until(told, "the finding")[0]
+    assert (pod.name in line, "PutObject gets HTTP 403" in line) == (True, True)
+
+
+def test_an_inline_volume_cannot_take_a_pvs_name_in_the_series(node, minio):
+    node.start(QUICK, "--s3-inline-volumes", f"--s3-inline-endpoint={minio.endpoint}")
+    inline = node.pod(**{"csi.storage.k8s.io/ephemeral": "true"})
+    inline.request.secrets.update(vars(minio.keys))
+    inline.publish()
+    series = until(lambda: re.findall(r"s3_volume_failing\{.*", node.http("/metrics")[1]))
+    assert ['volume="(inline)"' in line for line in series] == [True]
+
+
+@needs_mount_s3
+def test_the_next_pod_reads_a_lingering_daemons_cache_with_no_request_for_data(node):
+    node.start(QUICK, "--mount-linger=1h")
+    cache = {"cache": "emptyDir", "cacheEmptyDirSizeLimit": "10Mi"}
+    first = node.pod(**cache).seed().publish()
+    assert first.reads_seed()
+    until(lambda: any(path.is_file() for path in node.layout.caches.rglob("*")), "a cached block")
+    fetched = until(lambda: node.metric("s3_requests_total", operation="GetObject"))
+    first.unpublish()
+
+    second = node.pod(first.bucket, **cache).publish()
+    until(lambda: second.reads_seed() and node.metric("s3_cache_hits_total"), "a hit")
+    assert node.metric("s3_requests_total", operation="GetObject") == fetched
 
 
 def test_one_reader_that_waits_on_a_frozen_store_is_told(node, minio):

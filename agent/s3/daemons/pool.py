@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 from agent.base.logs import Log
 from agent.host.cgroups import Cgroups
@@ -139,9 +140,10 @@ class Pool:
         daemon.stop(failure)
         process = daemon.run.process if daemon.run else None
         daemon.forget_runs()
+        read_log = partial(daemon.output.forward, to_the_end=True)
         try:
-            daemon.output.forward(to_the_end=True)
-            destroy(daemon.folder, self._cgroups, process)
+            read_log()
+            destroy(daemon.folder, self._cgroups, process, on_exit=read_log)
         except OSError as error:
             log.warning("could not remove all of a daemon yet", daemon=daemon.id, error=error)
         finally:

@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from agent.base.logs import Log
@@ -40,11 +41,17 @@ def remove_unit(folder: DaemonFolder, cgroups: Cgroups, unit: str) -> None:
     remove_tree(folder.cache_of(unit))
 
 
-def destroy(folder: DaemonFolder, cgroups: Cgroups, process: Process | None = None) -> None:
+def destroy(
+    folder: DaemonFolder,
+    cgroups: Cgroups,
+    process: Process | None = None,
+    on_exit: Callable[[], None] = lambda: None,
+) -> None:
     """Remove whatever is left of a daemon that nothing uses. Any step can be repeated.
 
     It gets time to exit by itself after the last unmount: mount-s3 uploads an empty file, or one
-    that another process closed, after the close has returned.
+    that another process closed, after the close has returned. `on_exit` is called after that,
+    while its log is still there.
     """
     if process and process.is_stopped():
         process.signal(signal.SIGKILL)
@@ -64,6 +71,7 @@ def destroy(folder: DaemonFolder, cgroups: Cgroups, process: Process | None = No
         alarm.cancel()
     if time.monotonic() >= deadline:
         log.warning("daemon did not exit after its last unmount, and is killed", daemon=folder.id)
+    on_exit()
     for unit in units | {folder.id}:
         remove_unit(folder, cgroups, unit)
     remove_tree(folder.credentials)  # Unmounting alone would leave them to whoever has a copy.

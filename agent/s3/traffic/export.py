@@ -16,10 +16,17 @@ from prometheus_client.core import (
 from agent.s3.traffic.report import LATENCY_BOUNDS, NO_ANSWER, Report
 from agent.s3.traffic.watch import Watch
 
+INLINE = "(inline)"
+"""The `volume` label of every inline volume: a pod's author can give one any name, even a PV's."""
+
 _PREFIX = "csi_node_agent_s3_"
 _DAEMON = ["volume", "daemon"]
 _MOST_FAILED_VOLUMES = 128
 _FAILURES_KEPT_FOR = 3600.0
+
+
+def _label(watch: Watch) -> str:
+    return INLINE if watch.inline else watch.volume
 
 
 def _by_status(totals: Report) -> Mapping[str, int]:
@@ -49,12 +56,12 @@ def traffic_metrics(watches: Mapping[str, Watch], refused: int) -> Iterator[Metr
         _PREFIX + "volume_failing", "1 while the store fails a daemon's requests.", labels=_DAEMON
     )
     for daemon, watch in watches.items():
-        failing.add_metric([watch.volume, daemon], bool(watch.failing))
+        failing.add_metric([_label(watch), daemon], bool(watch.failing))
     yield failing
     posts = "Posts to the metrics port that were refused."
     yield CounterMetricFamily(_PREFIX + "reports_refused", posts, refused)
 
-    reported = [([w.volume, daemon], w.totals) for daemon, w in watches.items() if w.totals]
+    reported = [([_label(w), daemon], w.totals) for daemon, w in watches.items() if w.totals]
     for name, text, label, counts in _LABELLED:
         family = CounterMetricFamily(_PREFIX + name, text, labels=[*_DAEMON, label])
         for labels, totals in reported:

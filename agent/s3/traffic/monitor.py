@@ -4,7 +4,7 @@ import hashlib
 import secrets
 import threading
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 from prometheus_client.core import Metric
 
@@ -12,6 +12,7 @@ from agent.base.loop import Loop
 from agent.host.connection import requests_under_way
 from agent.host.files import write_atomic
 from agent.report.findings import Finding, Findings
+from agent.s3.admission import is_inline_record
 from agent.s3.daemons.daemon import Daemon, State
 from agent.s3.daemons.pool import Pool
 from agent.s3.model import Reporting
@@ -60,6 +61,25 @@ class Monitor:
             self._tokens[_digest(token)] = daemon.id
         return Reporting(f"http://{HOST}:{self._port}", self._interval, f"{TOKEN_HEADER}={token}")
 
+    @contextmanager
+    def leaving(self, path: str) -> Iterator[None]:
+        """Around an unpublish. A short Job comes and goes between two passes."""
+        daemon = self._pool.owner_of(path)
+        target = daemon.record.targets.get(path) if daemon else None
+        if daemon and target and target.pod:
+            self._follow(daemon).take_leave(target.pod)
+        yield
+        if daemon:
+            with suppress(OSError):
+                daemon.output.forward()
+            self._post(daemon)
+
+    def _post(self, daemon: Daemon) -> None:
+        with self._lock:  # Or it could post for a daemon whose findings have just been cleared.
+            if watch := self._watches.get(daemon.id):
+                found = [finding for pod in daemon.pods() for finding in watch.findings(pod)]
+                self._findings.set(f"s3/traffic/{daemon.id}", found + watch.late_findings())
+
     def _listen(self) -> Receiver | None:
         receiver, problems = None, []
         try:
@@ -81,7 +101,9 @@ class Monitor:
     def _follow(self, daemon: Daemon) -> Watch:
         with self._lock:
             if daemon.id not in self._watches:
-                watch = self._watches[daemon.id] = Watch(daemon.record.volume, self._interval)
+                record = daemon.record
+                watch = Watch(record.volume, self._interval, inline=is_inline_record(record))
+                self._watches[daemon.id] = watch
                 daemon.output.listeners.append(watch.take_line)
                 with suppress(OSError, UnicodeError):
                     self._tokens[_digest(daemon.folder.metrics_token.read_text())] = daemon.id
@@ -92,8 +114,9 @@ class Monitor:
         followed = [(daemon, self._follow(daemon)) for daemon in self._pool.all()]
         for gone in known - {daemon.id for daemon, _ in followed}:
             with self._lock:
-                del self._watches[gone]
+                last = self._watches.pop(gone).late_findings()
                 self._tokens = {key: owner for key, owner in self._tokens.items() if owner != gone}
+            self._findings.set(f"s3/traffic/{gone}", last)  # For their Events alone.
             self._findings.set(f"s3/traffic/{gone}", ())
         return followed
 
@@ -103,8 +126,7 @@ class Monitor:
             run = daemon.run if daemon.state is State.RUNNING else None
             waiting = (run and requests_under_way(run.device)) or 0
             watch.take_sample(waiting, run.process.bytes_moved() if run and waiting else 0)
-            found = (finding for pod in daemon.pods() for finding in watch.findings(pod))
-            self._findings.set(f"s3/traffic/{daemon.id}", found)
+            self._post(daemon)
         pause = self._interval / _SAMPLES_IN_AN_INTERVAL
         self._receiver = self._receiver or self._listen()
         if not self._receiver:

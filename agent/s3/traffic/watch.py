@@ -12,13 +12,15 @@ from agent.s3.traffic.report import Report
 
 _RATE_INTERVALS = 4
 _MOST_RECENT = 64
+_LAST_UPLOADS_SECONDS = 40.0
 
 
 class Watch:
     """Reports, log lines and samples come from different threads. Reading needs no lock."""
 
-    def __init__(self, volume: str, interval: float) -> None:
+    def __init__(self, volume: str, interval: float, *, inline: bool = False) -> None:
         self.volume = volume
+        self.inline = inline
         self.totals: Report | None = None
         """None until the daemon has reported."""
         self._interval = interval
@@ -27,6 +29,8 @@ class Watch:
         self._failing: failures.Failing = {}
         self._sample: stalls.Sample | None = None
         self._waiting_since: float | None = None
+        self._left: dict[PodRef, float] = {}
+        """Pods that have been unpublished, and until when an upload of theirs may yet fail."""
 
     def take_report(self, report: Report) -> None:
         with self._lock:
@@ -49,6 +53,11 @@ class Watch:
             self._waiting_since = stalls.waiting_since(self._waiting_since, self._sample, sample)
             self._sample = sample
             self._failing = failures.still_failing(self._failing, sample.at, self._interval)
+            self._left = {pod: until for pod, until in self._left.items() if until > sample.at}
+
+    def take_leave(self, pod: PodRef) -> None:
+        with self._lock:
+            self._left = self._left | {pod: time.monotonic() + _LAST_UPLOADS_SECONDS}
 
     @property
     def stalled(self) -> bool:
@@ -78,6 +87,10 @@ class Watch:
             )
             found.append(Finding("VolumeFailing", self.volume, evidence, step, pod))
         return found
+
+    def late_findings(self) -> list[Finding]:
+        """For the pods that have just left, which may have lost a file."""
+        return [f for pod in self._left for f in self.findings(pod) if f.reason == "VolumeFailing"]
 
     def describe(self) -> dict[str, Any] | None:
         """For `status`. None if the daemon sends no reports."""

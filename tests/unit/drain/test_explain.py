@@ -9,6 +9,7 @@ from agent.drain.explain import Explainer
 from agent.report.control import ControlError
 from agent.report.events import PodRef
 from agent.report.findings import Finding
+from agent.s3.failures import PublishFailures
 from tests.support.fake_cluster import DRIVER
 
 POD = PodRef("default", "pod", "uid-pod")
@@ -106,6 +107,13 @@ def test_the_last_publish_error_is_the_answer_also_for_a_pod_that_waits_behind_i
     rig.api.objects["/api/v1/namespaces/default/pods/second"]["spec"]["containers"] = []
     assert "it fails for default/pod. No such bucket." in explain(rig, "second")
     assert rig.events == []
+
+
+def test_the_error_of_an_inline_volume_is_not_pinned_on_a_pv_of_that_name(rig, pod):
+    stranger = PodRef("other", "stranger", "uid-stranger")
+    PublishFailures(rig.findings).record("/path", "pv", stranger, OSError("403"), inline=True)
+    text = explain(rig)
+    assert ("kubelet has not called the driver" in text, "stranger" in text) == (True, False)
 
 
 @pytest.mark.parametrize("name", ["pod", "deleted"])
