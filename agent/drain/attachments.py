@@ -99,7 +99,10 @@ class Attachments:
         """Other nodes' attachments of the volumes that were last searched for."""
 
     def known(self) -> set[str]:
-        """The attachments that exist, and those of the last agent that have yet to be read."""
+        """The names of the attachments that exist.
+
+        Those of the last agent count until they are read.
+        """
         self._inherited -= self.here.keys()
         return self._inherited | {name for name, found in self.here.items() if found}
 

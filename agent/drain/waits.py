@@ -101,7 +101,10 @@ def user_namespace_findings(
 
 
 def stale_subpaths(sight: Sight, pods: Collection[Pod]) -> Iterator[Finding]:
-    """A subPath is bound once, so it does not follow a folder that is removed and made again."""
+    """Findings about subPath mounts whose folder or daemon has gone.
+
+    A subPath is bound once, so it does not follow a folder that is removed and made again.
+    """
     refs = {pod.ref.uid: pod.ref for pod in pods if pod.holds_volumes}
     binds = [v for v in sight.facts.snapshot.local if v.kind == "subpath" and v.pod_uid in refs]
     answers = sight.probe([bind.path for bind in binds if bind.id.driver == sight.own_driver])
@@ -170,7 +173,10 @@ def _container_errors(item: Json) -> Iterator[tuple[Json, str]]:
 
 
 def _subpath_failed(sight: Sight, pod: Pod, container: Json, name: str, uses: list[Use]) -> Finding:
-    """kubelet's message names only the volume, so the agent looks at the path itself."""
+    """The finding for a subPath that kubelet could not prepare.
+
+    kubelet's message names only the volume, so the agent looks at the path itself.
+    """
     mounts = [m for m in container.get("volumeMounts") or () if m["name"] == name]
     paths = [path for m in mounts if (path := m.get("subPath") or m.get("subPathExpr"))]
     use = next((each for each in uses if each.name == name), None)

@@ -81,7 +81,10 @@ class Findings:
             return [f for posted in self._by_source.values() for f in posted.values()]
 
     def remind(self) -> None:
-        """Call this about once a minute, from one thread."""
+        """Post the Events of lasting warnings again, when that is due.
+
+        Call this about once a minute, from one thread.
+        """
         now, due = time.monotonic(), {}
         for finding in (f for f in self.all() if f.warning and f.event and not f.once):
             at = self._remind_at.get(_key(finding))

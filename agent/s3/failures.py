@@ -11,7 +11,10 @@ _ERROR_LIMIT = 1000
 
 
 class PublishFailures:
-    """They post no Event, because kubelet's FailedMount has the same words."""
+    """Keeps the findings about failed publishes.
+
+    They post no Event, because kubelet's FailedMount has the same words.
+    """
 
     def __init__(self, findings: Findings) -> None:
         self._findings = findings

@@ -32,7 +32,10 @@ class _Unlisted(Exception):
 
 
 class Provisioner:
-    """Its methods raise CsiError, or VolumeError for a class or Secret that cannot work."""
+    """Makes and deletes claims' folders.
+
+    Its methods raise CsiError, or VolumeError for a class or Secret that cannot work.
+    """
 
     def __init__(self, policy: Policy, open_folder: OpenFolder, volumes: Volumes | None) -> None:
         """`volumes` lists the cluster's PVs. It is None where there is no cluster to ask."""

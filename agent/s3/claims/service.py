@@ -118,7 +118,10 @@ class ControllerService:
 
     @contextmanager
     def _alone(self, name: str, *, refusal: Code) -> Iterator[None]:
-        """One call for a volume at a time. Logs a failure, which its caller may no longer hear."""
+        """Allow one call for a volume at a time.
+
+        A failure is logged, since its caller may no longer hear it.
+        """
         with self._lock:
             if name in self._busy:
                 raise CsiError(Code.ABORTED, "an earlier call for this volume is still at work")

@@ -84,7 +84,10 @@ class Stores:
             raise _store_error(error, hidden) from None
 
     def _assume_role(self, volume: Volume, keys: sources.Keys | None, trust: str) -> sources.Keys:
-        """Keys that last an hour. A deletion that outlasts them fails, and the next carries on."""
+        """Assume the volume's role, and return its keys.
+
+        They last an hour. A deletion that outlasts them fails, and the next carries on.
+        """
         typed = os.environ.get(providers.STS_ENDPOINT, "").strip()
         endpoint = providers.sts_url(typed) if typed else ""
         region = volume.sts_region or volume.value("region")

@@ -30,7 +30,10 @@ def _label(watch: Watch) -> str:
 
 
 def _by_status(totals: Report) -> Mapping[str, int]:
-    """The usual ones start at zero, so that the first of each shows as an increase."""
+    """The error counts by status.
+
+    The usual ones start at zero, so that the first of each shows as an increase.
+    """
     counts = Counter(dict.fromkeys(("403", "500", "503", NO_ANSWER), 0))
     for (_, status), count in totals.errors.items():
         counts[status] += count
@@ -51,7 +54,7 @@ _PLAIN: tuple[tuple[str, str, Callable[[Report], int]], ...] = (
 
 
 def traffic_metrics(watches: Mapping[str, Watch], refused: int) -> Iterator[Metric]:
-    """`watches` are by the daemon's ID, and `refused` counts posts."""
+    """The daemons' I/O as metrics. `watches` are by daemon ID, and `refused` counts posts."""
     failing = GaugeMetricFamily(
         _PREFIX + "volume_failing", "1 while the store fails a daemon's requests.", labels=_DAEMON
     )
@@ -85,7 +88,10 @@ def traffic_metrics(watches: Mapping[str, Watch], refused: int) -> Iterator[Metr
 
 
 class FailedPublishes:
-    """Counts by volume. A volume that never mounts has no daemon for its series to end with."""
+    """Counts failed publishes by volume.
+
+    A volume that never mounts has no daemon for its series to end with.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

@@ -25,7 +25,10 @@ _SAMPLES_IN_AN_INTERVAL = 3
 
 
 class Monitor:
-    """A `port` of 0 takes no reports. The log and the kernel's counts are still followed."""
+    """Follows every daemon's I/O.
+
+    A `port` of 0 takes no reports. The log and the kernel's counts are still followed.
+    """
 
     def __init__(self, pool: Pool, findings: Findings, port: int, probe_interval: float) -> None:
         self._pool = pool

@@ -16,7 +16,10 @@ _LAST_UPLOADS_SECONDS = 40.0
 
 
 class Watch:
-    """Reports, log lines and samples come from different threads. Reading needs no lock."""
+    """One daemon's counters, failures and stalls.
+
+    Reports, log lines and samples come from different threads. Reading needs no lock.
+    """
 
     def __init__(self, volume: str, interval: float, *, inline: bool = False) -> None:
         self.volume = volume
@@ -93,7 +96,7 @@ class Watch:
         return [f for pod in self._left for f in self.findings(pod) if f.reason == "VolumeFailing"]
 
     def describe(self) -> dict[str, Any] | None:
-        """For `status`. None if the daemon sends no reports."""
+        """The daemon's I/O for `status`, or None if it sends no reports."""
         totals, span = self.totals, _RATE_INTERVALS * self._interval
         if totals is None:
             return None
