@@ -10,6 +10,7 @@ import yaml
 from agent import __version__
 from agent.cli import cli
 from agent.cli.run import command
+from agent.settings.life import LifeSettings
 from hack.lab import released
 from hack.lab.process import CommandError, run
 from hack.lab.tools import tool
@@ -56,6 +57,18 @@ def test_every_flag_that_the_chart_can_render_reaches_its_setting(render, settin
                 "cacheDir": "/mnt/nvme",
                 "metricsPort": 0,
                 "maxDaemons": 7,
+                "replaceOutdated": "all",
+                "mountHold": 0,
+                "mountDrain": "5m",
+                "mountLinger": "10m",
+                "mountHeadStart": False,
+                "secretEndpoints": ["https://b.test"],
+                "defaults": {
+                    "endpoint": "https://a.test",
+                    "mountOptions": ["force-path-style"],
+                    "httpsProxy": "proxy.test:3128",
+                    "noProxy": [".a.test"],
+                },
                 "caBundle": CERTIFICATE,
                 "allowOptions": ["bind", "--cache-xz"],
                 "inlineVolumes": {"enabled": True, "endpoints": ["https://s3.example.com"]},
@@ -81,6 +94,7 @@ def test_every_flag_that_the_chart_can_render_reaches_its_setting(render, settin
     assert (got.volumes.backend, got.volumes.driver_name) == ("rclone", "s3.csi.aws.com")
     assert (got.volumes.memory_limit, got.volumes.extra_options) == (GIB, ("bind", "cache-xz"))
     assert got.s3.metrics_port == 0
+    assert got.life == LifeSettings("all", hold=0, drain=300, linger=600, head_start=False)
     assert got.volumes.inline_volumes
     assert got.volumes.inline_endpoints == ("https://s3.example.com",)
     assert (got.drain.repair, got.drain.repair_grace) == ("dry-run", 5400)
