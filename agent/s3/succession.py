@@ -147,16 +147,14 @@ class Succession:
     def _restart_of(self, daemon: Daemon, copy: Copy) -> Record:
         """The same command, which reads today's keys, on today's build of its backend."""
         record = daemon.record
-        recipe, release = record.recipe, record.release
+        recipe = record.recipe
         if recipe.backend == copy.backend:
             argv = [copy.program, *recipe.argv[1:]]
             recipe = replace(recipe, version=copy.version, copy=copy.digest, argv=argv)
-        if daemon.requests:  # Its PV has been edited, so no better command will come.
-            release = __version__
         same = record.trust is None or record.trust.keys == self._trust(daemon).keys
         # The identity's half of the key is filled in at the next publish.
         key = record.key if same else f"{record.key.partition(':')[0]}:"
-        return replace(record, key=key, recipe=recipe, release=release)
+        return replace(record, key=key, recipe=recipe)
 
     def _plan(self, daemon: Daemon) -> Plan | None:
         """The plan from kubelet's latest publish.
