@@ -22,12 +22,18 @@ def on_a_bare_node(*measurements: Callable[[BareNode], Iterator[Row]]) -> Iterat
     for function in measurements:
         with Machine.start() as machine:
             name = f"{function.__module__}:{function.__name__}"
-            output = machine.run(sys.executable, "-m", __name__, name, timeout=1800).stdout
-        yield from (Row(**row) for row in json.loads(output))
+            result = machine.folder / "rows.json"
+            # No pipe: the agent would hold it open until the sandbox ends.
+            process = machine.spawn(sys.executable, "-m", __name__, name, result)
+            if process.wait(1800):
+                raise RuntimeError(f"{name} failed:\n{process.output()}")
+            rows = json.loads(result.read_text())
+        yield from (Row(**row) for row in rows)
 
 
 if __name__ == "__main__":
     folder = Path(tempfile.mkdtemp(dir="/var/lib"))  # The sandbox takes it along.
     node = BareNode(folder, Minio(folder / "minio", env={"MINIO_PROMETHEUS_AUTH_TYPE": "public"}))
     os.sync()
-    print(json.dumps([asdict(row) for row in pkgutil.resolve_name(sys.argv[1])(node)]), flush=True)
+    measured = pkgutil.resolve_name(sys.argv[1])(node)
+    Path(sys.argv[2]).write_text(json.dumps([asdict(row) for row in measured]))
