@@ -121,12 +121,8 @@ class Demo:
         seen(f"app reads '{self.text}' again, within {time.monotonic() - killed:.1f} s")
         (after,) = wait_until(lambda: [d for d in self.agent.daemons() if d["restarts"]], "a heal")
         seen(f"the volume is now served by PID {after['pid']}", after["pid"] != before["pid"])
-        digest = self._finish("read")
-        if self.backend == "rclone" and not digest:
-            seen("the open file failed, as it does on rclone; on mount-s3 it keeps working")
-        else:
-            whole = digest == hashlib.md5(model).hexdigest()
-            seen("app read the other half from the same open file, and every byte is right", whole)
+        whole = self._finish("read") == hashlib.md5(model).hexdigest()
+        seen("app read the other half from the same open file, and every byte is right", whole)
 
     def replace(self) -> None:
         heading("The daemon is replaced under an upload")

@@ -100,7 +100,5 @@ def _relayed_read(node: BareNode) -> Iterator[Row]:
             direct += speeds()
             pod.kill_daemon()
             relayed += speeds()
-        if running.problems():  # It has opened the file again, as it must on rclone.
-            yield Row("Failed calls of a sequential reader", "calls", [running.total("failed")])
-            return
+        assert not running.problems(), running.problems()  # It would have left the relay.
     yield Row("Sequential read through a relay", "MiB/s", relayed, "direct", direct, at_least=0.7)
