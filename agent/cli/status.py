@@ -198,7 +198,7 @@ def _notes(daemon: Json) -> Iterator[str]:
         yield daemon["failing"]
     if daemon.get("outdated"):
         yield f"outdated, as {daemon['outdated']}"
-    if not daemon["targets"] and daemon["state"] == "running":
+    if daemon.get("targets") == [] and daemon["state"] == "running":
         yield "no pod uses it now"
     for run in daemon.get("earlier", ()):
         what = "a relay" if run["role"] == "relay" else f"a replaced daemon ({run['version']})"

@@ -1,6 +1,6 @@
 """How much of the node the daemons may take."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from agent.base.units import GIB, MIB, format_bytes
 from agent.s3.buffers import Buffers, appetite, buffer_warnings, memory_cache
@@ -21,7 +21,7 @@ class Budget:
     memory: int
     max_volumes: int
     max_daemons: int
-    capped: bool = False
+    capped: bool = field(default=False, compare=False)
     """The operator set `max_daemons`, so it binds even volumes that the scheduler placed."""
 
     @property

@@ -12,7 +12,17 @@ from tests.support import sidecars
 
 # Several labs run at once, and a long module that starts last would finish alone. A module that is
 # in neither list runs between them.
-LONGEST = ("healing", "chaos", "gate", "volumes", "identity", "stuck_volumes", "main_path")
+LONGEST = (
+    "healing",
+    "chaos",
+    "gate",
+    "volumes",
+    "identity",
+    "continuity",
+    "stuck_volumes",
+    "claims",
+    "main_path",
+)
 SHORTEST = ("slots", "install", "lab", "releases", "image")
 
 
