@@ -346,8 +346,8 @@ def test_a_crash_loop_backs_off_is_reported_and_still_unpublishes(node):
     assert pod.condition().abnormal
     started = time.monotonic()
     time.sleep(2)
-    attempts = node.logs().count("daemon output")
-    assert 2 ** (attempts - 3) <= 1 + time.monotonic() - started
+    attempts = node.logs().count('line="Error: the launcher failed')
+    assert 2**-2 <= 2 ** (attempts - 3) <= 1 + time.monotonic() - started
     assert len(sources(node)) <= 2
     pod.unpublish()
     assert node.leftovers() == []

@@ -81,7 +81,7 @@ def test_inner_mounts_are_carried_over_with_their_flags_and_no_write_strays(node
                 assert shape(container) == before
         finally:
             done.set()
-        assert len(os.listdir(scratch)) == writer.result() + len(("local", "relative", "deeper"))
+        assert writer.result() + len(("local", "relative", "deeper")) == len(os.listdir(scratch))
     assert [
         key for key in minio.objects(pod.bucket) if key.startswith("in/") and key[-1] != "/"
     ] == []

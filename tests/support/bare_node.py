@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import uuid
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import agent.csi  # noqa: F401  Sets up gRPC's environment, so it comes first.
@@ -80,7 +80,7 @@ def call_driver(socket, method, request):
     """On a new connection, as kubelet does."""
     options = [("grpc.use_local_subchannel_pool", 1)]
     with (
-        short_address(socket) as address,
+        short_address(socket) if socket.parent.exists() else nullcontext("/absent") as address,
         grpc.insecure_channel(f"unix:{address}", options) as channel,
     ):
         stub = (rpc.NodeStub if method.startswith("Node") else rpc.IdentityStub)(channel)
