@@ -20,7 +20,7 @@ def test_keys_that_the_driver_loses_leave_the_daemon_and_nothing_takes_their_pla
     pod.kill_daemon()
     until(pod.reads_seed)
 
-    node.restart(env=NO_KEYS)
+    node.restart("--mount-hold=1s", env=NO_KEYS)
 
     pid = pod.daemon["pid"]
     files = Path(f"/proc/{pid}/root/credentials").iterdir()
