@@ -66,7 +66,9 @@ class ControlPlane:
             *([] if options.node else ["--controllers=*,-node-lifecycle-controller"]),
             *options.controller_flags,
         )
-        self.scheduler = machine.spawn("kube-scheduler", *shared)
+        # A pod that is tried just as its claim becomes bound can miss that, and wait five minutes.
+        retry = "--pod-max-in-unschedulable-pods-duration=5s"
+        self.scheduler = machine.spawn("kube-scheduler", *shared, retry)
 
     def wait_ready(self) -> None:
         def ready() -> bool:

@@ -173,7 +173,7 @@ def test_a_daemon_that_outgrows_its_limit_dies_alone_and_the_event_says_so(lab, 
     assert (daemon_pid(lab, other), restarts(lab, "hungry")) == (other_pid, 0)
 
 
-def test_more_daemons_than_volumes_mount_until_the_cap(lab, agent):
+def test_more_daemons_than_volumes_mount_until_the_spare_slots_are_used(lab, agent):
     assert lab.csi_drivers()[objects.S3_DRIVER]["allocatable"]["count"] == 2
     volume(lab, "shared")
 
@@ -181,14 +181,18 @@ def test_more_daemons_than_volumes_mount_until_the_cap(lab, agent):
         security = {"fsGroup": 2000 + group}
         return objects.pod(f"group-{group}", claims={"/data": "shared"}, securityContext=security)
 
-    lab.apply(*map(pod, range(4)))
-    lab.wait_running(*(f"group-{group}" for group in range(4)))
-    lab.apply(pod(4))
-    refusal = lab.wait_event("group-4", "FailedMount", "ResourceExhausted")
-    assert "runs 4 S3 daemons and is allowed 4" in refusal
+    # Of four slots, one is kept for the other volume that the scheduler may place.
+    lab.apply(*map(pod, range(3)))
+    lab.wait_running(*(f"group-{group}" for group in range(3)))
+    lab.apply(pod(3))
+    refusal = lab.wait_event("group-3", "FailedMount", "ResourceExhausted")
+    assert "needs a spare daemon slot" in refusal
     assert "--max-daemons" in refusal
+    volume(lab, "placed")
+    lab.apply(objects.pod("placed", claims={"/data": "placed"}))
+    lab.wait_running("placed")
     lab.delete("Pod", "group-0")
-    lab.wait_running("group-4")
+    lab.wait_running("group-3")
 
 
 def test_after_every_process_and_mount_is_lost_as_in_a_reboot_pods_mount_again(lab, agent):

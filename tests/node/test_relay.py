@@ -64,6 +64,16 @@ def test_six_kinds_of_reader_see_no_crash_and_the_relays_leave_nothing(node, min
     assert node.leftovers() == []
 
 
+def test_a_relay_that_ends_with_its_daemon_is_reaped(node):
+    node.start()
+    pod = node.pod().publish()
+    with open_folder(pod.target):
+        pod.kill_daemon()
+        [relay] = earlier(pod, "relay")
+    pod.unpublish()
+    assert not os.path.exists(f"/proc/{relay}")
+
+
 def test_a_relay_has_no_more_rights_than_its_daemon(node, minio):
     node.start()
     pod = node.pod().seed().publish()

@@ -139,11 +139,14 @@ class Pool:
             return
         daemon.stop(failure)
         process = daemon.run.process if daemon.run else None
+        earlier = [run.process for run in daemon.earlier]
         daemon.forget_runs()
         read_log = partial(daemon.output.forward, to_the_end=True)
         try:
             read_log()
             destroy(daemon.folder, self._cgroups, process, on_exit=read_log)
+            for each in earlier:
+                each.wait(1)  # Or it would stay as a zombie.
         except OSError as error:
             log.warning("could not remove all of a daemon yet", daemon=daemon.id, error=error)
         finally:
