@@ -128,7 +128,9 @@ def test_an_upload_outlives_a_rotation_and_a_crash_tells_its_pod_what_it_lost(la
 
 def test_inner_mounts_survive_and_a_tenants_namespace_gains_nothing(lab, agent):
     open_to_all = ["allow-other", "dir-mode=777", "file-mode=666"]
-    bucket = volume(lab, "outer", options=open_to_all)
+    # rclone forgets an idle folder, and the kernel then drops the mounts on it.
+    steady = ["metadata-ttl=indefinite"] if agent.backend == "rclone" else []
+    bucket = volume(lab, "outer", options=open_to_all + steady)
     volume(lab, "second")
     script = (
         "while :; do cat /data/config/key /data/second/seed; echo x >/data/in/f; usleep 50000; done"
@@ -178,7 +180,9 @@ def test_inner_mounts_survive_and_a_tenants_namespace_gains_nothing(lab, agent):
     lab.kubectl("patch", "daemonset", agent.name, "-n", agent.namespace, "-p", _NOWHERE)
     wait_until(lambda: not lab.items("Pod", agent.namespace, labels=_AGENT), "the agent to go")
     lab.run("kill", "-KILL", str(pid))
-    wait_until(lambda: " /data/in " not in lab.exec("nested", "cat /proc/self/mountinfo").stdout)
+    if not steady:  # On rclone's dead mount, a call fails before the kernel looks the name up.
+        table = "cat /proc/self/mountinfo"
+        wait_until(lambda: " /data/in " not in lab.exec("nested", table).stdout)
     lab.kubectl("patch", "daemonset", agent.name, "-n", agent.namespace, "-p", _ANYWHERE)
     agent.wait_ready()
     wait_until(works, "the inner mounts to come back")

@@ -4,6 +4,7 @@ import errno
 import os
 import signal
 import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,8 +14,10 @@ import pytest
 
 from agent.host.mounts import closing
 from agent.report.control import ask
-from tests.support.bare_node import is_running, until
+from tests.support.bare_node import BACKEND, is_running, until
 
+# rclone forgets an idle folder, and the kernel then drops the mounts on it with no crash at all.
+STEADY = ["metadata-ttl=indefinite"] if BACKEND == "rclone" else []
 KERNELS = pytest.mark.parametrize(
     "env", [{}, {"FAULT_OLD_KERNEL": "1"}], ids=["this-kernel", "calls-of-linux-5.10"]
 )
@@ -41,7 +44,7 @@ def replace(node):
 @pytest.mark.parametrize("spec", [True, False], ids=["by-the-runtimes-spec", "by-the-table"])
 def test_inner_mounts_are_carried_over_with_their_flags_and_no_write_strays(node, minio, env, spec):
     node.start(env=env)
-    pod = node.pod().seed()
+    pod = node.pod(None, *STEADY).seed()
     minio.put(pod.bucket, "sub/file", "inside")
     minio.put(pod.bucket, "one-file", "")
     pod.publish()
@@ -91,9 +94,19 @@ def test_inner_mounts_are_carried_over_with_their_flags_and_no_write_strays(node
     assert node.leftovers() == []
 
 
+UNMOUNT = """
+import os, sys
+from agent.host import syscalls as linux
+linux.setns(os.open(f"/proc/{sys.argv[1]}/ns/mnt", os.O_RDONLY))
+linux.umount("/data/in", linux.MNT_DETACH)
+"""
+
+
 def crash_with_no_agent(node, pod, container):
     pid = pod.daemon["pid"]
     node.stop()
+    if BACKEND == "rclone":  # On its dead mount, a call fails before the kernel looks the name up.
+        subprocess.run([sys.executable, "-c", UNMOUNT, str(container.process.pid)], check=True)
     os.kill(pid, signal.SIGKILL)
     until(lambda: not is_running(pid))
 
@@ -108,7 +121,7 @@ def crash_with_no_agent(node, pod, container):
 
 def test_an_inner_mount_that_vanished_while_no_agent_ran_comes_back(node, minio):
     node.start()
-    pod, scratch = node.pod().seed().publish(), local(node, "scratch")
+    pod, scratch = node.pod(None, *STEADY).seed().publish(), local(node, "scratch")
     # The runtime was asked for a path that a symlink in the image leads elsewhere.
     mounts = (
         {"asked": "/var/data"},
@@ -123,8 +136,8 @@ def test_an_inner_mount_that_vanished_while_no_agent_ran_comes_back(node, minio)
 
 def test_one_that_cannot_come_back_keeps_the_outer_mount_failing(node, minio):
     node.start()
-    pod, scratch = node.pod().seed().publish(), local(node, "scratch")
-    plain = node.pod(pod.bucket).publish().container()
+    pod, scratch = node.pod(None, *STEADY).seed().publish(), local(node, "scratch")
+    plain = node.pod(pod.bucket, *STEADY).publish().container()
     container = pod.container({}, {"path": "/data/in", "source": str(scratch)})
     pod.kill_daemon()  # With no spec to read, the agent knows only what it has seen.
     crash_with_no_agent(node, pod, container)
@@ -141,7 +154,7 @@ def test_one_that_cannot_come_back_keeps_the_outer_mount_failing(node, minio):
 
 def test_a_relay_leads_to_an_inner_mount_and_never_writes_beneath_it(node, minio):
     node.start()
-    pod, scratch = node.pod().seed().publish(), local(node, "scratch")
+    pod, scratch = node.pod(None, *STEADY).seed().publish(), local(node, "scratch")
     container = pod.container({}, {"path": "/data/in", "source": str(scratch)})
     before = shape(container)
     with (
