@@ -141,10 +141,11 @@ def test_a_container_that_the_healer_may_not_enter_needs_a_restart(node):
 
 
 def test_a_subpath_that_waits_for_the_store_holds_up_no_other_mount_and_no_unpublish(node, minio):
-    node.start("--mount-timeout=4s")
+    node.start("--mount-timeout=10m")
     bucket = minio.bucket()
     minio.put(bucket, "sub/seed", bucket)
-    with Stall(minio, b"sub") as store:
+    # mount-s3 must be let through as it starts. rclone asks nothing then, and lists the root later.
+    with Stall(minio, b"sub" if PROGRAM == "mount-s3" else b"") as store:
         slow, leaving, plain = (node.pod(bucket, store.option).publish() for _ in range(3))
         waiting = slow.container({"source": slow.subpath("sub")})
         leaving.container({"source": leaving.subpath("sub")})
@@ -159,11 +160,13 @@ def test_a_subpath_that_waits_for_the_store_holds_up_no_other_mount_and_no_unpub
         until(lambda: {name for name in descriptors(healer) if name.startswith("mnt:")} == {own})
         leaving.unpublish()
         assert plain.daemon["restarts"] == 0
-        until(lambda: plain.daemon["restarts"], "the heal to run out of time")
-        time.sleep(1.5)
-        assert len(healers(node)) <= 1
+        node.restart("--mount-timeout=500ms")  # From now on, each pass runs out of time.
+        until(lambda: node.findings("PodNeedsRestart") or set(healers(node)) - {healer})
+        time.sleep(3)
+        assert len(set(healers(node)) - {healer}) <= 1
         assert waiting.mounts()[0].device == dead
         store.flowing.set()
+        node.restart("--mount-timeout=10m")
         until(lambda: slow.reads_seed(waiting.root / "data"), "the subPath")
 
 
@@ -180,8 +183,11 @@ def test_the_last_unpublish_does_not_wait_for_a_heal_that_waits_for_the_store(no
 
 
 def healers(node):
-    pids = Cgroups(None).pids(node.layout.helper_cgroup)
-    return [pid for pid in pids if b"prober" not in Path(f"/proc/{pid}/cmdline").read_bytes()]
+    def listed():
+        pids = Cgroups(None).pids(node.layout.helper_cgroup)
+        return [[pid for pid in pids if b"prober" not in Path(f"/proc/{pid}/cmdline").read_bytes()]]
+
+    return until(listed)[0]  # Again, if one exits meanwhile.
 
 
 @pytest.mark.parametrize(("fault", "words"), [("eio", "Input/output error"), ("dies", "helper")])
