@@ -29,7 +29,8 @@ def agent(lab):
     for call in ("provisioner", "node-publish"):
         parameters[f"csi.storage.k8s.io/{call}-secret-name"] = "scratch-keys"
         parameters[f"csi.storage.k8s.io/{call}-secret-namespace"] = "default"
-    scratch = {"name": "scratch", "parameters": parameters, "mountOptions": ["allow-delete"]}
+    options = ["allow-delete", "allow-overwrite"]
+    scratch = {"name": "scratch", "parameters": parameters, "mountOptions": options}
     late = scratch | {"name": "late", "volumeBindingMode": "WaitForFirstConsumer"}
     image = lab.node.load(provisioner.image(images.default_backend()))
     sidecar = {"image": str(image), "extraArgs": ["--retry-interval-max=2s"]}
@@ -77,7 +78,11 @@ def test_two_namespaces_see_only_their_own_files_and_deleting_keeps_them(lab):
         lab.wait_running("s3-claim", namespace=team)
         lab.exec("s3-claim", f"echo {team} >/data/{team}.txt", namespace=team)
     keys = {f"{t}/{volumes[t]}/{name}.txt" for t in TEAMS for name in (t, "hello")}
-    wait_until(lambda: set(lab.minio.objects(BUCKET)) == keys, "each team's files in its folder")
+
+    def files():  # rclone also stores an object for each folder.
+        return {key for key in lab.minio.objects(BUCKET) if not key.endswith("/")}
+
+    wait_until(lambda: files() == keys, "each team's files in its folder")
     for team in TEAMS:
         seen = lab.exec("s3-claim", "ls -A /data", namespace=team).stdout.split()
         assert set(seen) == {"hello.txt", f"{team}.txt"}
@@ -85,7 +90,7 @@ def test_two_namespaces_see_only_their_own_files_and_deleting_keeps_them(lab):
         lab.api.delete("pvc", "s3-claim", team)
 
     wait_gone(lab, *volumes.values())
-    assert set(lab.minio.objects(BUCKET)) == keys
+    assert files() == keys
 
 
 def test_templates_get_volumes_whose_data_goes_with_their_claims(lab):

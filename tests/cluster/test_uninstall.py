@@ -58,6 +58,7 @@ def test_a_reinstall_adopts_mounts_and_takes_a_new_limit_under_the_taint(lab, re
         release.install({"s3": {"maxVolumes": 5}}, wait=False)
         wait_until(lambda: "no longer registering" in release.logs(), ignore=Exception)
     wait_until(lambda: set(lab.csi_drivers()) == {S3_DRIVER}, "the other driver to be let go")
+    release.restart()  # It would hold the taint for five minutes, in case that driver comes back.
     bucket = lab.minio.bucket()
     volume = objects.s3_volume("data", bucket, lab.minio.endpoint)
     lab.apply(*volume, objects.pod("writer", claims={"/data": "data"}))
