@@ -143,6 +143,17 @@ def statx(folder: int, path: str, flags: int, mask: int) -> Statx:
     return answer
 
 
+def cached_device(path: str) -> int | None:
+    """The file system that `path` leads to, from the kernel's cache. None if it leads nowhere.
+
+    It runs for each open file on the node, so it does without `_call`.
+    """
+    answer = Statx()
+    if _libc.statx(AT_FDCWD, path.encode(), AT_STATX_DONT_SYNC, 0, ctypes.byref(answer)):
+        return None
+    return os.makedev(answer.major, answer.minor)
+
+
 def ping(path: str) -> int:
     """Ask a FUSE daemon about its root, which costs no S3 request, and return the errno or 0.
 

@@ -12,10 +12,10 @@ from agent.base.logs import Log
 from agent.base.loop import Loop
 from agent.base.units import GIB, format_bytes
 from agent.host.cgroups import Cgroups
+from agent.host.openfiles import Search
 from agent.s3.backends import BACKENDS
 from agent.s3.buffers import memory_cache, tightened
 from agent.s3.daemons.daemon import Busy, Daemon
-from agent.s3.daemons.draining import held_on
 from agent.s3.daemons.pool import Pool
 from agent.s3.daemons.record import Recipe, Record
 from agent.s3.daemons.run import Run
@@ -161,7 +161,7 @@ def _smaller(recipe: Recipe, share: int) -> Recipe | None:
 
 def _is_writing(daemon: Daemon, run: Run) -> bool:
     writable = run.recipe is not None and not run.recipe.read_only
-    return writable and any(held.writing for held in held_on(daemon, run.device))
+    return writable and bool(Search(run.device, daemon.pod_uids()).writers())
 
 
 def _rank(run: Run, points: int) -> None:

@@ -18,6 +18,7 @@ from agent.host import syscalls
 from agent.host.access import host_access_problem
 from agent.host.disks import Disks
 from agent.host.holders import Subtree, find_holders
+from agent.host.openfiles import Search
 from agent.inventory.local import read_local
 from agent.inventory.model import Node, Snapshot, VolumeId
 from hack.lab.waiting import wait_until
@@ -263,3 +264,19 @@ def test_a_folder_of_a_shared_file_system_is_held_only_through_its_own_mounts(fo
     start(*shell(f"cd {folder}; {script}"))
     ours = Subtree(folder.stat().st_dev, "/ours")
     assert {h.path for h in find_holders([ours]).holders[ours]} == {f"{folder}/a", f"{folder}/a/x"}
+
+
+def test_a_later_search_sees_new_holders_and_closed_files(tmp_path, start):
+    syscalls.mount("tmpfs", str(tmp_path), "tmpfs", 0)
+    search = Search(tmp_path.stat().st_dev, ())
+    assert search.look() == []
+    reader = start("sh", "-c", f"cd {tmp_path}; echo; exec sleep 99")
+    assert [(held.pid, held.folder) for held in search.look()] == [(str(reader.pid), True)]
+    assert search.writers() == set()
+    writer = start("sh", "-c", f"exec 3>{tmp_path}/file; echo; exec sleep 99")
+    assert search.writers() == {""}
+    assert Search(tmp_path.stat().st_dev, (), node=False).look() == []
+    writer.kill()
+    writer.wait()
+    assert search.writers() == set()
+    syscalls.umount(str(tmp_path), syscalls.MNT_DETACH)

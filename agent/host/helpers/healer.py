@@ -23,7 +23,7 @@ from agent.host.helpers import join_cgroups, read_job
 from agent.host.inner import Inner, Nesting, in_pods_folder, requested_mounts
 from agent.host.mountinfo import Mount, read_mountinfo
 from agent.host.namespace import Namespace, is_set_aside
-from agent.host.openfiles import find_held, pods_of
+from agent.host.openfiles import Search, pods_of
 from agent.host.swap import Swapper
 
 _MOST_PATHS = 1000
@@ -151,7 +151,7 @@ class _Heal:
                     outers.append(_Outer(mount, nesting.inside(mount, self._host_table)))
                 except OSError as error:
                     self._fail(target, [mount], error)
-            elif any(held.folder for held in find_held(mount.device, pods_of(pid))):
+            elif any(held.folder for held in Search(mount.device, pods_of(pid)).look()):
                 self._still_dead.add(mount.device)
             else:
                 unused.append(mount)

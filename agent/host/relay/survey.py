@@ -14,7 +14,7 @@ from typing import Any
 
 from agent.host import syscalls as linux
 from agent.host.mounts import closing, device_of, fd_path
-from agent.host.openfiles import find_held
+from agent.host.openfiles import Search
 from agent.host.relay import wire
 
 _SOURCE_FLAGS = linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOATIME
@@ -39,10 +39,10 @@ def survey(
     two, and returns the paths that inner mounts cover.
     """
     with closing(os.open(source, os.O_PATH)) as root:
-        device = device_of(root)
-        held = find_held(device, pods)
+        search = Search(device_of(root), pods)
+        held = search.look()
         covered = wait_for_relay()
-        held += find_held(device, pods, outside={found.pid for found in held})
+        held += search.look()
         writers = not read_only and _has_writers(source)
         # The relay answers these. On old kernels it needs one request to learn their numbers.
         linux.ping(source)

@@ -9,7 +9,7 @@ from agent.base.logs import Log
 from agent.host import mounts
 from agent.host.cgroups import Cgroups
 from agent.host.connection import requests_under_way
-from agent.host.openfiles import Held, find_held
+from agent.host.openfiles import Held, Search
 from agent.report.events import Events
 from agent.s3.daemons.daemon import Daemon
 from agent.s3.daemons.decisions import Drain, DrainSigns, judge_drain
@@ -20,11 +20,6 @@ log = Log(__name__)
 
 _QUIET_TRIES = 10
 _LONGEST_PAUSE = 30.0
-
-
-def held_on(daemon: Daemon, device: int) -> list[Held]:
-    """What the daemon's pods, and the node's own processes, hold on one of its file systems."""
-    return find_held(device, daemon.pod_uids())
 
 
 class Drainer:
@@ -57,7 +52,8 @@ class Drainer:
         volume, how = daemon.record.volume, run.process.describe_exit()
         log.info("earlier process ended", volume=volume, role=role, how=how)
         if run.role is Role.WAITING:  # A relay is coming, so only writers notice.
-            told, lost = _writers(daemon, run), "The files being written to it are lost"
+            told = Search(run.device, daemon.pod_uids(), node=False).writers()
+            lost = "The files being written to it are lost"
         else:
             told = daemon.pod_uids() if run.process.exit_code else set()
             lost = "Files that were open on it must be opened again"
@@ -75,20 +71,20 @@ class Drainer:
             if not is_out or mounts.mounted_device(run.source) is None:
                 continue
             age = time.monotonic() - run.started
-            verdict = self._judge(daemon, run, age)
+            search = Search(run.device, daemon.pod_uids())
+            verdict = self._judge(daemon, run, search.look(), age)
             if verdict is Drain.UNUSED and run.swapped_out:
                 remove_source(run.source)  # It exits by itself when the last call has returned.
                 continue
             if verdict is Drain.RELAY or (
-                verdict is Drain.RELAY_WHEN_QUIET and _pause(daemon, run)
+                verdict is Drain.RELAY_WHEN_QUIET and _pause(run, search)
             ):
                 log.info("a relay takes over from a replaced daemon", volume=daemon.record.volume)
                 run.process.signal(signal.SIGKILL)
             pauses.append(min(max(1, age / 4), _LONGEST_PAUSE))
         return min(pauses, default=None)
 
-    def _judge(self, daemon: Daemon, run: Run, age: float) -> Drain:
-        held = held_on(daemon, run.device)
+    def _judge(self, daemon: Daemon, run: Run, held: list[Held], age: float) -> Drain:
         signs = DrainSigns(
             in_use=bool(held) or run.kept_by_tenant,
             writers=any(found.writing for found in held),
@@ -102,12 +98,7 @@ class Drainer:
         return judge_drain(signs)
 
 
-def _writers(daemon: Daemon, run: Run) -> set[str]:
-    """The UIDs of the pods that have a file open for writing on it. Empty text is the node."""
-    return {found.pod_uid for found in held_on(daemon, run.device) if found.writing}
-
-
-def _pause(daemon: Daemon, run: Run) -> bool:
+def _pause(run: Run, search: Search) -> bool:
     """Stop the process at a moment with no request and no writer, if there is one soon.
 
     mount-s3 uploads some files after their `close` has returned, and that is such a request.
@@ -116,7 +107,7 @@ def _pause(daemon: Daemon, run: Run) -> bool:
         if requests_under_way(run.device) == 0:
             run.process.signal(signal.SIGSTOP)
             # Counted last: a file that is closed during the look leaves a request behind.
-            if not _writers(daemon, run) and requests_under_way(run.device) == 0:
+            if not search.writers() and requests_under_way(run.device) == 0:
                 return True
             run.process.signal(signal.SIGCONT)
         time.sleep(0.01)

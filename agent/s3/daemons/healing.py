@@ -5,10 +5,11 @@ from collections.abc import Callable
 
 from agent.base.logs import Log
 from agent.host.cgroups import Cgroups
+from agent.host.openfiles import Search
 from agent.report.events import Events
 from agent.report.findings import Finding, Findings
 from agent.s3.daemons.daemon import Daemon, Run, State
-from agent.s3.daemons.draining import Drainer, held_on
+from agent.s3.daemons.draining import Drainer
 from agent.s3.daemons.lifecycle import Step
 from agent.s3.daemons.pool import Pool
 from agent.s3.daemons.relays import Handover, Relays
@@ -177,12 +178,13 @@ class Healer:
         volume, lost = daemon.record.volume, dict[str, str]()
         relayed = {run.device for run in daemon.earlier if run.role is Role.RELAY}
         for device in dead:
+            search = Search(device, daemon.pod_uids(), node=False)
             if device not in relayed:
                 what = "Its open files and working directories fail until they are opened again."
-                lost |= {held.pod_uid: what for held in held_on(daemon, device)}
+                lost |= {held.pod_uid: what for held in search.look()}
             elif not daemon.record.recipe.read_only:
                 what = "The files that it was writing are lost, and writing to them fails."
-                lost |= {held.pod_uid: what for held in held_on(daemon, device) if held.writing}
+                lost |= dict.fromkeys(search.writers(), what)
         for path, target in daemon.record.targets.items():
             if target.pod_uid in lost:
                 message = f"Volume {volume} has a new daemon, which this pod noticed."

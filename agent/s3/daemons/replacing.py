@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from agent.base.logs import Log
 from agent.host import mounts
+from agent.host.openfiles import Search
 from agent.report.events import Events
 from agent.s3.daemons.daemon import Busy, Daemon, State
-from agent.s3.daemons.draining import held_on
 from agent.s3.daemons.healing import Healer
 from agent.s3.daemons.record import Record
 from agent.s3.daemons.remount import Outcome
@@ -114,10 +114,10 @@ def take_over(daemon: Daemon, target: str, healer: Healer) -> None:
 
 def _wait_for_writers(daemon: Daemon, device: int) -> None:
     """Give uploads a moment to finish. One that is under way does not show on the new mount."""
-    deadline = time.monotonic() + _WAIT_FOR_WRITERS
+    search, deadline = Search(device, daemon.pod_uids()), time.monotonic() + _WAIT_FOR_WRITERS
     while not daemon.record.recipe.read_only and time.monotonic() < deadline:
         if any(run.ended for run in daemon.runs() if run.device == device or run is daemon.run):
             return
-        if not any(held.writing for held in held_on(daemon, device)):
+        if not search.writers():
             return
         time.sleep(0.05)
