@@ -113,10 +113,10 @@ def start(context: Context) -> OwnDriver | None:
         prober,
         events,
         lambda: driver.loop.wake(),
-        on_news=rollout.loop.wake,
+        on_news=rollout.reassess,
         failures=failures,
     )
-    upkeep = Upkeep(pool, cgroups, collector, publisher, identities, readiness, rollout.loop.wake)
+    upkeep = Upkeep(pool, cgroups, collector, publisher, identities, readiness, rollout.reassess)
     tokens = TokenWatch(pool, cluster.pods.items, findings)
     cluster.pods.subscribe(tokens.loop.wake)
     service = Service(

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,8 @@ Observer = Callable[[str, str, float], None]
 # there must be enough that the pods of one slow volume leave some for the others.
 _WORKERS = 512
 _MESSAGE_LIMIT = 1500
+# kubelet sends this before each other call, so it is two in three of all. Its request is empty.
+_CONSTANT = "NodeGetCapabilities"
 
 
 class CsiError(Exception):
@@ -30,10 +33,20 @@ class CsiError(Exception):
         self.code = code
 
 
+class _AtOnce(ThreadPoolExecutor):
+    """Runs a call in the server's own thread. Only one that never waits may use it."""
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        done: Future[Any] = Future()
+        done.set_result(fn(*args, **kwargs))
+        return done
+
+
 def serve_plugin(path: Path, methods: Mapping[str, Method], observe: Observer) -> SocketServer:
     """Serve a CSI plugin on the socket `path`.
 
     `methods` is keyed by rpc name. Any other rpc answers UNIMPLEMENTED.
+    NodeGetCapabilities must not wait for anything.
     """
 
     def add_services(server: grpc.Server) -> None:
@@ -65,8 +78,14 @@ def _handler(name: str, method: Method, observe: Observer) -> "grpc.RpcMethodHan
             context.abort(code, message[:_MESSAGE_LIMIT].encode(errors="replace").decode())
         return response
 
-    return grpc.unary_unary_rpc_method_handler(
-        call,
-        request_deserializer=getattr(csi_pb2, f"{name}Request").FromString,
-        response_serializer=getattr(csi_pb2, f"{name}Response").SerializeToString,
-    )
+    def call_unread(_: Any, context: grpc.ServicerContext) -> Any:
+        return call(asked(), context)
+
+    asked = getattr(csi_pb2, f"{name}Request")
+    serialize = getattr(csi_pb2, f"{name}Response").SerializeToString
+    if name != _CONSTANT:
+        return grpc.unary_unary_rpc_method_handler(call, asked.FromString, serialize)
+    # A stream's handler need not wait for the request, so no other thread has to wake. If grpcio
+    # drops this attribute, a worker answers as for any call.
+    call_unread.experimental_thread_pool = _AtOnce()  # type: ignore[attr-defined]
+    return grpc.stream_unary_rpc_method_handler(call_unread, response_serializer=serialize)

@@ -235,7 +235,8 @@ def _remove_if_empty(folder: Path) -> bool:
 
 def _read(file: Path) -> str:
     try:
-        return file.read_text()
+        with open(file, "rb", buffering=0) as stream:
+            return stream.readall().decode()
     except OSError as error:
         if error.errno not in (errno.ENOENT, errno.ENODEV):
             raise

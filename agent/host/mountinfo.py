@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 _ESCAPE = re.compile(rb"\\([0-3][0-7]{2})")
 _DELETED = "//deleted"
-_FLAGS = {b"ro": 1, b"nosuid": 2, b"nodev": 4, b"noexec": 8}
+_FLAGS = {"ro": 1, "nosuid": 2, "nodev": 4, "noexec": 8}
 
 
 class Mount(NamedTuple):
@@ -31,37 +31,37 @@ class Mount(NamedTuple):
     """Its restrictions, as MS_RDONLY, MS_NOSUID, MS_NODEV and MS_NOEXEC."""
 
 
-def _text(field: bytes) -> str:
-    if b"\\" in field:
-        field = _ESCAPE.sub(lambda match: bytes([int(match[1], 8)]), field)
-    return os.fsdecode(field)
+def _unescaped(field: str) -> str:
+    return os.fsdecode(_ESCAPE.sub(lambda match: bytes([int(match[1], 8)]), os.fsencode(field)))
 
 
 def parse_mountinfo(data: bytes) -> list[Mount]:
-    mounts = []
-    for line in data.split(b"\n"):
-        if not line:
-            continue
-        fields = line.split(b" ")
-        separator = fields.index(b"-", 6)
-        tags = {tag.partition(b":")[0] for tag in fields[6:separator]}
-        major, minor = fields[2].split(b":")
-        root, options = _text(fields[3]), fields[5].split(b",")
+    mounts, flags_of = [], dict[str, int]()
+    for line in filter(None, os.fsdecode(data).split("\n")):
+        fields = line.split(" ")
+        separator = fields.index("-", 6)
+        tags = " ".join(fields[6:separator])
+        if "\\" in line:
+            fields = [_unescaped(field) for field in fields]
+        number, parent, device, root, path, options = fields[:6]
+        major, minor = device.split(":")
+        if (flags := flags_of.get(options)) is None:
+            flags = flags_of[options] = sum(_FLAGS.get(name, 0) for name in options.split(","))
         mounts.append(
             Mount(
-                id=int(fields[0]),
-                parent=int(fields[1]),
+                id=int(number),
+                parent=int(parent),
                 device=os.makedev(int(major), int(minor)),
                 root=root.removesuffix(_DELETED),
                 deleted=root.endswith(_DELETED),
-                path=_text(fields[4]),
-                read_only=b"ro" in options,
-                shared=b"shared" in tags,
-                slave=b"master" in tags,
-                fstype=_text(fields[separator + 1]),
-                source=_text(fields[separator + 2]),
-                super_options=_text(fields[separator + 3]),
-                flags=sum(_FLAGS.get(option, 0) for option in options),
+                path=path,
+                read_only=bool(flags & _FLAGS["ro"]),
+                shared="shared:" in tags,
+                slave="master:" in tags,
+                fstype=fields[separator + 1],
+                source=fields[separator + 2],
+                super_options=fields[separator + 3],
+                flags=flags,
             )
         )
     return mounts
@@ -70,6 +70,13 @@ def parse_mountinfo(data: bytes) -> list[Mount]:
 def read_mountinfo(pid: int | str = "self", proc: str = "/proc") -> list[Mount]:
     with open(f"{proc}/{pid}/mountinfo", "rb") as file:
         return parse_mountinfo(file.read())
+
+
+def read_mounts_naming(*parts: bytes) -> list[Mount]:
+    """Our mounts whose line has one of `parts`. Most of a full node's lines then go unparsed."""
+    wanted = re.compile(b"|".join(map(re.escape, parts)))
+    with open("/proc/self/mountinfo", "rb") as file:
+        return parse_mountinfo(b"".join(filter(wanted.search, file)))
 
 
 def is_within(path: str, folder: str) -> bool:

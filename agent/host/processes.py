@@ -27,9 +27,12 @@ def boot_id() -> str:
 
 
 def _stat(pid: int) -> list[bytes]:
-    """The fields of /proc/PID/stat from the state on."""
-    with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
-        return file.read(2048).rpartition(b")")[2].split()
+    """The first thread's `stat` from the state on. The process's own adds up every thread."""
+    fd = os.open(f"/proc/{pid}/task/{pid}/stat", os.O_RDONLY)
+    try:
+        return os.read(fd, 2048).rpartition(b")")[2].split()
+    finally:
+        os.close(fd)
 
 
 class Process:
@@ -64,6 +67,9 @@ class Process:
     def is_stopped(self) -> bool:
         """Whether a signal has stopped it. One that a debugger holds does not count."""
         try:
+            if self._child:  # The kernel tells a parent for a tenth of the cost.
+                peek = os.WSTOPPED | os.WNOHANG | os.WNOWAIT
+                return os.waitid(os.P_PIDFD, self.pidfd, peek) is not None
             return _stat(self.id.pid)[0] == b"T"
         except (OSError, IndexError):
             return False

@@ -56,7 +56,7 @@ class Publisher:
         events: Events,
         collect_soon: Callable[[], None],
         *,
-        on_news: Callable[[], None] = lambda: None,
+        on_news: Callable[[Daemon], None] = lambda _: None,
         failures: PublishFailures | None = None,
     ) -> None:
         """`on_news` is called when a republish may have made its daemon outdated."""
@@ -197,7 +197,7 @@ class Publisher:
             message = f"Volume {request.name} stays mounted as it was: {error}"
             self._events.warning("VolumeNotRefreshed", message, target.pod)
         if daemon.remember(path, request) or daemon.outdated:
-            self._on_news()
+            self._on_news(daemon)
         if not daemon.answers_on(device):
             raise being_healed(daemon)
 

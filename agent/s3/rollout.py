@@ -71,15 +71,27 @@ class Rollout:
         self._cases: dict[str, _Case] = {}
         self._listening: set[str] = set()
         self._under_way: set[str] = set()
+        self._assessed: set[str] = set()
+        """The daemons of which nothing new is known since they were last assessed."""
         self.loop = Loop("s3-rollout", self._step)
+
+    def reassess(self, daemon: Daemon | None = None) -> None:
+        """Say that one daemon, or any, may have become outdated."""
+        if daemon:
+            self._assessed.discard(daemon.id)
+        else:
+            self._assessed.clear()
+        self.loop.wake()
 
     def _step(self) -> float:
         daemons, pause = self._serving(), _IDLE
         ids = {daemon.id for daemon in daemons}
         self._cases = {name: case for name, case in self._cases.copy().items() if name in ids}
         self._listening &= {daemon.id for daemon in self._pool.all()}
+        self._assessed.intersection_update(ids)
         for daemon in daemons:
-            if daemon.id not in self._under_way and (case := self._assess(daemon)):
+            settled = daemon.id in self._assessed and daemon.id not in self._cases
+            if not settled and daemon.id not in self._under_way and (case := self._assess(daemon)):
                 pause = min(pause, self._pursue(daemon, case, daemons))
         return pause
 
@@ -88,6 +100,7 @@ class Rollout:
         return [d for d in self._pool.all() if d.state not in waiting and d.record.targets]
 
     def _assess(self, daemon: Daemon) -> _Case | None:
+        self._assessed.add(daemon.id)  # First, so that news from now on is not lost.
         try:
             outdated = self._succession.assess(daemon)
         except OSError:  # It has just been removed.
@@ -163,7 +176,7 @@ class Rollout:
             self._report(daemon, case.outdated, error)
         finally:
             self._under_way.discard(daemon.id)
-            self.loop.wake()
+            self.reassess(daemon)
 
     def _report(self, daemon: Daemon, outdated: Outdated, error: Exception) -> None:
         volume = daemon.record.volume

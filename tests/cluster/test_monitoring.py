@@ -20,7 +20,7 @@ ADDRESS = f"{NODE_IP}:9090"
 SELECTOR = re.compile(r"\b(?:csi_node_agent_\w+|up)\b(?:\{.*?\})?")
 # A heal cannot be made to fail from here. The chart's tests look for this reason in the source.
 NOT_STAGED = {'csi_node_agent_findings{reason="PodNeedsRestart"}'}
-VALUES = {"extraArgs": ["--mount-probe-interval=20s"]}  # Daemons then report every 5 s.
+VALUES = {"extraArgs": ["--mount-probe-interval=10s"]}  # Daemons then report every 5 s.
 REPORTED = re.compile(
     r"request_errors|first_byte|_bytes_total|fs_errors|cache_hits|s3_(req|writers)"
 )

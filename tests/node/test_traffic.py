@@ -15,7 +15,7 @@ import pytest
 from tests.support.bare_node import refusal, until
 from tests.support.load import needs_mount_s3
 
-QUICK = "--mount-probe-interval=4s"  # Daemons then report every second.
+QUICK = "--mount-probe-interval=4s"  # Daemons then report every 2 s.
 
 
 def with_own_user(node, *options, read_only_keys=False):

@@ -57,7 +57,7 @@ def samples(watch):
 
 
 def test_reports_add_up_to_metrics():
-    watch = Watch("data", 15)
+    watch = Watch("data", 30)
     for _ in range(2):
         watch.take_report(read_report(BUSY))
     want = {
@@ -245,21 +245,21 @@ def test_failures_in_a_report(seen, want):
         pytest.param(Report(), 120, id="idle"),
         pytest.param(report("GetObject", 5), 120, id="another-operation-works"),
         pytest.param(report("AbortMultipartUpload", 1), 120, id="the-upload-is-given-up"),
-        pytest.param(report("UploadPart", 5), 30, id="it-works-again"),
+        pytest.param(report("UploadPart", 5), 60, id="it-works-again"),
     ],
 )
 def test_a_failure_clears_by_itself(since, clears_at):
     failing = failures.after_report({}, report("CreateMultipartUpload", 1, _403=1), 0)
-    failing = failures.after_report(failing, since, 15)
-    assert failures.still_failing(failing, clears_at - 1, 15)
-    assert not failures.still_failing(failing, clears_at, 15)
+    failing = failures.after_report(failing, since, 30)
+    assert failures.still_failing(failing, clears_at - 1, 30)
+    assert not failures.still_failing(failing, clears_at, 30)
 
 
 @pytest.mark.parametrize(
     ("waiting", "bytes_per_second", "stalled"),
     [
-        pytest.param([1] * 10, 500, True, id="a-caller-waits"),
-        pytest.param([1] * 9, 500, False, id="not-long-enough"),
+        pytest.param([1] * 9, 500, True, id="a-caller-waits"),
+        pytest.param([1] * 8, 500, False, id="not-long-enough"),
         pytest.param([1] * 5 + [0] + [1] * 5, 500, False, id="it-got-an-answer"),
         pytest.param([9] * 20, 1 << 20, False, id="busy"),
         pytest.param([0] * 20, 0, False, id="idle"),
@@ -270,7 +270,22 @@ def test_a_stall_is_waiting_with_nothing_moving(waiting, bytes_per_second, stall
     for n, count in enumerate(waiting):
         sample = stalls.Sample(5 * n, count, 5 * n * bytes_per_second)
         since, before = stalls.waiting_since(since, before, sample), sample
-    assert stalls.is_stalled(since, before.at, 15) is stalled
+    assert stalls.is_stalled(since, before.at, 30) is stalled
+
+
+@pytest.mark.parametrize("frozen_at", range(100, 130, 3))
+@pytest.mark.parametrize("reports_at", [0, 1, 9, 15])
+def test_a_frozen_store_shows_within_90_s_and_a_busy_one_never(monkeypatch, frozen_at, reports_at):
+    """With the default times: a report every 30 s and a sample every 10."""
+    watch, shown = Watch("data", 30), []
+    for now in range(300):
+        monkeypatch.setattr("time.monotonic", lambda now=now: now)
+        if now % 30 == reports_at:
+            watch.take_report(Report(calls_answered=int(now - 30 < frozen_at)))
+        if now % 10 == 0:
+            watch.take_sample(waiting=1, moved=0)
+            shown += [now] if watch.stalled else []
+    assert frozen_at < shown[0] <= frozen_at + 80
 
 
 def test_only_an_answer_is_progress():

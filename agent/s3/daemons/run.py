@@ -34,6 +34,7 @@ class Run:
     started: float = field(default_factory=time.monotonic)
     """When it took its role."""
     probe: Probe | None = None
+    """The latest, until the supervisor has seen that it was answered."""
     stopped_since: float | None = None
     killed_because: str = ""
     role: Role = Role.SERVING

@@ -112,8 +112,9 @@ class Supervisor:
     def _inspect(self, daemons: list[Daemon], now: float) -> None:
         for daemon in daemons:
             for run in daemon.runs():
-                if run.role is not Role.WAITING:
-                    self._act(daemon, run, _signs(run, now))
+                in_doubt = run.probe or run.stopped_since or run.process.is_stopped()
+                if in_doubt and run.role is not Role.WAITING:
+                    self._act(daemon, run, now)
             daemon.output.forward()
         runs = [serving for daemon in daemons if (serving := daemon.run)]
         if runs and now >= self._next_probe:
@@ -122,7 +123,9 @@ class Supervisor:
             for run in runs:
                 run.probe = probes[run.source]
 
-    def _act(self, daemon: Daemon, run: Run, signs: Signs) -> None:
+    def _act(self, daemon: Daemon, run: Run, now: float) -> None:
+        answered = run.probe is not None and run.probe.done.is_set()  # First: it may come now.
+        signs = _signs(run, now)
         verdict = judge(signs, slow_after=self._probe_interval, replace_after=self._replace_after)
         if verdict in (Verdict.STOPPED, Verdict.DISCONNECTED, Verdict.SILENT):
             run.killed_because = verdict.value
@@ -136,6 +139,8 @@ class Supervisor:
         if run.probe is None or run.probe.done.is_set():
             unchecked = [_unchecked(daemon, run)] if verdict is Verdict.UNCHECKED else []
             self._findings.set(f"s3/probe/{daemon.id}", unchecked)
+        if verdict is Verdict.FINE and answered:
+            run.probe = None
 
 
 def _signs(run: Run, now: float) -> Signs:

@@ -12,7 +12,7 @@ _REFUSALS = ("401", "403")
 _ROUTINE = ("301", "307", "404", "409", "412", "416")
 _FAILURES_IN_A_ROW = 3
 _WRITES = ("CreateMultipartUpload", "UploadPart", "CompleteMultipartUpload", "AbortMultipartUpload")
-_QUIET_INTERVALS = 8
+_QUIET_INTERVALS = 4
 _RECOVERED_INTERVALS = 2
 
 _QUOTED = re.compile(r'"(?:\\.|[^"\\])*+"')

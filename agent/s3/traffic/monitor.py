@@ -20,7 +20,7 @@ from agent.s3.traffic.export import FailedPublishes, traffic_metrics
 from agent.s3.traffic.receiver import HOST, TOKEN_HEADER, Receiver, Sink
 from agent.s3.traffic.watch import Watch
 
-_LONGEST_INTERVAL = 15
+_LONGEST_INTERVAL = 30
 _SAMPLES_IN_AN_INTERVAL = 3
 
 
@@ -34,7 +34,7 @@ class Monitor:
         self._pool = pool
         self._findings = findings
         self._port = port
-        self._interval = min(max(1, int(probe_interval / 4)), _LONGEST_INTERVAL)
+        self._interval = min(max(1, int(probe_interval / 2)), _LONGEST_INTERVAL)
         self._lock = threading.Lock()
         self._watches: dict[str, Watch] = {}
         self._tokens: dict[bytes, str] = {}
@@ -134,7 +134,7 @@ class Monitor:
         self._receiver = self._receiver or self._listen()
         if not self._receiver:
             return pause
-        self._receiver.serve(pause)
+        self._receiver.serve(pause, rest=pause / 3)
         return 0
 
 

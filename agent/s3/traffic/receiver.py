@@ -59,11 +59,16 @@ class Receiver:
         self._selector.register(self._listener, selectors.EVENT_READ)
         self._posts: dict[socket.socket, _Post] = {}
 
-    def serve(self, seconds: float) -> None:
-        """Answers posts for that long."""
+    def serve(self, seconds: float, rest: float = 0) -> None:
+        """Answer posts for that long.
+
+        With nothing to do it lets posts gather for `rest` seconds. Waking costs more than a post.
+        """
         until = time.monotonic() + seconds
         while (left := until - time.monotonic()) > 0:
-            ready = {key.fileobj for key, _ in self._selector.select(left)}
+            if not self._posts and not self._selector.select(0):
+                time.sleep(min(rest, left))
+            ready = {key.fileobj for key, _ in self._selector.select(until - time.monotonic())}
             for connection in [each for each in self._posts if each in ready]:
                 self._read(connection)
             if self._listener in ready:

@@ -56,7 +56,8 @@ class Report:
 
     def add(self, other: "Report") -> None:
         for name, more in vars(other).items():
-            setattr(self, name, getattr(self, name) + more)
+            if more:
+                setattr(self, name, getattr(self, name) + more)
 
 
 def read_report(body: bytes) -> Report:

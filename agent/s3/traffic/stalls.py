@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from agent.s3.traffic.failures import is_routine
 from agent.s3.traffic.report import Report
 
-_STALLED_INTERVALS = 3
+_LEAST_LEEWAY = 2.0
 _IDLE_BYTES_PER_SECOND = 8 << 10  # Its own housekeeping, and the retries of a request.
 
 
@@ -39,6 +39,7 @@ def waiting_since(since: float | None, before: Sample | None, now: Sample) -> fl
 def is_stalled(since: float | None, now: float, interval: float) -> bool:
     """Whether callers have waited long enough to call it a stall.
 
-    `interval` is the time between reports, any of which may show that calls do complete.
+    `interval` is the time between reports, and the next may show that calls do complete.
     """
-    return since is not None and now - since >= _STALLED_INTERVALS * interval
+    leeway = max(_LEAST_LEEWAY, interval / 3)
+    return since is not None and now - since >= interval + leeway

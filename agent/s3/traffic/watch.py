@@ -10,9 +10,9 @@ from agent.report.findings import Finding
 from agent.s3.traffic import failures, stalls
 from agent.s3.traffic.report import Report
 
-_RATE_INTERVALS = 4
+_RATE_INTERVALS = 2
 _MOST_RECENT = 64
-_LAST_UPLOADS_SECONDS = 40.0
+_LAST_UPLOADS_SECONDS = 45.0
 
 
 class Watch:
@@ -42,8 +42,8 @@ class Watch:
             self.totals = totals
             self._recent.append((now, report.transferred["read"], report.transferred["write"]))
             self._failing = failures.after_report(self._failing, report, now)
-            if stalls.shows_progress(report):
-                self._waiting_since = None
+            if self._waiting_since is not None and stalls.shows_progress(report):
+                self._waiting_since = now
 
     def take_line(self, line: str) -> None:
         if failure := failures.failure_in(line):
