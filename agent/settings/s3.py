@@ -200,7 +200,7 @@ class S3Settings:
     enabled: bool = option("--s3", "Run the built-in S3 driver, and gate on it.", bool, True)
     budget: int | None = option(
         "--mount-budget",
-        "Memory for all daemons together. Default: a quarter of the node's.",
+        "Memory for all daemons together. Default: a quarter of the node's memory.",
         _memory,
         metavar="SIZE",
     )
@@ -232,7 +232,7 @@ class S3Settings:
     )
     replace_after: float = option(
         "--mount-replace-after",
-        "Replace a running daemon that has not answered for this long, losing its uploads. "
+        "Kill and restart a daemon that has not answered for this long, losing its uploads. "
         "0 never does.",
         values.duration,
         "0",
