@@ -1,7 +1,7 @@
 """Serves a CSI plugin that is written as plain functions from request to response."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -23,8 +23,6 @@ Observer = Callable[[str, str, float], None]
 # there must be enough that the pods of one slow volume leave some for the others.
 _WORKERS = 512
 _MESSAGE_LIMIT = 1500
-# kubelet sends this before each other call, so it is two in three of all. Its request is empty.
-_CONSTANT = "NodeGetCapabilities"
 
 
 class CsiError(Exception):
@@ -42,17 +40,19 @@ class _AtOnce(ThreadPoolExecutor):
         return done
 
 
-def serve_plugin(path: Path, methods: Mapping[str, Method], observe: Observer) -> SocketServer:
+def serve_plugin(
+    path: Path, methods: Mapping[str, Method], observe: Observer, *, instant: Collection[str] = ()
+) -> SocketServer:
     """Serve a CSI plugin on the socket `path`.
 
-    `methods` is keyed by rpc name. Any other rpc answers UNIMPLEMENTED.
-    NodeGetCapabilities must not wait for anything.
+    `methods` is keyed by rpc name. Any other rpc answers UNIMPLEMENTED. The `instant` ones cost
+    less CPU. They get an empty request, and must never wait: that would hold up every call.
     """
 
     def add_services(server: grpc.Server) -> None:
         for service in csi_pb2.DESCRIPTOR.services_by_name.values():
             handlers = {
-                name: _handler(name, method, observe)
+                name: _handler(name, method, observe, name in instant)
                 for name, method in methods.items()
                 if name in service.methods_by_name
             }
@@ -62,7 +62,9 @@ def serve_plugin(path: Path, methods: Mapping[str, Method], observe: Observer) -
     return SocketServer(path, add_services, _WORKERS)
 
 
-def _handler(name: str, method: Method, observe: Observer) -> "grpc.RpcMethodHandler[Any, Any]":
+def _handler(
+    name: str, method: Method, observe: Observer, instant: bool
+) -> "grpc.RpcMethodHandler[Any, Any]":
     def call(request: Any, context: grpc.ServicerContext) -> Any:
         started, code = time.monotonic(), Code.OK
         try:
@@ -83,7 +85,7 @@ def _handler(name: str, method: Method, observe: Observer) -> "grpc.RpcMethodHan
 
     asked = getattr(csi_pb2, f"{name}Request")
     serialize = getattr(csi_pb2, f"{name}Response").SerializeToString
-    if name != _CONSTANT:
+    if not instant:
         return grpc.unary_unary_rpc_method_handler(call, asked.FromString, serialize)
     # A stream's handler need not wait for the request, so no other thread has to wake. If grpcio
     # drops this attribute, a worker answers as for any call.

@@ -1,14 +1,15 @@
 """Lets a gRPC server's thread sleep longer. It wakes five times a second, for nothing, for ever.
 
-Calls reach that thread by a signal, so none is slower. grpcio's native threads must stay punctual:
-they find some of their work only when a timer ends.
+Calls reach that thread by a signal. One is later, by at most the slack, only while another thread
+computes without a pause. grpcio's native threads must stay punctual: they find some of their work
+only when a timer ends.
 """
 
 import os
 import threading
 from contextlib import suppress
 
-_LAX_NANOSECONDS = 2_000_000_000
+_LAX_NANOSECONDS = 300_000_000
 _USUAL_NANOSECONDS = 50_000
 
 

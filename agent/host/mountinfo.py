@@ -72,13 +72,6 @@ def read_mountinfo(pid: int | str = "self", proc: str = "/proc") -> list[Mount]:
         return parse_mountinfo(file.read())
 
 
-def read_mounts_naming(*parts: bytes) -> list[Mount]:
-    """Our mounts whose line has one of `parts`. Most of a full node's lines then go unparsed."""
-    wanted = re.compile(b"|".join(map(re.escape, parts)))
-    with open("/proc/self/mountinfo", "rb") as file:
-        return parse_mountinfo(b"".join(filter(wanted.search, file)))
-
-
 def is_within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip("/") + "/")
 

@@ -10,17 +10,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from agent.host.holders import Subtree
-from agent.host.mountinfo import Mount, read_mounts_naming
+from agent.host.mountinfo import Mount, read_mountinfo
 from agent.inventory.model import LocalVolume, VolumeId
 
 _RECORD_LIMIT = 64 << 10
 _CSI_FOLDER = "kubernetes.io~csi"
-_OF_VOLUMES = (b"/kubernetes.io~csi/", b"/kubernetes.io/csi/", b"/volume-subpaths/")
 
 
 def read_local(kubelet_dir: Path) -> tuple[tuple[LocalVolume, ...], tuple[str, ...]]:
     """The volumes, and a line for each thing that could not be read."""
-    return scan(os.path.realpath(kubelet_dir), read_mounts_naming(*_OF_VOLUMES))
+    return scan(os.path.realpath(kubelet_dir), read_mountinfo())
 
 
 def scan(root: str, mounts: list[Mount]) -> tuple[tuple[LocalVolume, ...], tuple[str, ...]]:

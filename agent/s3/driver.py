@@ -11,6 +11,8 @@ from agent.csi.server import SocketServer
 from agent.s3.daemons.copies import BackendUnusable, Copy
 from agent.s3.readiness import Readiness
 
+# kubelet sends this before each other call, so it is two in three of all.
+_INSTANT = ("NodeGetCapabilities",)
 _TIDY_EVERY = 60.0
 _RETRY_EVERY = 3.0
 _LONGEST_TIDY = 1800.0
@@ -82,7 +84,9 @@ class Driver:
             self._recovered = True
         if not has_socket:
             self.stop()
-            self._server = serve_plugin(self._socket, self._methods, self._observe)
+            self._server = serve_plugin(
+                self._socket, self._methods, self._observe, instant=_INSTANT
+            )
             self._inode = _inode(self._socket)
         if problem:
             return problem

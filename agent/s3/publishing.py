@@ -59,7 +59,7 @@ class Publisher:
         on_news: Callable[[Daemon], None] = lambda _: None,
         failures: PublishFailures | None = None,
     ) -> None:
-        """`on_news` is called when a republish may have made its daemon outdated."""
+        """`on_news` is called when a republish or an unpublish may have made a daemon outdated."""
         self._pool = pool
         self._planner = planner
         self._sharing = sharing
@@ -105,6 +105,7 @@ class Publisher:
             try:
                 if owner := self._pool.owner_of(path):
                     self._sharing.leave(owner, path, lambda: _remove_target(path))
+                    self._on_news(owner)  # The pods that stay may all have newer keys.
                     log.info("unpublished", volume=owner.record.volume, daemon=owner.id)
                 elif mounts.mounted_device(path) is not None:
                     _require_fuse(path)

@@ -71,14 +71,14 @@ class Rollout:
         self._cases: dict[str, _Case] = {}
         self._listening: set[str] = set()
         self._under_way: set[str] = set()
-        self._assessed: set[str] = set()
-        """The daemons of which nothing new is known since they were last assessed."""
+        self._assessed: dict[str, float] = {}
+        """When each daemon was last assessed, unless there has been news of it since."""
         self.loop = Loop("s3-rollout", self._step)
 
     def reassess(self, daemon: Daemon | None = None) -> None:
         """Say that one daemon, or any, may have become outdated."""
         if daemon:
-            self._assessed.discard(daemon.id)
+            self._assessed.pop(daemon.id, None)
         else:
             self._assessed.clear()
         self.loop.wake()
@@ -88,7 +88,9 @@ class Rollout:
         ids = {daemon.id for daemon in daemons}
         self._cases = {name: case for name, case in self._cases.copy().items() if name in ids}
         self._listening &= {daemon.id for daemon in self._pool.all()}
-        self._assessed.intersection_update(ids)
+        for name, at in self._assessed.copy().items():
+            if name not in ids or time.monotonic() - at >= _IDLE:
+                self._assessed.pop(name, None)
         for daemon in daemons:
             settled = daemon.id in self._assessed and daemon.id not in self._cases
             if not settled and daemon.id not in self._under_way and (case := self._assess(daemon)):
@@ -100,7 +102,7 @@ class Rollout:
         return [d for d in self._pool.all() if d.state not in waiting and d.record.targets]
 
     def _assess(self, daemon: Daemon) -> _Case | None:
-        self._assessed.add(daemon.id)  # First, so that news from now on is not lost.
+        self._assessed[daemon.id] = time.monotonic()  # First, so that no later news is lost.
         try:
             outdated = self._succession.assess(daemon)
         except OSError:  # It has just been removed.

@@ -288,6 +288,16 @@ def test_a_frozen_store_shows_within_90_s_and_a_busy_one_never(monkeypatch, froz
     assert frozen_at < shown[0] <= frozen_at + 80
 
 
+def test_a_busy_daemon_that_reports_less_often_than_asked_is_not_stalled(monkeypatch):
+    watch = Watch("data", 10)
+    for now in range(300):
+        monkeypatch.setattr("time.monotonic", lambda now=now: now)
+        if now % 30 == 0:
+            watch.take_report(Report(calls_answered=1))
+        watch.take_sample(waiting=1, moved=0)
+        assert now < 30 or not watch.stalled
+
+
 def test_only_an_answer_is_progress():
     assert stalls.shows_progress(report("HeadObject", 2, _404=2))
     assert not stalls.shows_progress(report("GetObject", 2, none=2))

@@ -9,7 +9,7 @@ from agent.base.logs import Log
 from agent.host import mounts
 from agent.host.cgroups import Cgroups
 from agent.host.connection import requests_under_way
-from agent.host.openfiles import Held, Search
+from agent.host.openfiles import Search
 from agent.report.events import Events
 from agent.s3.daemons.daemon import Daemon
 from agent.s3.daemons.decisions import Drain, DrainSigns, judge_drain
@@ -71,20 +71,20 @@ class Drainer:
             if not is_out or mounts.mounted_device(run.source) is None:
                 continue
             age = time.monotonic() - run.started
-            search = Search(run.device, daemon.pod_uids())
-            verdict = self._judge(daemon, run, search.look(), age)
+            verdict = self._judge(daemon, run, age)
             if verdict is Drain.UNUSED and run.swapped_out:
                 remove_source(run.source)  # It exits by itself when the last call has returned.
                 continue
             if verdict is Drain.RELAY or (
-                verdict is Drain.RELAY_WHEN_QUIET and _pause(run, search)
+                verdict is Drain.RELAY_WHEN_QUIET and _pause(daemon, run)
             ):
                 log.info("a relay takes over from a replaced daemon", volume=daemon.record.volume)
                 run.process.signal(signal.SIGKILL)
             pauses.append(min(max(1, age / 4), _LONGEST_PAUSE))
         return min(pauses, default=None)
 
-    def _judge(self, daemon: Daemon, run: Run, held: list[Held], age: float) -> Drain:
+    def _judge(self, daemon: Daemon, run: Run, age: float) -> Drain:
+        held = Search(run.device, daemon.pod_uids()).look()
         signs = DrainSigns(
             in_use=bool(held) or run.kept_by_tenant,
             writers=any(found.writing for found in held),
@@ -98,7 +98,7 @@ class Drainer:
         return judge_drain(signs)
 
 
-def _pause(run: Run, search: Search) -> bool:
+def _pause(daemon: Daemon, run: Run) -> bool:
     """Stop the process at a moment with no request and no writer, if there is one soon.
 
     mount-s3 uploads some files after their `close` has returned, and that is such a request.
@@ -106,8 +106,9 @@ def _pause(run: Run, search: Search) -> bool:
     for _ in range(_QUIET_TRIES):
         if requests_under_way(run.device) == 0:
             run.process.signal(signal.SIGSTOP)
+            writers = Search(run.device, daemon.pod_uids()).writers()  # Afresh: it must miss none.
             # Counted last: a file that is closed during the look leaves a request behind.
-            if not search.writers() and requests_under_way(run.device) == 0:
+            if not writers and requests_under_way(run.device) == 0:
                 return True
             run.process.signal(signal.SIGCONT)
         time.sleep(0.01)

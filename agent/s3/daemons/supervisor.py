@@ -112,7 +112,8 @@ class Supervisor:
     def _inspect(self, daemons: list[Daemon], now: float) -> None:
         for daemon in daemons:
             for run in daemon.runs():
-                in_doubt = run.probe or run.stopped_since or run.process.is_stopped()
+                is_new = now - run.started < 2 * _TICK  # The last one's findings are to clear.
+                in_doubt = is_new or run.probe or run.stopped_since or run.process.is_stopped()
                 if in_doubt and run.role is not Role.WAITING:
                     self._act(daemon, run, now)
             daemon.output.forward()

@@ -18,9 +18,8 @@ from agent.s3.daemons.pool import Pool
 from agent.s3.model import Reporting
 from agent.s3.traffic.export import FailedPublishes, traffic_metrics
 from agent.s3.traffic.receiver import HOST, TOKEN_HEADER, Receiver, Sink
-from agent.s3.traffic.watch import Watch
+from agent.s3.traffic.watch import LONGEST_INTERVAL, Watch
 
-_LONGEST_INTERVAL = 30
 _SAMPLES_IN_AN_INTERVAL = 3
 
 
@@ -34,7 +33,7 @@ class Monitor:
         self._pool = pool
         self._findings = findings
         self._port = port
-        self._interval = min(max(1, int(probe_interval / 2)), _LONGEST_INTERVAL)
+        self._interval = min(max(1, int(probe_interval / 2)), LONGEST_INTERVAL)
         self._lock = threading.Lock()
         self._watches: dict[str, Watch] = {}
         self._tokens: dict[bytes, str] = {}

@@ -10,6 +10,9 @@ from agent.report.findings import Finding
 from agent.s3.traffic import failures, stalls
 from agent.s3.traffic.report import Report
 
+LONGEST_INTERVAL = 30
+"""The most seconds between a daemon's reports."""
+
 _RATE_INTERVALS = 2
 _MOST_RECENT = 64
 _LAST_UPLOADS_SECONDS = 45.0
@@ -27,6 +30,8 @@ class Watch:
         self.totals: Report | None = None
         """None until the daemon has reported."""
         self._interval = interval
+        self._report_gap = 0.0
+        """An adopted daemon reports as often as the agent that started it asked."""
         self._lock = threading.Lock()
         self._recent: deque[tuple[float, int, int]] = deque(maxlen=_MOST_RECENT)
         self._failing: failures.Failing = {}
@@ -40,6 +45,8 @@ class Watch:
             now, totals = time.monotonic(), self.totals or Report()
             totals.add(report)
             self.totals = totals
+            if self._recent:
+                self._report_gap = min(now - self._recent[-1][0], LONGEST_INTERVAL)
             self._recent.append((now, report.transferred["read"], report.transferred["write"]))
             self._failing = failures.after_report(self._failing, report, now)
             if self._waiting_since is not None and stalls.shows_progress(report):
@@ -64,7 +71,8 @@ class Watch:
 
     @property
     def stalled(self) -> bool:
-        return stalls.is_stalled(self._waiting_since, time.monotonic(), self._interval)
+        interval = max(self._interval, self._report_gap)
+        return stalls.is_stalled(self._waiting_since, time.monotonic(), interval)
 
     @property
     def failing(self) -> str:

@@ -94,5 +94,5 @@ class Rig:
 def rig(tmp_path, monkeypatch):
     rig = Rig(tmp_path)
     monkeypatch.setattr(time, "monotonic", lambda: rig.clock)
-    monkeypatch.setattr(local, "read_mounts_naming", lambda *_: rig.mounts)
+    monkeypatch.setattr(local, "read_mountinfo", lambda: rig.mounts)
     return rig
