@@ -1,5 +1,6 @@
 """What `hack/test` runs."""
 
+import multiprocessing
 import os
 import shlex
 import subprocess
@@ -64,15 +65,19 @@ def node(arguments: list[str]) -> int:
     return subprocess.run([*command, *parallel]).returncode
 
 
-def cluster(arguments: list[str]) -> int:
+def _build_images(*, both_backends: bool = True) -> None:
     from hack.lab import images
     from hack.lab.archives import archives
 
-    apt.install("e2fsprogs", "git", "mount")
-    # Here, where progress shows and no test's time limit is running. Few tests need both backends.
-    backends = [images.default_backend()] if arguments else ["rclone", "mountpoint"]
+    backends = ["rclone", "mountpoint"] if both_backends else [images.default_backend()]
     for image in (images.busybox(), *map(images.agent, backends)):
         archives(image)
+
+
+def cluster(arguments: list[str]) -> int:
+    apt.install("e2fsprogs", "git", "mount")
+    # Here, where progress shows and no test's time limit is running. Few tests need both backends.
+    _build_images(both_backends=not arguments)
     command = _pytest("tests/cluster", arguments)
     if not arguments:
         command += [
@@ -90,7 +95,12 @@ def vm(arguments: list[str]) -> int:
 
 def everything(_arguments: list[str]) -> int:
     failed = []
+    # The first three suites leave a core free. If this fails, `cluster` tries again and says why.
+    building = multiprocessing.Process(target=_build_images)
+    building.start()
     for suite in (lint, unit, chart, node, cluster):
+        if suite is node:
+            building.join()
         say(f"hack/test {suite.__name__}")
         if suite([]):
             failed.append(suite.__name__)
