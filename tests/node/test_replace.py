@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from agent.report.control import ControlError, ask
+from agent.s3.daemons.remount import SETTLE_SECONDS
 from hack.lab import released
 from hack.lab.certificates import issue
 from tests.support import readers
@@ -104,6 +105,19 @@ def test_a_draining_daemon_has_its_own_cache_and_its_crash_is_invisible_too(node
     until(lambda: not roles(pod), "the relay to end with its last file")
     pod.unpublish()
     assert node.leftovers() == []
+
+
+def test_a_draining_daemon_that_dies_as_its_mount_is_let_go_still_gets_its_relay(node, minio):
+    pod = node.start().pod(read_only=True)
+    minio.put(pod.bucket, "file", "whole")
+    old = pod.publish().daemon["pid"]
+    with (pod.target / "file").open() as file:
+        replace(node, all=True)
+        node.process.send_signal(signal.SIGSTOP)
+        os.kill(old, signal.SIGKILL)
+        time.sleep(SETTLE_SECONDS)  # The agent's next look is then the last for that mount.
+        node.process.send_signal(signal.SIGCONT)
+        assert file.read() == "whole"
 
 
 def test_if_the_new_daemon_does_not_start_nothing_changes(node):

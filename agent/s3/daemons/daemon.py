@@ -234,6 +234,11 @@ class Daemon:
         with self._guard:
             others = (run for run in self.earlier if run.generation != relay.generation)
             self._set_runs((*others, relay))
+            self.still_needs_source(relay)
+
+    def still_needs_source(self, relay: Run) -> None:
+        """Start the wait for a source's removal again. A relay reads it until it serves."""
+        self.dead_since = {n: at for n, at in self.dead_since.items() if n != relay.generation}
 
     def saw_inner_mounts(self, inner: _Paths, covered: _Paths) -> None:
         with self._guard:

@@ -127,7 +127,10 @@ class Relays:
                 with suppress(OSError), _connected(daemon, run.generation, serving) as pair:
                     relay, mount = pair
                     socket.send_fds(relay, [b"."], [mount])
-                    relay.recv(1)
+                    try:
+                        relay.recv(1)
+                    except TimeoutError:
+                        daemon.still_needs_source(run)
 
 
 @contextmanager
