@@ -92,10 +92,18 @@ class Rollout:
             if name not in ids or time.monotonic() - at >= _IDLE:
                 self._assessed.pop(name, None)
         for daemon in daemons:
-            settled = daemon.id in self._assessed and daemon.id not in self._cases
+            settled = daemon.id in self._assessed and not self._may_act_on(daemon)
             if not settled and daemon.id not in self._under_way and (case := self._assess(daemon)):
                 pause = min(pause, self._pursue(daemon, case, daemons))
         return pause
+
+    def _may_act_on(self, daemon: Daemon) -> bool:
+        """After an upgrade most daemons are outdated, and only wait for a request."""
+        case, read_only = self._cases.get(daemon.id), daemon.record.recipe.read_only
+        return case is not None and (
+            case.outdated.cause is not Cause.RELEASE
+            or is_replaced_unasked(Cause.RELEASE, self._policy, read_only=read_only, refused=False)
+        )
 
     def _serving(self) -> list[Daemon]:
         waiting = (State.STARTING, State.STOPPING)
