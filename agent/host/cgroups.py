@@ -235,8 +235,7 @@ def _remove_if_empty(folder: Path) -> bool:
 
 def _read(file: Path) -> str:
     try:
-        with open(file, "rb", buffering=0) as stream:
-            return stream.readall().decode()
+        return file.read_text()
     except OSError as error:
         if error.errno not in (errno.ENOENT, errno.ENODEV):
             raise

@@ -68,7 +68,7 @@ class Search:
 
 
 def _read(path: str) -> bytes:
-    """A file's bytes. This runs for every process, and `open` would double the cost."""
+    """A file's bytes. This runs for every process, so it makes no file object."""
     fd = os.open(path, os.O_RDONLY)
     try:
         return b"".join(iter(lambda: os.read(fd, 1 << 16), b""))

@@ -67,7 +67,7 @@ class Process:
     def is_stopped(self) -> bool:
         """Whether a signal has stopped it. One that a debugger holds does not count."""
         try:
-            if self._child:  # The kernel tells a parent for a tenth of the cost.
+            if self._child:  # The kernel tells a parent, with no file to read.
                 peek = os.WSTOPPED | os.WNOHANG | os.WNOWAIT
                 return os.waitid(os.P_PIDFD, self.pidfd, peek) is not None
             return _stat(self.id.pid)[0] == b"T"
