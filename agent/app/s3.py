@@ -11,33 +11,30 @@ from agent.base.sockets import is_listening
 from agent.gate.registry import Registry
 from agent.host.cgroups import Cgroups
 from agent.host.probes import Prober
-from agent.s3.budget import plan_budget
+from agent.s3.capacity.budget import plan_budget
 from agent.s3.credentials import Identities, SecretReferences, ServiceAccountRoles
 from agent.s3.daemons import copies
 from agent.s3.daemons.collector import Collector
-from agent.s3.daemons.healing import Healer
+from agent.s3.daemons.planning import Planner
 from agent.s3.daemons.pool import Pool
-from agent.s3.daemons.replacing import Replacer
 from agent.s3.daemons.runner import Runner
-from agent.s3.daemons.supervisor import Supervisor
-from agent.s3.driver import Driver
-from agent.s3.failures import PublishFailures
-from agent.s3.guard import Guard
-from agent.s3.head_start import HeadStart
+from agent.s3.driver import Driver, Readiness, Upkeep, host_problem
 from agent.s3.layout import Layout
-from agent.s3.observation import Metrics, describe_daemon
-from agent.s3.planning import Planner
-from agent.s3.prerequisites import host_problem
-from agent.s3.publishing import Publisher
-from agent.s3.readiness import Readiness
-from agent.s3.rollout import Rollout
+from agent.s3.observe.metrics import Metrics, describe_daemon
+from agent.s3.observe.token_expiry import TokenWatch
+from agent.s3.observe.traffic.monitor import Monitor
+from agent.s3.publish.failures import PublishFailures
+from agent.s3.publish.head_start import HeadStart
+from agent.s3.publish.joining import Joiner
+from agent.s3.publish.service import Service
+from agent.s3.publish.targets import Publisher
+from agent.s3.recovery.healing import Healer
+from agent.s3.recovery.low_memory import LowMemory
+from agent.s3.recovery.supervisor import Supervisor
+from agent.s3.replace.outdated import Assessor
+from agent.s3.replace.schedule import Schedule
+from agent.s3.replace.swap import Replacer
 from agent.s3.selftest import SelfTest
-from agent.s3.service import Service
-from agent.s3.sharing import Sharing
-from agent.s3.succession import Succession
-from agent.s3.token_expiry import TokenWatch
-from agent.s3.traffic.monitor import Monitor
-from agent.s3.upkeep import Upkeep
 
 
 def start(context: Context) -> OwnDriver | None:
@@ -55,11 +52,11 @@ def start(context: Context) -> OwnDriver | None:
     readiness = Readiness(findings)
     pool = Pool(layout, cgroups, findings, budget.max_daemons, life.linger)
     pool.budget = budget
-    guard = Guard(pool, cgroups)
+    low_memory = LowMemory(pool, cgroups)
     traffic = Monitor(pool, findings, s3.metrics_port or 0, s3.probe_interval)
     metrics = Metrics(context.registry, pool, budget, traffic)
     runner = Runner(layout, cgroups, s3.mount_timeout, s3.ca_bundle, hold=life.hold > 0)
-    runner.explain_kill = guard.explain_kill
+    runner.explain_kill = low_memory.explain_kill
     runner.reporting = traffic.reporting
     prober = Prober(pool.helper_cgroups)
     healer = Healer(
@@ -72,7 +69,7 @@ def start(context: Context) -> OwnDriver | None:
         max_backoff=s3.max_backoff,
         on_death=metrics.died,
         on_heal=metrics.healed,
-        on_oom=guard.after_kill,
+        on_oom=low_memory.after_kill,
         hold=life.hold,
         drain=life.drain,
     )
@@ -98,25 +95,25 @@ def start(context: Context) -> OwnDriver | None:
         s3.cache_dir,
         pool.active,
     )
-    sharing = Sharing(pool, runner, planner, readiness.backend)
-    succession = Succession(planner, lambda: readiness.copy, runner.trust)
-    pool.is_outdated = succession.takes_no_new_pod
+    joiner = Joiner(pool, runner, planner, readiness.backend)
+    assessor = Assessor(planner, lambda: readiness.copy, runner.trust)
+    pool.is_outdated = assessor.takes_no_new_pod
     replacer = Replacer(runner, healer, events, lambda: pool.changed())
-    rollout = Rollout(pool, succession, replacer, prober, findings, life.replace_outdated)
+    schedule = Schedule(pool, assessor, replacer, prober, findings, life.replace_outdated)
     failures = PublishFailures(findings)
     cluster.pods.subscribe(lambda: failures.keep_only(cluster.pods.items()))
     publisher = Publisher(
         pool,
         planner,
-        sharing,
+        joiner,
         healer,
         prober,
         events,
         lambda: driver.loop.wake(),
-        on_news=rollout.reassess,
+        on_news=schedule.reassess,
         failures=failures,
     )
-    upkeep = Upkeep(pool, cgroups, collector, publisher, identities, readiness, rollout.reassess)
+    upkeep = Upkeep(pool, cgroups, collector, publisher, identities, readiness, schedule.reassess)
     tokens = TokenWatch(pool, cluster.pods.items, findings)
     cluster.pods.subscribe(tokens.loop.wake)
     service = Service(
@@ -157,14 +154,14 @@ def start(context: Context) -> OwnDriver | None:
         return {uid for daemon in pool.all() for uid in daemon.pod_uids()}
 
     context.status["s3"] = status
-    context.commands["replace"] = rollout.command
+    context.commands["replace"] = schedule.command
     context.ready.add("s3-driver", readiness.problem)
     context.on_exit.append(driver.stop)
     context.run_loop(supervisor.loop)
     context.run_loop(driver.loop)
-    context.run_loop(guard.loop)
+    context.run_loop(low_memory.loop)
     context.run_loop(traffic.loop)
-    context.run_loop(rollout.loop)
+    context.run_loop(schedule.loop)
     context.run_loop(tokens.loop)
     if life.head_start:
         head_start = HeadStart(cluster, name, publisher.expect)

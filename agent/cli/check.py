@@ -13,8 +13,8 @@ import click
 from agent.base.units import MIB, format_bytes
 from agent.cli.options import with_settings
 from agent.s3.backends import BACKENDS
-from agent.s3.budget import LEAST_DEFAULT_LIMIT, cuts, fit
-from agent.s3.buffers import Crowd
+from agent.s3.capacity.budget import LEAST_DEFAULT_LIMIT, cuts, fit
+from agent.s3.capacity.buffers import Crowd
 from agent.s3.credentials.redaction import redact
 from agent.s3.model import AWS_DRIVER, VolumeError
 from agent.s3.volume import Authentication, Volume, parse_volume, values

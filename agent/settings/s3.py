@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from agent.base.units import MIB, parse_bytes
-from agent.s3.budget import NO_LIMIT
+from agent.s3.capacity.budget import NO_LIMIT
 from agent.s3.model import Policy, VolumeError
 from agent.s3.volume.defaults import parse_defaults, parse_proxy
 from agent.s3.volume.types import Option

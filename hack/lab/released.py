@@ -1,4 +1,4 @@
-"""The last release's code, to upgrade from and to measure against."""
+"""Released code, to upgrade from and to measure against."""
 
 import tempfile
 from pathlib import Path
@@ -6,23 +6,25 @@ from pathlib import Path
 from hack.lab.process import run
 from hack.paths import CACHE, REPO, locked
 
-COMMIT = "0a1e491"
+RELEASES = {"0.1.0": "0a1e491", "0.2.0": "9b556d6"}
+LAST = "0.2.0"
 _GIT = ["git", "-c", f"safe.directory={REPO}"]
 
 
-def source() -> Path:
+def source(release: str = LAST) -> Path:
     """A folder with the release's package `agent`, taken from this repository's history."""
-    folder = CACHE / "released" / COMMIT
+    commit = RELEASES[release]
+    folder = CACHE / "released" / commit
     with locked("released"):
         if not folder.exists():
             folder.parent.mkdir(exist_ok=True)
             partial = Path(tempfile.mkdtemp(dir=folder.parent))
-            run([*_GIT, "archive", f"--output={partial}/agent.tar", COMMIT, "agent"], cwd=REPO)
+            run([*_GIT, "archive", f"--output={partial}/agent.tar", commit, "agent"], cwd=REPO)
             run(["tar", "-xf", "agent.tar"], cwd=partial)
             partial.rename(folder)
     return folder
 
 
-def text_of(path: str) -> str:
+def text_of(path: str, release: str = LAST) -> str:
     """One file of this repository, as it was released."""
-    return run([*_GIT, "show", f"{COMMIT}:{path}"], cwd=REPO).stdout
+    return run([*_GIT, "show", f"{RELEASES[release]}:{path}"], cwd=REPO).stdout

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from agent.report.control import ControlError, ask
-from agent.s3.daemons.remount import SETTLE_SECONDS
+from agent.s3.recovery.remount import SETTLE_SECONDS
 from hack.lab import released
 from hack.lab.certificates import issue
 from tests.support import readers
@@ -169,7 +169,7 @@ def test_an_upgrade_moves_read_only_volumes_and_no_new_pod_joins_an_old_daemon(n
 
 
 def test_the_last_releases_live_daemons_are_adopted_healed_and_replaced(node, minio):
-    node.start(wrapper=("env", f"--chdir={released.source()}"))
+    node.start(wrapper=("env", f"--chdir={released.source('0.1.0')}"))
     pod = node.pod(read_only=True)
     with_secret = with_keys(node.pod(volume="secret"), minio.keys).seed().publish()
     readers.seed(minio, pod.bucket)

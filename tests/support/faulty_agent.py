@@ -77,7 +77,7 @@ def patch_helper(name, code):
 
 
 def raise_once_in_finish():
-    from agent.s3.daemons.remount import Remount
+    from agent.s3.recovery.remount import Remount
 
     finish = Remount.finish
 

@@ -1,6 +1,8 @@
-"""Reads the public names and signatures of a package from its source, without importing it."""
+"""Reads the public names and signatures of a package from its source."""
 
 import ast
+import importlib
+import inspect
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -67,6 +69,20 @@ class Package:
             found.members["__init__"] = _fields(node, inherited, "kw_only=True" in marks)
         found.members.setdefault("__init__", Signature())
         return found
+
+
+class Imported(Package):
+    """The package that this process runs. Each name is really imported from the path asked for."""
+
+    def _find(self, module, name):
+        try:
+            value = getattr(importlib.import_module(module), name)
+        except (ImportError, AttributeError):
+            return None
+        is_code = inspect.isclass(value) or inspect.isfunction(inspect.unwrap(value))
+        if not is_code or value.__module__ not in self.modules:
+            return super()._find(module, name) or VALUE
+        return super()._find(value.__module__, value.__name__)
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import json
 
 from agent.s3.backends import BACKENDS
-from agent.s3.budget import fit
+from agent.s3.capacity.budget import fit
 from agent.s3.model import AccessMode, Policy, VolumeRequest
 from agent.s3.volume import parse_volume
 

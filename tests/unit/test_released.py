@@ -1,6 +1,7 @@
-"""Code and command lines that were written for the last release keep working."""
+"""Code and command lines that were written for a release keep working."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from hack.lab import released
 from hack.lab.process import run
 from hack.paths import REPO
-from tests.support.interface import Package
+from tests.support.interface import Imported, Package
 
 LIST_FLAGS = """
 import json
@@ -24,14 +25,25 @@ print(json.dumps([
 """
 
 
-def test_every_released_name_and_argument_is_still_there():
-    assert list(Package(REPO).breaks(Package(released.source()))) == []
+@pytest.mark.parametrize("release", released.RELEASES)
+def test_every_released_name_imports_from_its_old_path_and_takes_its_arguments(release):
+    assert list(Imported(REPO).breaks(Package(released.source(release)))) == []
 
 
-def test_every_released_command_and_flag_is_still_there():
+def test_no_code_of_ours_uses_an_old_path():
+    old = Package(released.source()).modules.keys() - Package(REPO).modules.keys()
+    assert old
+    for folder in ("agent", "hack", "tests"):
+        for file in (REPO / folder).rglob("*.py"):
+            used = set(re.findall(r"from (agent[\w.]*) import", file.read_text()))
+            assert not used & old, file
+
+
+@pytest.mark.parametrize("release", released.RELEASES)
+def test_every_released_command_and_flag_is_still_there(release):
     old, new = (
         set(json.loads(run([sys.executable, "-c", LIST_FLAGS], cwd=root).stdout))
-        for root in (released.source(), REPO)
+        for root in (released.source(release), REPO)
     )
     assert old
     assert old - new == set()

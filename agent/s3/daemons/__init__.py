@@ -1,1 +1,1 @@
-"""The daemons' whole life: start, adoption, supervision, healing and removal."""
+"""One daemon and the pool of them: its plan, start, state, record, adoption and removal."""

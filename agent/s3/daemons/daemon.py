@@ -14,8 +14,17 @@ from agent.host.files import write_atomic
 from agent.host.mounts import mounted_device
 from agent.report.events import PodRef
 from agent.s3.credentials import CredentialFolder, Credentials, Identities
-from agent.s3.daemons.decisions import STEADY_AFTER, restart_delay
-from agent.s3.daemons.lifecycle import SERVING, Change, Facts, State, Step, advance, next_step
+from agent.s3.daemons.lifecycle import (
+    SERVING,
+    STEADY_AFTER,
+    Change,
+    Facts,
+    State,
+    Step,
+    advance,
+    next_step,
+    restart_delay,
+)
 from agent.s3.daemons.output import Output
 from agent.s3.daemons.record import Earlier, Record, Target, encode
 from agent.s3.daemons.run import Role, Run

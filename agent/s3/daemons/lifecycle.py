@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
 
+STEADY_AFTER = 60.0
+"""A daemon that lived this long was not in a crash loop."""
+
 
 class State(StrEnum):
     STARTING = "starting"
@@ -77,3 +80,11 @@ def next_step(facts: Facts) -> Step:
     if facts.state is not State.DOWN:
         return Step.NOTE_DEATH
     return Step.RESTART if facts.due else Step.NOTHING
+
+
+def restart_delay(quick_deaths: int, longest: float) -> float:
+    """The seconds to wait before a heal.
+
+    The first death in a row is healed at once; then the wait doubles from half a second.
+    """
+    return 0 if quick_deaths <= 1 else min(longest, 0.5 * 2.0 ** min(quick_deaths - 2, 30))

@@ -12,10 +12,10 @@ from agent.host.cgroups import Cgroups
 from agent.host.mountinfo import read_mountinfo
 from agent.host.mounts import mounted_device
 from agent.report.findings import Findings
-from agent.s3.admission import Seat, refusal, seat_of
-from agent.s3.budget import NO_LIMIT, Budget
+from agent.s3.capacity.budget import NO_LIMIT, Budget
+from agent.s3.capacity.slots import Seat, refusal
 from agent.s3.daemons.daemon import Daemon, State
-from agent.s3.daemons.record import Record
+from agent.s3.daemons.record import Record, seat_of
 from agent.s3.daemons.removal import destroy
 from agent.s3.daemons.users import is_used, sources_under
 from agent.s3.layout import Layout

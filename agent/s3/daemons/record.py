@@ -14,7 +14,9 @@ from typing import Any
 from agent.host.cgroups import Limits
 from agent.host.processes import ProcessId
 from agent.report.events import PodRef
-from agent.s3.buffers import Buffers
+from agent.s3.capacity.buffers import Buffers
+from agent.s3.capacity.slots import Seat
+from agent.s3.volume.parse import is_inline_handle
 
 FORMAT = 1
 
@@ -140,3 +142,15 @@ def _build(kind: Any, value: Any) -> Any:
     if origin is list:
         return [_build(arguments[0], item) for item in value]
     return value
+
+
+def is_inline_record(record: Record) -> bool:
+    return record.inline or is_inline_handle(record.volume_id)
+
+
+def seat_of(record: Record) -> Seat:
+    inline = is_inline_record(record)
+    pods = (target.pod.namespace for target in record.targets.values() if target.pod)
+    return Seat(
+        record.key, None if inline else record.volume_id, record.namespace or next(pods, "")
+    )

@@ -9,7 +9,7 @@ from agent.drain.explain import Explainer
 from agent.report.control import ControlError
 from agent.report.events import PodRef
 from agent.report.findings import Finding
-from agent.s3.failures import PublishFailures
+from agent.s3.publish.failures import PublishFailures
 from tests.support.fake_cluster import DRIVER
 
 POD = PodRef("default", "pod", "uid-pod")

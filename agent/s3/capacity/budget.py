@@ -1,0 +1,93 @@
+"""How much of the node the daemons may take."""
+
+from dataclasses import dataclass, field, replace
+
+from agent.base.units import GIB, MIB, format_bytes
+from agent.s3.capacity.buffers import Buffers, appetite, buffer_warnings, memory_cache
+from agent.s3.volume import Volume
+from agent.s3.volume.attributes import largest_memory_cache
+
+BYTES_PER_VOLUME = 256 * MIB
+NO_LIMIT = 0
+"""As a volume limit. kubelet then writes none in CSINode."""
+LEAST_DEFAULT_LIMIT = 2 * GIB
+
+_DISK_KEPT_FREE_PERCENT = 15  # Below this, kubelet by default starts to evict pods.
+_OTHER_DISK_KEPT_FREE_PERCENT = 5
+
+
+@dataclass(frozen=True)
+class Budget:
+    memory: int
+    max_volumes: int
+    max_daemons: int
+    capped: bool = field(default=False, compare=False)
+    """The operator set `max_daemons`, so it binds even volumes that the scheduler placed."""
+
+    @property
+    def spare_daemons(self) -> int:
+        """How many daemons may run besides the first of each volume that the scheduler placed."""
+        if 0 < self.max_volumes <= self.max_daemons:
+            return self.max_daemons - self.max_volumes
+        return self.max_daemons // 2
+
+    @property
+    def default_limit(self) -> int:
+        """One daemon's ceiling. It leaves room above a target of a quarter of the budget."""
+        return max(LEAST_DEFAULT_LIMIT, self.memory // 3 // MIB * MIB)
+
+
+def plan_budget(
+    node_memory: int, memory: int | None, max_volumes: int | None, max_daemons: int | None
+) -> Budget:
+    """The node's memory budget, volume limit and daemon limit.
+
+    Each setting that is None follows from the one before it. The scheduler counts handles, but one
+    handle needs a daemon per identity and fsGroup. The headroom is there so that a pod which the
+    scheduler placed is rarely refused.
+    """
+    memory = memory or node_memory // 4
+    volumes = max_volumes or min(max(1, memory // BYTES_PER_VOLUME), 2**31 - 1)
+    advertised = NO_LIMIT if max_volumes == NO_LIMIT else volumes
+    return Budget(memory, advertised, max_daemons or 2 * volumes, capped=bool(max_daemons))
+
+
+def disk_cache_room(total: int, free: int, owed: int = 0, *, kubelets: bool = True) -> int:
+    """The largest cache that the disk can still take. `owed` is what others have yet to fill.
+
+    kubelet cannot reclaim a daemon's cache, so on its own disk it would evict pods in vain.
+    """
+    kept = _DISK_KEPT_FREE_PERCENT if kubelets else _OTHER_DISK_KEPT_FREE_PERCENT
+    return max(0, free - owed - total * kept // 100) // MIB * MIB
+
+
+def fit(volume: Volume, *, default_memory: int, budget: int, disk_room: int) -> Volume:
+    """The volume with its memory limit filled in, and that and its cache cut to the node."""
+    asked = volume.resources
+    # Before 1.24, mount-s3 keeps no account of the parts that it is sending.
+    memory = min(volume.memory_limit(max(default_memory, 2 * appetite(volume))), budget)
+    room = largest_memory_cache(memory) if asked.cache == "memory" else disk_room
+    cache = asked.cache_bytes and min(asked.cache_bytes, room)
+    return replace(volume, resources=replace(asked, memory_limit=memory, cache_bytes=cache))
+
+
+def cuts(
+    volume: Volume, memory: int, cache: int | None, buffers: Buffers | None = None
+) -> list[str]:
+    """Warnings for a volume whose daemon has less than the volume asked for, or needs."""
+    warnings, asked = [], volume.resources
+    if (wanted := volume.memory_limit(default=0)) > memory:
+        warnings.append(
+            f"its daemon has {format_bytes(memory)} of memory, not {format_bytes(wanted)}; raise "
+            "the agent's --mount-budget"
+        )
+    if cache is not None and asked.cache_bytes and asked.cache_bytes > cache:
+        by_own_limit = asked.cache == "memory" and asked.memory_limit == memory
+        warnings.append(
+            f"its cache has {format_bytes(cache) if cache else 'no room'}, not "
+            f"{format_bytes(asked.cache_bytes)}, as no more {asked.cache} can be spared"
+            + ("; raise mountpointContainerResourcesLimitsMemory" if by_own_limit else "")
+        )
+    if buffers:
+        warnings += buffer_warnings(volume, buffers, memory - memory_cache(asked.cache, cache))
+    return warnings

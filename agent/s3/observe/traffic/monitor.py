@@ -1,0 +1,141 @@
+"""Follows every daemon's I/O from one thread, and posts what is wrong with it."""
+
+import hashlib
+import secrets
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from prometheus_client.core import Metric
+
+from agent.base.loop import Loop
+from agent.host.connection import requests_under_way
+from agent.host.files import write_atomic
+from agent.report.findings import Finding, Findings
+from agent.s3.daemons.daemon import Daemon, State
+from agent.s3.daemons.pool import Pool
+from agent.s3.daemons.record import is_inline_record
+from agent.s3.model import Reporting
+from agent.s3.observe.traffic.export import FailedPublishes, traffic_metrics
+from agent.s3.observe.traffic.receiver import HOST, TOKEN_HEADER, Receiver, Sink
+from agent.s3.observe.traffic.watch import LONGEST_INTERVAL, Watch
+
+_SAMPLES_IN_AN_INTERVAL = 3
+
+
+class Monitor:
+    """Follows every daemon's I/O.
+
+    A `port` of 0 takes no reports. The log and the kernel's counts are still followed.
+    """
+
+    def __init__(self, pool: Pool, findings: Findings, port: int, probe_interval: float) -> None:
+        self._pool = pool
+        self._findings = findings
+        self._port = port
+        self._interval = min(max(1, int(probe_interval / 2)), LONGEST_INTERVAL)
+        self._lock = threading.Lock()
+        self._watches: dict[str, Watch] = {}
+        self._tokens: dict[bytes, str] = {}
+        """Daemons' IDs by their tokens' digests, so that a lookup's time gives no token away."""
+        self.failed_publishes = FailedPublishes()
+        self._receiver = self._listen()
+        self.loop = Loop("s3-traffic", self._step)
+
+    def collect(self) -> Iterator[Metric]:
+        refused = self._receiver.refused if self._receiver else 0
+        yield from traffic_metrics(self._watches.copy(), refused)
+        yield from self.failed_publishes.collect()
+
+    def watch_of(self, daemon: Daemon) -> Watch | None:
+        return self._watches.get(daemon.id)
+
+    def reporting(self, daemon: Daemon) -> Reporting | None:
+        """Where a process that is about to start should post. None unless the port is ours."""
+        self._follow(daemon)
+        if not self._receiver:
+            return None
+        file = daemon.folder.metrics_token
+        if not file.exists():
+            write_atomic(file, secrets.token_hex(16).encode())
+        token = file.read_text()
+        with self._lock:
+            self._tokens[_digest(token)] = daemon.id
+        return Reporting(f"http://{HOST}:{self._port}", self._interval, f"{TOKEN_HEADER}={token}")
+
+    @contextmanager
+    def leaving(self, path: str) -> Iterator[None]:
+        """Around an unpublish. A short Job comes and goes between two passes."""
+        daemon = self._pool.owner_of(path)
+        target = daemon.record.targets.get(path) if daemon else None
+        if daemon and target and target.pod:
+            self._follow(daemon).take_leave(target.pod)
+        yield
+        if daemon:
+            with suppress(OSError):
+                daemon.output.forward()
+            self._post(daemon)
+
+    def _post(self, daemon: Daemon) -> None:
+        with self._lock:  # Or it could post for a daemon whose findings have just been cleared.
+            if watch := self._watches.get(daemon.id):
+                found = [finding for pod in daemon.pods() for finding in watch.findings(pod)]
+                self._findings.set(f"s3/traffic/{daemon.id}", found + watch.late_findings())
+
+    def _listen(self) -> Receiver | None:
+        receiver, problems = None, []
+        try:
+            if self._port:
+                receiver = Receiver(self._port, self._sink_for)
+        except OSError as error:
+            evidence = f"The agent cannot listen on {HOST}:{self._port}: {error.strerror}."
+            step = "Volumes work, but have no I/O metrics. Set --mount-metrics-port to a free port."
+            problems.append(Finding("VolumeMetricsOff", "s3", evidence, step))
+        self._findings.set("s3/traffic", problems)
+        return receiver
+
+    def _sink_for(self, token: str) -> Sink | None:
+        if _digest(token) not in self._tokens:
+            self._follow_pool()  # It may have been adopted since the last pass.
+        watch = self._watches.get(self._tokens.get(_digest(token), ""))
+        return watch.take_report if watch else None
+
+    def _follow(self, daemon: Daemon) -> Watch:
+        with self._lock:
+            if daemon.id not in self._watches:
+                record = daemon.record
+                watch = Watch(record.volume, self._interval, inline=is_inline_record(record))
+                self._watches[daemon.id] = watch
+                daemon.output.listeners.append(watch.take_line)
+                with suppress(OSError, UnicodeError):
+                    self._tokens[_digest(daemon.folder.metrics_token.read_text())] = daemon.id
+            return self._watches[daemon.id]
+
+    def _follow_pool(self) -> list[tuple[Daemon, Watch]]:
+        known = set(self._watches)  # First: a daemon is in the pool before it has a watch.
+        followed = [(daemon, self._follow(daemon)) for daemon in self._pool.all()]
+        for gone in known - {daemon.id for daemon, _ in followed}:
+            with self._lock:
+                last = self._watches.pop(gone).late_findings()
+                self._tokens = {key: owner for key, owner in self._tokens.items() if owner != gone}
+            self._findings.set(f"s3/traffic/{gone}", last)  # For their Events alone.
+            self._findings.set(f"s3/traffic/{gone}", ())
+        return followed
+
+    def _step(self) -> float:
+        for daemon, watch in self._follow_pool():
+            # In any other state, the supervisor has already said what is wrong.
+            run = daemon.run if daemon.state is State.RUNNING else None
+            waiting = (run and requests_under_way(run.device)) or 0
+            watch.take_sample(waiting, run.process.bytes_moved() if run and waiting else 0)
+            self._post(daemon)
+        pause = self._interval / _SAMPLES_IN_AN_INTERVAL
+        self._receiver = self._receiver or self._listen()
+        if not self._receiver:
+            return pause
+        self._receiver.serve(pause, rest=pause / 3)
+        return 0
+
+
+def _digest(token: str) -> bytes:
+    return hashlib.sha256(token.encode(errors="replace")).digest()

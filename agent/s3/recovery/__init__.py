@@ -1,0 +1,1 @@
+"""Keeps mounts alive: notices a death or a lack of memory, heals, and relays open files."""

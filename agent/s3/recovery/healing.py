@@ -1,0 +1,227 @@
+"""From a daemon's death to its pods reading again. Every method needs the daemon's turn."""
+
+import time
+from collections.abc import Callable
+
+from agent.base.logs import Log
+from agent.host.cgroups import Cgroups
+from agent.host.openfiles import Search
+from agent.report.events import Events
+from agent.report.findings import Finding, Findings
+from agent.s3.daemons.daemon import Daemon, Run, State
+from agent.s3.daemons.lifecycle import Step
+from agent.s3.daemons.pool import Pool
+from agent.s3.daemons.run import Role
+from agent.s3.daemons.runner import Runner, StartError
+from agent.s3.recovery.draining import Drainer
+from agent.s3.recovery.relays import Handover, Relays
+from agent.s3.recovery.remount import SETTLE_SECONDS, Outcome, Remount
+
+log = Log(__name__)
+
+_SECOND_LOOK = 0.5
+_SLOW_RETRY = 30.0
+
+
+class Healer:
+    def __init__(
+        self,
+        pool: Pool,
+        runner: Runner,
+        cgroups: Cgroups,
+        events: Events,
+        findings: Findings,
+        *,
+        timeout: float,
+        max_backoff: float,
+        on_death: Callable[[str], None],
+        on_heal: Callable[[float], None],
+        hold: float = 10,
+        drain: float = 60,
+        on_oom: Callable[[Daemon], None] = lambda _: None,
+    ) -> None:
+        self._pool = pool
+        self._runner = runner
+        self._cgroups = cgroups
+        self._events = events
+        self._findings = findings
+        self._timeout = timeout
+        self._max_backoff = max_backoff
+        self._on_death = on_death
+        self._on_heal = on_heal
+        self._on_oom = on_oom
+        self._hold = hold
+        self._relays = Relays(cgroups, hold)
+        self._drainer = Drainer(cgroups, events, grace=drain, hold=hold)
+
+    def tend(self, daemon: Daemon) -> None:
+        """Do whatever the daemon needs next, and set when to come back."""
+        if daemon.state is State.STOPPING:
+            return
+        self._drainer.reap(daemon)
+        step, run = daemon.next_step(), daemon.run
+        if step is Step.SETTLE and run:
+            self.remount(daemon, run)
+        elif step is Step.RETIRE:
+            self._pool.retire(daemon)
+        elif step is Step.RESTART:
+            self._restart(daemon)
+        elif step is Step.NOTE_DEATH:
+            death = self._note_death(daemon)
+            if daemon.next_step() is Step.RESTART:
+                self._restart(daemon, first=death)
+            else:
+                self._announce(daemon, *death)
+
+    def remount(self, daemon: Daemon, run: Run) -> Outcome:
+        """Move the daemon's pods, and its relays, from its earlier mounts to `run`'s."""
+        with self._relays.preparing(daemon) as handovers:
+            if run.healer and not run.healer.wait(0):  # It waits for the store, as another would.
+                daemon.look_again(SETTLE_SECONDS)
+                return Outcome(0, daemon.unhealed, settled=False)
+            remount = self._survey(daemon) if daemon.dead_sources() else None
+            return self._swap(daemon, run, remount, handovers)
+
+    def _survey(self, daemon: Daemon) -> Remount:
+        return Remount(daemon, self._pool.helper_cgroups())
+
+    def _swap(
+        self, daemon: Daemon, run: Run, remount: Remount | None, handovers: list[Handover]
+    ) -> Outcome:
+        def relay() -> None:
+            for handover in handovers:
+                try:
+                    handover.complete(run)
+                except OSError as error:
+                    log.warning("a relay did not start", daemon=daemon.id, error=error)
+
+        if daemon.state is State.RUNNING:
+            self._findings.set(f"s3/daemon/{daemon.id}", ())
+        self._relays.point_at(daemon, run)
+        if remount:
+            held = (r.connection.seconds_left for r in daemon.earlier if r.connection)
+            outcome = remount.finish(run, self._timeout, relay, min(held, default=0) / 2)
+        else:
+            relay()
+            outcome = Outcome(0, {}, settled=not daemon.dead_sources())
+        if daemon.live_run() is run:  # Otherwise the next heal begins at once, and has the say.
+            self._follow_up(daemon, outcome)
+        return outcome
+
+    def _note_death(self, daemon: Daemon) -> tuple[str, str]:
+        run = daemon.run
+        if run:
+            daemon.saw_exit(run, self._hold)
+        # A child may still hold the FUSE descriptor.
+        self._cgroups.kill(daemon.record.unit or daemon.id)
+        oom = self._runner.was_oom_killed(daemon)
+        if run and run.killed_because:
+            cause, detail = "replaced", f"the daemon {run.killed_because}"
+        elif run or oom:
+            cause = "oom" if oom else "exited"
+            detail = self._runner.explain_exit(daemon, run.process if run else None)
+        else:
+            cause, detail = "exited", "the daemon ended while no agent was running"
+        daemon.died(detail, self._max_backoff)
+        self._on_death(cause)
+        if cause == "oom":
+            self._on_oom(daemon)
+        log.warning("daemon died", volume=daemon.record.volume, daemon=daemon.id, reason=detail)
+        message = f"Volume {daemon.record.volume}: {detail}. The agent is restarting it."
+        return "MountDaemonOOMKilled" if cause == "oom" else "MountDaemonDied", message
+
+    def _announce(self, daemon: Daemon, reason: str, message: str) -> None:
+        for pod in daemon.pods():
+            self._events.warning(reason, message, pod)
+
+    def _restart(self, daemon: Daemon, first: tuple[str, str] | None = None) -> None:
+        """Start a new process, and move the pods to it.
+
+        `first` is the Event about the death. Posting it waits, to leave the CPU to the heal.
+        """
+        volume = daemon.record.volume
+        fresh = [d for n, d in daemon.dead_sources().items() if n not in daemon.dead_since]
+        remount = self._survey(daemon)
+        try:
+            with self._relays.preparing(daemon) as handovers:
+                run = self._runner.start(daemon)
+                try:
+                    outcome = self._swap(daemon, run, remount, handovers)
+                finally:
+                    daemon.save(restarts=daemon.record.restarts + 1)
+        except StartError as error:
+            self._stay_down(daemon, error)
+            return
+        finally:
+            remount.cancel()
+            if first:
+                self._announce(daemon, *first)
+        seconds = time.monotonic() - (daemon.down_since or run.started)
+        self._on_heal(seconds)
+        log.info("healed", volume=volume, mounts=outcome.replaced, seconds=round(seconds, 3))
+        self._tell_pods(daemon, outcome, fresh)
+
+    def _stay_down(self, daemon: Daemon, error: StartError) -> None:
+        daemon.start_failed(str(error), self._max_backoff)
+        if daemon.state is State.DOWN:
+            volume = daemon.record.volume
+            evidence = f"Volume {volume} is down, and its daemon does not start: {error}."
+            step = "The agent keeps trying. Check the bucket, the endpoint and the credentials."
+            down = (Finding("MountDown", volume, evidence, step, pod) for pod in daemon.pods())
+            self._findings.set(f"s3/daemon/{daemon.id}", down)
+
+    def _tell_pods(self, daemon: Daemon, outcome: Outcome, dead: list[int]) -> None:
+        """Post the result of a heal on each pod.
+
+        A pod hears that its volume works again only if all that it had open does.
+        """
+        volume, lost = daemon.record.volume, dict[str, str]()
+        relayed = {run.device for run in daemon.earlier if run.role is Role.RELAY}
+        for device in dead:
+            search = Search(device, daemon.pod_uids(), node=False)
+            if device not in relayed:
+                what = "Its open files and working directories fail until they are opened again."
+                lost |= {held.pod_uid: what for held in search.look()}
+            elif not daemon.record.recipe.read_only:
+                what = "The files that it was writing are lost, and writing to them fails."
+                lost |= dict.fromkeys(search.writers(), what)
+        for path, target in daemon.record.targets.items():
+            if target.pod_uid in lost:
+                message = f"Volume {volume} has a new daemon, which this pod noticed."
+                self._events.warning(
+                    "OpenFilesLost", f"{message} {lost[target.pod_uid]}", target.pod
+                )
+            elif path not in outcome.failures:
+                self._events.normal("MountHealed", f"Volume {volume} works again.", target.pod)
+
+    def _follow_up(self, daemon: Daemon, outcome: Outcome) -> None:
+        """Look again soon, and name a pod only when it has stayed dead: most failures are races."""
+        now = time.monotonic()
+        age = now - max(daemon.dead_since.values(), default=now)
+        young = age < SETTLE_SECONDS
+        pauses = [self._drainer.drain(daemon)]
+        if any(run.role is Role.WAITING for run in daemon.earlier):
+            pauses.append(_SECOND_LOOK)
+        if not outcome.settled and young:
+            pauses.append(_SECOND_LOOK if age < _SECOND_LOOK else SETTLE_SECONDS - age)
+        elif not outcome.settled:
+            pauses.append(min(age, _SLOW_RETRY))
+        daemon.look_again(min((pause for pause in pauses if pause is not None), default=None))
+        if young and outcome.failures:
+            return
+        daemon.set_unhealed(outcome.failures)
+        volume, targets = daemon.record.volume, daemon.record.targets
+        self._findings.set(
+            f"s3/pods/{daemon.id}",
+            (
+                Finding(
+                    "PodNeedsRestart",
+                    volume,
+                    f"Volume {volume} has a new daemon, but this pod keeps the old mount ({why}).",
+                    "Restart the pod.",
+                    targets[path].pod,
+                )
+                for path, why in outcome.failures.items()
+                if path in targets
+            ),
+        )

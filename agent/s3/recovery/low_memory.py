@@ -1,0 +1,170 @@
+"""Watches the daemons' memory, and makes one give way before the budget runs out."""
+
+import signal
+import threading
+import time
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from agent.base.logs import Log
+from agent.base.loop import Loop
+from agent.base.units import GIB, format_bytes
+from agent.host.cgroups import Cgroups
+from agent.host.openfiles import Search
+from agent.s3.backends import BACKENDS
+from agent.s3.capacity.buffers import memory_cache, tightened
+from agent.s3.capacity.pressure import (
+    ACT_FROM,
+    WATCH_FROM,
+    Use,
+    at_budget_kill,
+    budget_users,
+    fair_share,
+    giving_way,
+)
+from agent.s3.daemons.daemon import Busy, Daemon
+from agent.s3.daemons.pool import Pool
+from agent.s3.daemons.record import Recipe, Record
+from agent.s3.daemons.run import Run
+from agent.s3.model import Command
+
+log = Log(__name__)
+
+_FASTEST_GROWTH = 2 * GIB  # In a second.
+_SHORTEST_PAUSE = 0.05
+_LONGEST_PAUSE = 2.0
+_SURVEY_EVERY = 2.0
+_SURVEY_AFTER_GROWTH = 0.04
+# For the kernel's choice. One point weighs as much as a thousandth of the budget.
+_GOES_FIRST = 1000
+_GOES_NEXT = 300
+
+
+class LowMemory:
+    def __init__(self, pool: Pool, cgroups: Cgroups) -> None:
+        self._pool = pool
+        self._cgroups = cgroups
+        self._uses: list[Use] = []
+        self._surveyed_at, self._surveyed_use = 0.0, 0
+        self._ranked = False
+        self.loop = Loop("s3-memory", self._step)
+
+    def explain_kill(self, daemon: Daemon, record: Record) -> str | None:
+        """Why the kernel killed `record`'s process, or None if that was for its own limit."""
+        uses, budget = self._at_kill(daemon, record)
+        return f"there was no room left in {budget_users(uses, budget)}" if uses else None
+
+    def after_kill(self, daemon: Daemon) -> None:
+        """Give a daemon that the budget has killed smaller buffers for its next start."""
+        uses, budget = self._at_kill(daemon, daemon.record)
+        if uses:
+            self._tighten(daemon, fair_share(uses, budget))
+
+    def _at_kill(self, daemon: Daemon, record: Record) -> tuple[list[Use], int]:
+        budget = self._cgroups.budget_in_force() or 0
+        recent = time.monotonic() - self._surveyed_at < 2 * _SURVEY_EVERY
+        killed = Use(record.unit or daemon.id, record.volume, record.recipe.limits.memory)
+        now = [self._use(*each) for each in self._runs().values()]
+        return at_budget_kill(killed, [*now, *(self._uses if recent else ())], budget), budget
+
+    def _step(self) -> float:
+        budget = self._cgroups.budget_in_force() if self._pool.all() else None
+        if not budget:
+            return _LONGEST_PAUSE / 2
+        used, now = self._cgroups.memory_held(), time.monotonic()
+        grown = used - self._surveyed_use > budget * _SURVEY_AFTER_GROWTH
+        crossed = self._surveyed_use < budget * ACT_FROM <= used
+        due = grown or crossed or now - self._surveyed_at > _SURVEY_EVERY
+        if due and (self._ranked or used >= budget * WATCH_FROM):
+            self._surveyed_at, self._surveyed_use = now, used
+            self._survey(budget, act=used >= budget * ACT_FROM)
+        pause = (budget * WATCH_FROM - used) / _FASTEST_GROWTH
+        return min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+
+    def _runs(self) -> dict[str, tuple[Daemon, Run]]:
+        """Every run that has not ended, with its daemon, by cgroup."""
+        runs = ((daemon, run) for daemon in self._pool.all() for run in daemon.runs())
+        return {run.unit: (daemon, run) for daemon, run in runs if not run.ended}
+
+    def _use(self, daemon: Daemon, run: Run) -> Use:
+        request = (run.recipe and run.recipe.limits.memory_request) or 0
+        return Use(run.unit, daemon.record.volume, self._cgroups.memory_held(run.unit), request)
+
+    def _survey(self, budget: int, *, act: bool) -> None:
+        runs = self._runs()
+        uses = self._uses = [self._use(*each) for each in runs.values()]
+        # Looking for writers is slow, so it is done only for those that are over their share.
+        over = {use.unit for use in giving_way(uses, budget)}
+        uses = [replace(u, writing=u.unit in over and _is_writing(*runs[u.unit])) for u in uses]
+        order = giving_way(uses, budget)
+        ranks = {use.unit: _GOES_NEXT if use.writing else _GOES_FIRST for use in order}
+        for unit, (_, run) in runs.items() if ranks or self._ranked else ():
+            _rank(run, ranks.get(unit, 0))
+        self._ranked = bool(ranks)
+        if order and self._evict_lingering(uses, runs):
+            self._surveyed_at = 0  # That may be enough, so look again before anyone is restarted.
+            return
+        for use in order if act else ():
+            daemon, run = runs[use.unit]
+            if not use.writing and self._restart_smaller(daemon, run, uses, budget):
+                return
+
+    def _restart_smaller(self, daemon: Daemon, run: Run, uses: list[Use], budget: int) -> bool:
+        """Does nothing unless the connection is held: readers would fail, and perhaps in vain."""
+        with suppress(Busy), daemon.turn(0):  # A replacement may be changing its recipe.
+            unnoticed = run is daemon.run and run.is_held()
+            if unnoticed and self._tighten(daemon, fair_share(uses, budget)):
+                run.killed_because = f"needs smaller buffers to fit in {budget_users(uses, budget)}"
+                run.process.signal(signal.SIGKILL)
+                return True
+        return False
+
+    def _evict_lingering(self, uses: list[Use], runs: dict[str, tuple[Daemon, Run]]) -> bool:
+        """Remove the largest daemon that no pod uses. Returns whether there was one."""
+        lingering = self._pool.lingering()
+        for use in sorted(uses, key=lambda use: -use.used):
+            if (daemon := runs[use.unit][0]) in lingering:
+                retire = partial(self._pool.retire_if_unused, daemon, at_once=True)
+                threading.Thread(target=retire, daemon=True).start()
+                return True
+        return False
+
+    def _tighten(self, daemon: Daemon, share: int) -> bool:
+        """Lower the buffers in a daemon's recipe.
+
+        Returns whether its next process will be smaller.
+        """
+        try:
+            smaller = _smaller(daemon.record.recipe, share)
+            if smaller and smaller.buffers:
+                daemon.save(recipe=smaller)
+                target = format_bytes(smaller.buffers.target)
+                log.info("buffers lowered", volume=daemon.record.volume, target=target)
+        except OSError:  # It is being removed.
+            return False
+        return smaller is not None
+
+
+def _smaller(recipe: Recipe, share: int) -> Recipe | None:
+    backend = BACKENDS.get(recipe.backend)
+    if not backend or not recipe.buffers:
+        return None
+    buffers = tightened(recipe.buffers, share - memory_cache(recipe.cache, recipe.cache_bytes))
+    if buffers == recipe.buffers:
+        return None
+    command = backend.sized(Command(tuple(recipe.argv[1:]), recipe.environment), buffers)
+    argv = [recipe.argv[0], *command.arguments]
+    return replace(recipe, argv=argv, environment=dict(command.environment), buffers=buffers)
+
+
+def _is_writing(daemon: Daemon, run: Run) -> bool:
+    writable = run.recipe is not None and not run.recipe.read_only
+    return writable and bool(Search(run.device, daemon.pod_uids()).writers())
+
+
+def _rank(run: Run, points: int) -> None:
+    if not run.process.wait(0):
+        with suppress(OSError):
+            Path(f"/proc/{run.process.id.pid}/oom_score_adj").write_text(str(points))

@@ -1,0 +1,1 @@
+"""Replaces daemons that still work: which are outdated, when, and the swap itself."""

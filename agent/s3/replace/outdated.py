@@ -1,0 +1,173 @@
+"""Whether a daemon is outdated, whether that is acted on unasked, and what would succeed it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+from agent import __version__
+from agent.s3.credentials.types import KEYS_FILE
+from agent.s3.daemons.copies import Copy
+from agent.s3.daemons.daemon import Daemon
+from agent.s3.daemons.etc import digest
+from agent.s3.daemons.planning import Plan, Planner, stamped
+from agent.s3.daemons.record import Record, Trust
+from agent.s3.model import IdentityUnavailable, VolumeError
+from agent.s3.replace.swap import NotReplaced
+from agent.s3.volume import Authentication, parse_volume
+
+
+class Cause(Enum):
+    RELEASE = auto()
+    """Another backend, or another release of the agent, started it."""
+    KEYS = auto()
+    """It may go on working for as long as the store takes the old ones."""
+    TRUST = auto()
+    """Its role, its kind of identity or its certificates have changed."""
+
+
+@dataclass(frozen=True)
+class Outdated:
+    cause: Cause
+    words: str
+    needs_plan: bool = False
+    """Restarting the same command would not cure it."""
+    towards: Trust | str = ""
+    """What it would change to. A second change is a new reason, and is tried at once."""
+
+
+def is_replaced_unasked(cause: Cause, policy: str, *, read_only: bool, refused: bool) -> bool:
+    """Whether an outdated daemon is replaced without a request.
+
+    `policy` is --replace-outdated. It does not keep a daemon on a withdrawn identity.
+    """
+    if cause is Cause.TRUST or (cause is Cause.KEYS and refused):
+        return True
+    return policy == "all" or (policy == "read-only" and read_only)
+
+
+def by_files(then: Trust | None, now: Trust) -> Outdated | None:
+    if then is None:
+        return None
+    if (bool(then.keys), then.has_own_identity) != (bool(now.keys), now.has_own_identity):
+        return Outdated(Cause.TRUST, "its identity has changed", needs_plan=True, towards=now)
+    if (then.volume_ca, then.agent_ca) != (now.volume_ca, now.agent_ca):
+        return Outdated(Cause.TRUST, "its CA certificates have changed", towards=now)
+    if then.keys != now.keys:
+        return Outdated(Cause.KEYS, "its keys have changed", towards=now)
+    return None
+
+
+def by_release(record: Record, copy: Copy | None) -> Outdated | None:
+    recipe = record.recipe
+    if copy and (recipe.backend, recipe.version) != (copy.backend, copy.version):
+        words = f"it ran {recipe.backend} {recipe.version} and the agent has {copy.version}"
+    elif record.release != __version__:
+        words = f"release {record.release or '0.1.0'} of the agent started it"
+    elif copy and recipe.copy != copy.digest:
+        words = "the agent has another build of its backend"
+    else:
+        return None
+    return Outdated(Cause.RELEASE, words, needs_plan=True)
+
+
+class Assessor:
+    """Judges whether a daemon is outdated, and plans its successor.
+
+    A new plan comes from kubelet's latest publish, which a new agent lacks for up to 90 s.
+    """
+
+    def __init__(
+        self, planner: Planner, copy: Callable[[], Copy | None], trust: Callable[[Daemon], Trust]
+    ) -> None:
+        self._planner = planner
+        self._copy = copy
+        self._trust = trust
+
+    def takes_no_new_pod(self, daemon: Daemon) -> bool:
+        return bool(daemon.outdated or by_release(daemon.record, self._copy()))
+
+    def assess(self, daemon: Daemon) -> Outdated | None:
+        """The most pressing reason why a daemon is outdated, or None. It asks no server."""
+        record = daemon.record
+        return (
+            by_files(record.trust, self._trust(daemon))
+            or self._by_identity(daemon)
+            or by_release(record, self._copy())
+        )
+
+    def _by_identity(self, daemon: Daemon) -> Outdated | None:
+        if daemon.authentication is Authentication.POD:
+            return None
+        try:
+            plan = self._plan(daemon)
+        except NotReplaced:
+            return None
+        record = daemon.record
+        if not plan or plan.key == record.key:
+            return None
+        environment = record.recipe.environment
+        if record.release != __version__:  # Releases spell the same identity differently.
+            role = environment.get("AWS_ROLE_ARN", "")
+            if role in plan.identity.provider or KEYS_FILE in plan.identity.files:
+                return None
+        elif record.key.endswith(":") and plan.identity.environment.items() <= environment.items():
+            daemon.save(key=plan.key)
+            return None
+        return Outdated(Cause.TRUST, "its identity has changed", needs_plan=True, towards=plan.key)
+
+    def successor(self, daemon: Daemon) -> Record:
+        """The record of the process that would replace the serving one. Raises NotReplaced."""
+        record, copy, plan = daemon.record, self._copy(), self._plan(daemon)
+        if copy is None:
+            raise NotReplaced("the S3 driver is not ready")
+        had_identity = record.trust is not None and record.trust.has_own_identity
+        if had_identity and not self._trust(daemon).has_own_identity:
+            raise NotReplaced(
+                "the driver no longer has keys or a role, and a running pod is never moved to the "
+                "node's role; give the driver its identity back, or restart the pod"
+            )
+        if plan is None:
+            return self._restart_of(daemon, copy)
+        try:
+            for path, request in daemon.requests.items():
+                if request is plan.request:  # This writes the files that name its roles.
+                    daemon.offer(path, plan.identity)
+            plan = self._planner.fitted(plan, copy, replacing=daemon)
+            command = self._planner.command(plan, copy)
+        except (VolumeError, IdentityUnavailable, OSError) as error:
+            raise NotReplaced(str(error)) from error
+        return stamped(self._planner.record(plan, copy, command, record.recipe.gid), command)
+
+    def _restart_of(self, daemon: Daemon, copy: Copy) -> Record:
+        """The same command, which reads today's keys, on today's build of its backend."""
+        record = daemon.record
+        recipe = record.recipe
+        if recipe.backend == copy.backend:
+            argv = [copy.program, *recipe.argv[1:]]
+            recipe = replace(recipe, version=copy.version, copy=copy.digest, argv=argv)
+        same = record.trust is None or record.trust.keys == self._trust(daemon).keys
+        # The identity's half of the key is filled in at the next publish.
+        key = record.key if same else f"{record.key.partition(':')[0]}:"
+        return replace(record, key=key, recipe=recipe)
+
+    def _plan(self, daemon: Daemon) -> Plan | None:
+        """The plan from kubelet's latest publish.
+
+        None unless that is known, and for the very same volume: an edit never moves a pod.
+        """
+        request = next(reversed(daemon.requests.values()), None)
+        if request is None:
+            return None
+        try:
+            volume = parse_volume(request, self._planner.policy)
+        except VolumeError:
+            return None
+        if volume.key != daemon.record.key.partition(":")[0]:
+            return None
+        try:
+            plan = self._planner.plan(request)
+        except (VolumeError, IdentityUnavailable) as error:
+            raise NotReplaced(str(error)) from error
+        # A Secret's new keys are used only once every pod has brought them.
+        keys = digest(plan.identity.files.get(KEYS_FILE, "").encode())
+        return plan if keys == self._trust(daemon).keys else None
