@@ -29,6 +29,7 @@ from agent.s3.publish.joining import Joiner
 from agent.s3.publish.service import Service
 from agent.s3.publish.targets import Publisher
 from agent.s3.recovery.healing import Healer
+from agent.s3.recovery.losses import Losses
 from agent.s3.recovery.low_memory import LowMemory
 from agent.s3.recovery.supervisor import Supervisor
 from agent.s3.replace.outdated import Assessor
@@ -72,6 +73,7 @@ def start(context: Context) -> OwnDriver | None:
         on_oom=low_memory.after_kill,
         hold=life.hold,
         drain=life.drain,
+        losses=Losses(events),
     )
     supervisor = Supervisor(
         pool,

@@ -14,6 +14,7 @@ from agent.report.events import Events
 from agent.s3.daemons.daemon import Daemon
 from agent.s3.daemons.removal import remove_source, remove_unit
 from agent.s3.daemons.run import Role, Run
+from agent.s3.recovery.losses import Losses
 from agent.s3.recovery.signs import Drain, DrainSigns, judge_drain
 
 log = Log(__name__)
@@ -28,9 +29,17 @@ class Drainer:
     Every method needs the daemon's turn. `grace` is how long a replaced process may drain.
     """
 
-    def __init__(self, cgroups: Cgroups, events: Events, *, grace: float, hold: float) -> None:
+    def __init__(
+        self,
+        cgroups: Cgroups,
+        events: Events,
+        *,
+        grace: float,
+        hold: float,
+        losses: Losses | None = None,
+    ) -> None:
         self._cgroups = cgroups
-        self._events = events
+        self._losses = losses or Losses(events)
         self._grace = grace
         self._hold = hold
 
@@ -46,22 +55,9 @@ class Drainer:
                 daemon.folder.relay_socket(run.generation).unlink(missing_ok=True)
                 with suppress(OSError):  # The collector tries again.
                     remove_unit(daemon.folder, self._cgroups, run.unit)
-                self._tell(daemon, run, role)
-
-    def _tell(self, daemon: Daemon, run: Run, role: Role) -> None:
-        volume, how = daemon.record.volume, run.process.describe_exit()
-        log.info("earlier process ended", volume=volume, role=role, how=how)
-        if run.role is Role.WAITING:  # A relay is coming, so only writers notice.
-            told = Search(run.device, daemon.pod_uids(), node=False).writers()
-            lost = "The files being written to it are lost"
-        else:
-            told = daemon.pod_uids() if run.process.exit_code else set()
-            lost = "Files that were open on it must be opened again"
-        name = "relay" if role is Role.RELAY else "replaced daemon"
-        for target in daemon.record.targets.values():
-            if target.pod_uid in told:
-                message = f"Volume {volume}: its {name} {how}. {lost}."
-                self._events.warning("OpenFilesLost", message, target.pod)
+                how = run.process.describe_exit()
+                log.info("earlier process ended", volume=daemon.record.volume, role=role, how=how)
+                self._losses.after_earlier_ended(daemon, run, role)
 
     def drain(self, daemon: Daemon) -> float | None:
         """Let go of each replaced process that can go. Returns when to look again, if at all."""

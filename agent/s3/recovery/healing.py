@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 from agent.base.logs import Log
 from agent.host.cgroups import Cgroups
-from agent.host.openfiles import Search
 from agent.report.events import Events
 from agent.report.findings import Finding, Findings
 from agent.s3.daemons.daemon import Daemon, Run, State
@@ -14,6 +13,7 @@ from agent.s3.daemons.pool import Pool
 from agent.s3.daemons.run import Role
 from agent.s3.daemons.runner import Runner, StartError
 from agent.s3.recovery.draining import Drainer
+from agent.s3.recovery.losses import Losses
 from agent.s3.recovery.relays import Handover, Relays
 from agent.s3.recovery.remount import SETTLE_SECONDS, Outcome, Remount
 
@@ -39,6 +39,7 @@ class Healer:
         hold: float = 10,
         drain: float = 60,
         on_oom: Callable[[Daemon], None] = lambda _: None,
+        losses: Losses | None = None,
     ) -> None:
         self._pool = pool
         self._runner = runner
@@ -52,7 +53,8 @@ class Healer:
         self._on_oom = on_oom
         self._hold = hold
         self._relays = Relays(cgroups, hold)
-        self._drainer = Drainer(cgroups, events, grace=drain, hold=hold)
+        self._losses = losses or Losses(events)
+        self._drainer = Drainer(cgroups, events, grace=drain, hold=hold, losses=self._losses)
 
     def tend(self, daemon: Daemon) -> None:
         """Do whatever the daemon needs next, and set when to come back."""
@@ -159,7 +161,7 @@ class Healer:
         seconds = time.monotonic() - (daemon.down_since or run.started)
         self._on_heal(seconds)
         log.info("healed", volume=volume, mounts=outcome.replaced, seconds=round(seconds, 3))
-        self._tell_pods(daemon, outcome, fresh)
+        self._losses.after_heal(daemon, outcome.failures, fresh)
 
     def _stay_down(self, daemon: Daemon, error: StartError) -> None:
         daemon.start_failed(str(error), self._max_backoff)
@@ -169,30 +171,6 @@ class Healer:
             step = "The agent keeps trying. Check the bucket, the endpoint and the credentials."
             down = (Finding("MountDown", volume, evidence, step, pod) for pod in daemon.pods())
             self._findings.set(f"s3/daemon/{daemon.id}", down)
-
-    def _tell_pods(self, daemon: Daemon, outcome: Outcome, dead: list[int]) -> None:
-        """Post the result of a heal on each pod.
-
-        A pod hears that its volume works again only if all that it had open does.
-        """
-        volume, lost = daemon.record.volume, dict[str, str]()
-        relayed = {run.device for run in daemon.earlier if run.role is Role.RELAY}
-        for device in dead:
-            search = Search(device, daemon.pod_uids(), node=False)
-            if device not in relayed:
-                what = "Its open files and working directories fail until they are opened again."
-                lost |= {held.pod_uid: what for held in search.look()}
-            elif not daemon.record.recipe.read_only:
-                what = "The files that it was writing are lost, and writing to them fails."
-                lost |= dict.fromkeys(search.writers(), what)
-        for path, target in daemon.record.targets.items():
-            if target.pod_uid in lost:
-                message = f"Volume {volume} has a new daemon, which this pod noticed."
-                self._events.warning(
-                    "OpenFilesLost", f"{message} {lost[target.pod_uid]}", target.pod
-                )
-            elif path not in outcome.failures:
-                self._events.normal("MountHealed", f"Volume {volume} works again.", target.pod)
 
     def _follow_up(self, daemon: Daemon, outcome: Outcome) -> None:
         """Look again soon, and name a pod only when it has stayed dead: most failures are races."""

@@ -79,6 +79,11 @@ class Watch:
         """Each operation that fails, with its status. Empty if none does."""
         return "; ".join(str(seen.failure) for _, seen in sorted(self._failing.items()))
 
+    @property
+    def refused(self) -> bool:
+        """Whether the store has lately refused the daemon's identity."""
+        return any(seen.failure.is_refusal for seen in self._failing.values())
+
     def findings(self, pod: PodRef | None) -> list[Finding]:
         found = []
         if self.stalled:
@@ -90,10 +95,9 @@ class Watch:
             evidence = f"The store fails requests of volume {self.volume}: {failing}."
             if "PutObject" in self._failing:
                 evidence += " An empty file is lost even though its close succeeds."
-            refused = any(seen.failure.is_refusal for seen in self._failing.values())
             step = (
                 "Check that the volume's credentials are valid and have that right."
-                if refused
+                if self.refused
                 else "Check the store, the bucket and the node's way to the endpoint."
             )
             found.append(Finding("VolumeFailing", self.volume, evidence, step, pod))
