@@ -64,8 +64,8 @@ class Output:
             with suppress(OSError):
                 self._bookmark.write_text(str(self._offset))
             for raw in filter(bytes.strip, lines):
-                line = self._redact(raw.decode(errors="replace"))[:_LINE_LIMIT]
-                self._recent.append(line)
-                log.info("daemon output", **self._tags, line=line)
+                line = self._redact(raw.decode(errors="replace"))
+                self._recent.append(line[:_LINE_LIMIT])
+                log.info("daemon output", **self._tags, line=line[:_LINE_LIMIT])
                 for listener in self.listeners:
                     listener(line)

@@ -8,6 +8,12 @@ from dataclasses import dataclass, replace
 from agent.s3.observe.traffic.report import NO_ANSWER, Report, status_label
 
 _REFUSALS = ("401", "403")
+_NO_CREDENTIALS = "no credentials to sign with"
+# Stores send some of these with HTTP 400.
+_REFUSAL_CODES = frozenset(
+    {"AccessDenied", "ExpiredToken", "InvalidToken", "InvalidAccessKeyId", "SignatureDoesNotMatch"}
+    | {_NO_CREDENTIALS}
+)
 # A lookup of what is not there, a redirect, a race with another writer, a read past the end.
 _ROUTINE = ("301", "307", "404", "409", "412", "416")
 _FAILURES_IN_A_ROW = 3
@@ -22,10 +28,14 @@ _SPAN = re.compile(
 _SPAN_OPERATIONS = {"list_objects": "ListObjectsV2"}
 _STATUS = re.compile(r"(?:http_code: Some\(|response_status: )(\d+)")
 _CODE = re.compile(r'error_code: Some\("(\w{1,60})"\)|\b(AWS_[A-Z_]{1,70})\b')
+_RCLONE_ERROR = re.compile(r"[\d/]+ [\d:]+ ERROR : ")
 _RCLONE = re.compile(
-    r"operation error S3: ((?:Get|Head|Put|Delete)Object|ListObjects(?:V2)?|UploadPart"
-    r"|(?:Create|Complete)MultipartUpload), .*?StatusCode: (\d+)(?:.*api error (\w{1,60}))?"
+    r"((?:Get|Head|Put|Delete)Object|ListObjects(?:V2)?|UploadPart"
+    r"|(?:Create|Complete)MultipartUpload), (?:exceeded maximum number of attempts, \d+, )?"
+    r"(?:https response error StatusCode: (\d+), (?:.*api error (\w{1,60}))?|get identity: )"
 )
+# What rclone itself says after a name, when the store had no part in the error.
+_RCLONE_OWN = re.compile(r": (?:\w*FileHandle|Dir|File)[.:]|: Can't ")
 
 
 @dataclass(frozen=True)
@@ -42,7 +52,7 @@ class Failure:
 
     @property
     def is_refusal(self) -> bool:
-        return self.status in _REFUSALS
+        return self.status in _REFUSALS or self.code in _REFUSAL_CODES
 
 
 @dataclass(frozen=True)
@@ -113,10 +123,10 @@ def still_failing(failing: Failing, now: float, interval: float) -> Failing:
 
 def failure_in(line: str) -> Failure | None:
     """The request that a line of either backend's log gives up on, if it is not routine."""
-    if line.endswith("meta request failed"):
+    if _RCLONE_ERROR.match(line):
+        found = _from_rclone(line)
+    elif line.endswith("meta request failed"):
         found = _from_mountpoint(line)
-    elif " ERROR : " in line and (match := _RCLONE.search(line)):
-        found = Failure(match[1], status_label(match[2]), match[3] or "")
     else:
         return None
     if not found or is_routine(found.operation, found.status):
@@ -141,10 +151,24 @@ def _from_mountpoint(line: str) -> Failure | None:
     if "Throttled" in error:
         return Failure(operation, "503", "SlowDown")
     if "NoSigningCredentials" in error:
-        return Failure(operation, NO_ANSWER, "no credentials to sign with")
+        return Failure(operation, NO_ANSWER, _NO_CREDENTIALS)
     status, code = _STATUS.search(error), _CODE.search(line.rpartition(" request_id=")[2])
     label = status_label(status[1]) if status else NO_ANSWER
     return Failure(operation, label, code[1] or code[2] if code else "")
+
+
+def _from_rclone(line: str) -> Failure | None:
+    """The failure in a line of rclone's log.
+
+    A file's name comes first and has no quotes, so only the last error in the line is read.
+    """
+    _, found, error = line.rpartition("operation error S3: ")
+    match = _RCLONE.match(error)
+    if not (found and match) or _RCLONE_OWN.search(error):
+        return None
+    if not match[2]:
+        return Failure(match[1], NO_ANSWER, _NO_CREDENTIALS)
+    return Failure(match[1], status_label(match[2]), match[3] or "")
 
 
 def _right(operation: str) -> str:

@@ -3,7 +3,7 @@
 import hashlib
 import secrets
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from prometheus_client.core import Metric
@@ -39,6 +39,8 @@ class Monitor:
         self._tokens: dict[bytes, str] = {}
         """Daemons' IDs by their tokens' digests, so that a lookup's time gives no token away."""
         self.failed_publishes = FailedPublishes()
+        self.on_refused: Callable[[Daemon], None] = lambda _: None
+        """Called when `is_refused` becomes true. It runs under locks, so it must only wake."""
         self._receiver = self._listen()
         self.loop = Loop("s3-traffic", self._step)
 
@@ -49,6 +51,11 @@ class Monitor:
 
     def watch_of(self, daemon: Daemon) -> Watch | None:
         return self._watches.get(daemon.id)
+
+    def is_refused(self, daemon: Daemon) -> bool:
+        """Whether the store has lately refused the daemon's identity, or it has none."""
+        watch = self.watch_of(daemon)
+        return watch is not None and watch.refused
 
     def reporting(self, daemon: Daemon) -> Reporting | None:
         """Where a process that is about to start should post. None unless the port is ours."""
@@ -105,6 +112,7 @@ class Monitor:
             if daemon.id not in self._watches:
                 record = daemon.record
                 watch = Watch(record.volume, self._interval, inline=is_inline_record(record))
+                watch.on_refused = lambda: self.on_refused(daemon)
                 self._watches[daemon.id] = watch
                 daemon.output.listeners.append(watch.take_line)
                 with suppress(OSError, UnicodeError):

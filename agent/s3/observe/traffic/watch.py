@@ -3,6 +3,7 @@
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from agent.report.events import PodRef
@@ -29,6 +30,8 @@ class Watch:
         self.inline = inline
         self.totals: Report | None = None
         """None until the daemon has reported."""
+        self.on_refused: Callable[[], None] = lambda: None
+        """Called when `refused` becomes true."""
         self._interval = interval
         self._report_gap = 0.0
         """An adopted daemon reports as often as the agent that started it asked."""
@@ -48,14 +51,19 @@ class Watch:
             if self._recent:
                 self._report_gap = min(now - self._recent[-1][0], LONGEST_INTERVAL)
             self._recent.append((now, report.transferred["read"], report.transferred["write"]))
-            self._failing = failures.after_report(self._failing, report, now)
+            self._set_failing(failures.after_report(self._failing, report, now))
             if self._waiting_since is not None and stalls.shows_progress(report):
                 self._waiting_since = now
 
     def take_line(self, line: str) -> None:
         if failure := failures.failure_in(line):
             with self._lock:
-                self._failing = failures.after_failure(self._failing, failure, time.monotonic())
+                self._set_failing(failures.after_failure(self._failing, failure, time.monotonic()))
+
+    def _set_failing(self, failing: failures.Failing) -> None:
+        was_refused, self._failing = self.refused, failing
+        if self.refused and not was_refused:
+            self.on_refused()
 
     def take_sample(self, waiting: int, moved: int) -> None:
         with self._lock:

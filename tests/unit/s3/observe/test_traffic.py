@@ -217,6 +217,48 @@ def test_failures_in_the_log(line, want):
     assert str(failures.failure_in(line)) == want
 
 
+def refusal(status, code):
+    return DENIED.replace("403", str(status)).replace("AccessDenied", code)
+
+
+CODES = [(401, "Unauthorized"), (403, "InvalidAccessKeyId"), (403, "SignatureDoesNotMatch")]
+CODES += [(400, "ExpiredToken"), (400, "InvalidToken")]
+RCLONE_WITHOUT_KEYS = (
+    "2026/01/02 03:04:05 ERROR : /: Dir.Stat error: operation error S3: ListObjects, get identity: "
+    "get credentials: failed to refresh cached credentials, no EC2 IMDS role found"
+)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *(logged("list_objects", refusal(*each)) for each in CODES),
+        *(RCLONE.replace("403", str(n)).replace("AccessDenied", code) for n, code in CODES),
+        logged("head_object", "ClientError(NoSigningCredentials)"),
+        RCLONE_WITHOUT_KEYS,
+    ],
+)
+def test_a_refusal_is_announced_once(line):
+    watch, calls = Watch("data", 30), []
+    watch.on_refused = lambda: calls.append(watch.refused)
+    watch.take_line(line)
+    watch.take_line(line)
+    assert calls == [True]
+
+
+@pytest.mark.parametrize("name", ["403", "ExpiredToken", DENIED, RCLONE, RCLONE_WITHOUT_KEYS])
+def test_a_name_is_never_a_refusal(name):
+    watch, escaped = Watch("data", 30), name.replace('"', r"\"")
+    watch.take_line(f'2026-01-02T03:04:05Z  WARN unlink{{name="{escaped}"}}: unlink failed')
+    watch.take_line(logged("head_object", BROKEN, escaped))
+    watch.take_line(
+        RCLONE.replace("403", "500").replace("AccessDenied", "X").replace("t:", name, 1)
+    )
+    watch.take_line(f"2026/01/02 03:04:05 ERROR : {name}: WriteFileHandle: Can't open for write")
+    assert watch.failing
+    assert not watch.refused
+
+
 def report(operation, requests, **errors):
     by_status = {(operation, status.lstrip("_")): count for status, count in errors.items()}
     return Report(Counter({operation: requests}), Counter(by_status))
