@@ -80,7 +80,7 @@ class Imported(Package):
         except (ImportError, AttributeError):
             return None
         is_code = inspect.isclass(value) or inspect.isfunction(inspect.unwrap(value))
-        if not is_code or value.__module__ not in self.modules:
+        if not is_code or value.__module__ not in self.modules or "<" in value.__qualname__:
             return super()._find(module, name) or VALUE
         return super()._find(value.__module__, value.__name__)
 
