@@ -2,9 +2,9 @@
 
 import errno
 import os
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 from agent.host import syscalls as linux
 from agent.host.mountinfo import read_mountinfo
@@ -16,6 +16,7 @@ SHARED = linux.MS_SHARED
 DISCONNECTED = (errno.ENOTCONN, errno.ECONNABORTED, errno.ECONNREFUSED)
 """What `syscalls.ping` returns once a FUSE connection has lost its daemon."""
 
+_T = TypeVar("_T")
 _SAFE = linux.MS_NOSUID | linux.MS_NODEV
 # Any folder that every system has. It is covered only inside a scratch namespace.
 _SCRATCH = "/sys"
@@ -60,10 +61,30 @@ def exists(path: str) -> bool:
 
 
 def mount_fuse(fuse: int, path: str, source: str, *, read_only: bool) -> None:
-    flags = _SAFE | linux.MS_NOATIME | (linux.MS_RDONLY if read_only else 0)
-    owner = f"user_id={os.geteuid()},group_id={os.getegid()}"
-    data = f"fd={fuse},rootmode=40000,{owner},default_permissions,allow_other"
-    linux.mount(source, path, "fuse", flags, data)
+    """Mount a FUSE connection. The mount is read-only even where its file system is not.
+
+    So whoever deletes the folders around it, as a node's reset does, deletes nothing in it. Writers
+    get a clone.
+    """
+    options = [f"source={source}", f"fd={fuse}", "rootmode=40000", "default_permissions"]
+    options += [f"user_id={os.geteuid()}", f"group_id={os.getegid()}", "allow_other"]
+    options += ["ro"] if read_only else []
+    with closing(linux.mount_detached("fuse", *options, flags=_SAFE | linux.MS_RDONLY)) as tree:
+        linux.move_mount(tree, linux.AT_FDCWD, path)
+
+
+def protect_on_host(paths: Collection[str]) -> None:
+    """Make the node's own mounts at `paths` read-only. A flag does not propagate from ours."""
+
+    def work() -> None:
+        linux.unshare(linux.CLONE_FS)
+        with closing(os.open("/proc/1/ns/mnt", os.O_RDONLY)) as host:
+            linux.setns(host)
+        for path in paths:
+            flags = linux.MS_REMOUNT | linux.MS_BIND | linux.MS_RDONLY | _SAFE
+            linux.mount(None, path, None, flags)
+
+    _in_a_thread(work)
 
 
 def mount_tmpfs(path: str, size: int) -> None:
@@ -86,25 +107,37 @@ def detach(path: str, *, abort: bool = False) -> None:
 def bind(source: str, target: str, *, read_only: bool) -> None:
     """Bind `source` at `target`.
 
-    The mount appears with its flags already set, and is no peer of `source`.
+    The mount appears with its flags already set, whatever those of `source`, and is no peer of it.
     """
     with (
         closing(os.open(source, os.O_PATH | os.O_NOFOLLOW)) as fd,
-        closing(clone(fd, read_only=read_only, propagation=PRIVATE)) as tree,
+        closing(clone(fd, read_only=read_only, propagation=PRIVATE, exactly=True)) as tree,
     ):
         linux.move_mount(tree, linux.AT_FDCWD, target)
 
 
-def clone(fd: int, *, read_only: bool, propagation: int) -> int:
-    """A detached bind mount of `fd`: nosuid, nodev, and read-only if asked or if `fd`'s is."""
+def clone(fd: int, *, read_only: bool, propagation: int, exactly: bool = False) -> int:
+    """A detached bind mount of `fd`: nosuid, nodev, and read-only if asked.
+
+    Without `exactly` it is also read-only if `fd`'s mount is.
+    """
     flags = _SAFE | (linux.MS_RDONLY if read_only else 0)
+    lift = linux.MS_RDONLY if exactly and not read_only else 0
     with closing(linux.clone_tree(fd)) as tree:
+
+        def by_remount() -> int:
+            """Before Linux 5.12 only an attached mount takes flags."""
+            attach_in_scratch(tree)
+            restrict(tree, flags, lift=lift)
+            linux.mount(None, fd_path(tree), None, propagation)
+            return linux.clone_tree(tree)
+
         try:
-            linux.mount_setattr(tree, flags, propagation)
+            linux.mount_setattr(tree, flags, propagation, lift=lift)
         except OSError as error:
             if error.errno != errno.ENOSYS:
                 raise
-            return _clone_by_remount(tree, flags, propagation)
+            return _in_a_thread(by_remount)
         return os.dup(tree)
 
 
@@ -129,35 +162,20 @@ def is_folder(fd: int) -> bool:
     return True
 
 
-def _clone_by_remount(tree: int, flags: int, propagation: int) -> int:
-    """`clone` for Linux before 5.12, where only an attached mount takes flags.
+def _in_a_thread(work: Callable[[], _T]) -> _T:
+    """Run `work`, which may move to another mount namespace, in a thread that ends with it."""
+    # Imported here, since helpers load this module and seldom need that one.
+    from concurrent.futures import ThreadPoolExecutor
 
-    It works in a thread, whose mount namespace dies with it.
-    """
-    outcome: list[int | OSError] = []
-
-    def work() -> None:
-        try:
-            attach_in_scratch(tree)
-            restrict(tree, flags)
-            linux.mount(None, fd_path(tree), None, propagation)
-            outcome.append(linux.clone_tree(tree))
-        except OSError as error:
-            outcome.append(error)
-
-    thread = threading.Thread(target=work, name="scratch-mount")
-    thread.start()
-    thread.join()
-    if isinstance(outcome[0], OSError):
-        raise outcome[0]
-    return outcome[0]
+    with ThreadPoolExecutor(1, "mount") as thread:
+        return thread.submit(work).result()
 
 
-def restrict(fd: int, flags: int) -> None:
+def restrict(fd: int, flags: int, *, lift: int = 0) -> None:
     """Add flags to an attached mount. A remount replaces them, so it repeats those it had."""
     wanted = mount_id(fd)
     had = next(mount.flags for mount in read_mountinfo("thread-self") if mount.id == wanted)
-    linux.mount(None, fd_path(fd), None, linux.MS_REMOUNT | linux.MS_BIND | had | flags)
+    linux.mount(None, fd_path(fd), None, linux.MS_REMOUNT | linux.MS_BIND | had & ~lift | flags)
 
 
 def mount_id(fd: int) -> int:

@@ -85,15 +85,23 @@ class Swapper:
 
         A subPath folder that has no objects left is made again, as kubelet would.
         """
-        was_folder = mounts.is_folder(top)
+        was_folder, is_source = mounts.is_folder(top), self._namespace.is_home
         with closing(os.open(origin, os.O_PATH | os.O_NOFOLLOW)) as root:
             if mounts.device_of(root) not in self._ours - self._dead:
                 raise OSError(errno.ENOTCONN, "the pod's mount on the node is not healed")
             try:
+                if was_folder and is_source and subtree != "/":  # A source itself is read-only.
+                    tree = mounts.clone(
+                        root, read_only=False, propagation=mounts.PRIVATE, exactly=True
+                    )
+                    with closing(tree):
+                        os.close(open_beneath(tree, subtree, create=True))
                 found = open_beneath(root, subtree, create=was_folder)
             except OSError as error:
                 raise OSError(error.errno, f"cannot open its subPath ({error.strerror})") from error
         with closing(found):
             if mounts.is_folder(found) != was_folder:
                 raise OSError(errno.ENOTDIR, "its subPath has changed between file and folder")
-            return mounts.clone(found, read_only=read_only, propagation=propagation)
+            return mounts.clone(
+                found, read_only=read_only, propagation=propagation, exactly=is_source
+            )

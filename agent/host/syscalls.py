@@ -20,6 +20,7 @@ MNT_FORCE = 0x1
 MNT_DETACH = 0x2
 UMOUNT_NOFOLLOW = 0x8
 
+CLONE_FS = 0x200
 CLONE_NEWNS = 0x20000
 CLONE_NEWCGROUP = 0x2000000
 CLONE_NEWIPC = 0x8000000
@@ -42,7 +43,10 @@ STATX_ATTR_MOUNT_ROOT = 0x2000
 
 _AT_RECURSIVE = 0x8000
 _RESOLVE_IN_ROOT = 0x10
-_FSCONFIG_CMD_CREATE = 6
+_FSCONFIG_SET_FLAG, _FSCONFIG_SET_STRING = 0, 1
+_FSCONFIG_CMD_CREATE, _FSCONFIG_CMD_RECONFIGURE = 6, 7
+_FSPICK_CLOEXEC_NOFOLLOW = 0x3
+_MOUNT_ATTR_NOATIME = 0x10
 _HANDLE_BYTES = 128
 _OPEN_TREE_CLONE = 0x1
 _MOVE_MOUNT_F_EMPTY_PATH = 0x4
@@ -55,6 +59,7 @@ _MOVE_MOUNT = 429
 _FSOPEN = 430
 _FSCONFIG = 431
 _FSMOUNT = 432
+_FSPICK = 433
 _OPENAT2 = 437
 _PIDFD_GETFD = 438
 _MOUNT_SETATTR = 442
@@ -207,14 +212,40 @@ def read_folder(fd: int) -> bytes:
     return entries.raw[:size]
 
 
-def mount_detached(fstype: str) -> int:
-    """The root of a new mount that is attached nowhere, and goes when it is closed."""
+def mount_detached(fstype: str, *options: str, flags: int = 0) -> int:
+    """The root of a new mount that is attached nowhere, and goes when it is closed.
+
+    `options` are the file system's, as `name` or `name=value`. `flags` are the mount's, as for
+    `mount_setattr`. It keeps no access times.
+    """
     context = _call("fsopen", fstype, fstype, 1, number=_FSOPEN)
     try:
-        _call("fsconfig", fstype, context, _FSCONFIG_CMD_CREATE, None, None, 0, number=_FSCONFIG)
-        return _call("fsmount", fstype, context, 1, 0, number=_FSMOUNT)
+        for option in options:
+            name, _, value = option.partition("=")
+            _configure(context, _FSCONFIG_SET_STRING if value else _FSCONFIG_SET_FLAG, name, value)
+        _configure(context, _FSCONFIG_CMD_CREATE)
+        return _call("fsmount", fstype, context, 1, flags | _MOUNT_ATTR_NOATIME, number=_FSMOUNT)
     finally:
         os.close(context)
+
+
+def prepare_remount(path: str, flag: str) -> int:
+    """A context in which `remount` gives the file system at `path` a flag. No mount's changes."""
+    context = _call("fspick", path, AT_FDCWD, path, _FSPICK_CLOEXEC_NOFOLLOW, number=_FSPICK)
+    try:
+        _configure(context, _FSCONFIG_SET_FLAG, flag)
+    except OSError:
+        os.close(context)
+        raise
+    return context
+
+
+def remount(context: int) -> None:
+    _configure(context, _FSCONFIG_CMD_RECONFIGURE)
+
+
+def _configure(context: int, command: int, name: str = "", value: str = "") -> None:
+    _call("fsconfig", name, context, command, name or None, value or None, 0, number=_FSCONFIG)
 
 
 def clone_tree(fd: int, *, recursive: bool = False) -> int:
@@ -230,9 +261,11 @@ def move_mount(tree: int, folder: int, path: str, *, beneath: bool = False) -> N
     _call("move_mount", path, tree, "", folder, path, flags, number=_MOVE_MOUNT)
 
 
-def mount_setattr(tree: int, flags: int, propagation: int, *, recursive: bool = False) -> None:
-    """Add MS_RDONLY, MS_NOSUID, MS_NODEV or MS_NOEXEC. Their MOUNT_ATTR_ twins are equal."""
+def mount_setattr(
+    tree: int, flags: int, propagation: int, *, recursive: bool = False, lift: int = 0
+) -> None:
+    """Add, or `lift`, MS_RDONLY, MS_NOSUID, MS_NODEV or MS_NOEXEC, which equal MOUNT_ATTR_'s."""
     where = AT_EMPTY_PATH | (_AT_RECURSIVE if recursive else 0)
-    attributes = (ctypes.c_uint64 * 4)(flags, 0, propagation, 0)
+    attributes = (ctypes.c_uint64 * 4)(flags, lift, propagation, 0)
     size = ctypes.sizeof(attributes)
     _call("mount_setattr", None, tree, "", where, attributes, size, number=_MOUNT_SETATTR)

@@ -140,7 +140,9 @@ def _connected(daemon: Daemon, generation: int, run: Run) -> Iterator[tuple[sock
         socket.socket(socket.AF_UNIX) as relay,
         short_address(daemon.folder.relay_socket(generation)) as address,
         mounts.closing(os.open(run.source, os.O_PATH | os.O_NOFOLLOW)) as source,
-        mounts.closing(mounts.clone(source, read_only=False, propagation=mounts.PRIVATE)) as mount,
+        mounts.closing(
+            mounts.clone(source, read_only=False, propagation=mounts.PRIVATE, exactly=True)
+        ) as mount,
     ):
         if mounts.device_of(mount) != run.device:
             raise OSError("the new daemon's source is not mounted")

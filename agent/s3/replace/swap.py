@@ -106,7 +106,7 @@ def take_over(daemon: Daemon, target: str, healer: Healer) -> None:
         if not daemon.has_device(device):  # As an earlier source, it is swapped like any other.
             pinned = daemon.folder.source(daemon.next_generation())
             os.mkdir(pinned, 0o700)
-            mounts.bind(target, pinned, read_only=False)
+            mounts.bind(target, pinned, read_only=True)
         daemon.look_again(0)
         _wait_for_writers(daemon, device)
         healer.remount(daemon, run)
