@@ -12,7 +12,7 @@ RUN apt-get update \
 
 FROM python AS builder
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends curl gpg python3-venv \
+    && apt-get install -y --no-install-recommends curl gcc gpg libc6-dev python3-venv \
     && rm -rf /var/lib/apt/lists/*
 COPY hack/locks/build.txt hack/locks/runtime.txt /locks/
 ARG PIP_CERT
@@ -65,7 +65,8 @@ FROM builder AS agent
 COPY . /source
 RUN /opt/build/bin/python -m pip wheel --no-cache-dir --no-deps --no-build-isolation -w /wheel /source \
     && /opt/build/bin/pip --python /opt/agent/bin/python install --no-cache-dir --no-deps --no-index \
-        --root /installed /wheel/*.whl
+        --root /installed /wheel/*.whl \
+    && test -f /installed/opt/agent/lib/python3*/site-packages/agent/s3/backends/rename_guard.so
 
 FROM runtime-rclone AS rclone
 COPY --from=agent /installed /

@@ -20,6 +20,7 @@ from agent.s3.model import AWS_DRIVER, VolumeError
 from agent.s3.volume import Authentication, Volume, parse_volume, values
 from agent.s3.volume.documents import ManifestError, read_objects
 from agent.s3.volume.manifests import Found, FoundClaim, FoundClass, FoundSecret, Item, found_in
+from agent.s3.volume.stores import check_appends
 from agent.settings.s3 import VolumeSettings
 
 _LARGEST_FILE = 64 * MIB
@@ -120,6 +121,7 @@ def _report(
         request = replace(request, secrets={**request.secrets, **of_secret})
         first = handles.setdefault((found.driver, request.volume_id), found.label)
         asked = parse_volume(request, settings.policy)
+        check_appends(asked, settings.policy)
         # The node's size is not known here.
         ceiling = settings.memory_limit or LEAST_DEFAULT_LIMIT
         volume = fit(asked, default_memory=ceiling, budget=_ANY, disk_room=_ANY)

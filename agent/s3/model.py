@@ -55,6 +55,8 @@ class Policy:
     """Checked names and values, as in a Volume."""
     default_proxy: tuple[tuple[str, str], ...] = field(default=(), repr=False)
     """HTTPS_PROXY, which may hold a password, and NO_PROXY."""
+    store_supports: frozenset[str] = frozenset()
+    """What the operator says that the cluster's store really does: rename, append."""
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from agent.base.units import MIB, parse_bytes
 from agent.s3.capacity.budget import NO_LIMIT
 from agent.s3.model import Policy, VolumeError
 from agent.s3.volume.defaults import parse_defaults, parse_proxy
+from agent.s3.volume.stores import declaration
 from agent.s3.volume.types import Option
 from agent.s3.volume.values import url
 from agent.settings import values
@@ -151,6 +152,14 @@ class VolumeSettings:
         other_env=("NO_PROXY", "no_proxy"),
         optional=True,
     )
+    store_supports: tuple[str, ...] = option(
+        "--store-supports",
+        "What a store other than AWS's really does. With a default endpoint, only that store.",
+        declaration,
+        metavar="rename,append",
+        repeatable=True,
+        optional=True,
+    )
 
     @functools.cached_property
     def policy(self) -> Policy:
@@ -165,6 +174,7 @@ class VolumeSettings:
             frozenset(self.secret_endpoints),
             self._default_options(),
             self._default_proxy(),
+            frozenset(word for entry in self.store_supports for word in entry.split(",")),
         )
 
     def _default_options(self) -> tuple[Option, ...]:

@@ -15,11 +15,12 @@ from hack.lab.network import host_network
 from hack.lab.process import run
 from hack.lab.tools import tool
 from hack.paths import CACHE, REPO, fingerprint, locked, say
+from hatch_build import GUARD
 
 STAND_IN = REPO / "tests/support/mount_s3_standin.py"
 # What the stand-in, unlike the real mount-s3, needs in a daemon's private root.
 STAND_IN_EXTRAS = ("/usr/bin/python3", "/usr/lib/python3.11", "/usr/local/bin/rclone")
-_SOURCES = ("agent", "pyproject.toml", "README.md", "LICENSE")
+_SOURCES = ("agent", "hatch_build.py", "pyproject.toml", "README.md", "LICENSE")
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,7 @@ def agent(backend: str = "rclone") -> Image:
     with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
         source = Path(scratch)
         run(["cp", "-r", *_SOURCES, "Dockerfile", ".dockerignore", source], cwd=REPO)
+        (source / GUARD).unlink(missing_ok=True)  # The image compiles its own.
         tag = f"{backend}-{fingerprint(source, str(builder), str(base))}"
 
         def build_on(below: Image) -> Callable[[str], None]:

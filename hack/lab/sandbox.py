@@ -5,8 +5,10 @@ from contextlib import suppress
 
 from hack import apt
 from hack.lab import tools
+from hack.lab.guard import build_guard
 from hack.lab.machine import Machine
 from hack.lab.process import Command
+from hack.paths import REPO
 
 
 def run_in_sandbox(command: Command) -> int:
@@ -16,6 +18,7 @@ def run_in_sandbox(command: Command) -> int:
     """
     apt.install("openssl")
     tools.require("rclone", "minio", "mc")
+    build_guard(REPO)
     with Machine.start() as machine:
         return run_attached(machine, command, CSI_LAB_SANDBOX="1")
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hack import apt
+from hack.lab.guard import build_guard
 from hack.lab.process import run
 from hack.paths import CACHE, REPO, fingerprint, locked, say
 
@@ -89,6 +90,7 @@ def source(folder: Path, extra: dict[str, str], programs: Mapping[str, Path]) ->
         if (REPO / name).is_file():
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy2(REPO / name, root / name)
+    build_guard(root)
     compileall.compile_dir(root, ddir=SOURCE, quiet=2)  # Far quicker here than under emulation.
     for name, text in extra.items():
         (root / name).write_text(text)

@@ -95,6 +95,7 @@ def test_it_judges_volumes_with_the_agents_settings(render, monkeypatch, tmp_pat
     values["s3"]["defaults"] = {"endpoint": "https://s3.example.com", "mountOptions": ["debug"]}
     values["s3"]["defaults"] |= {"httpsProxy": "http://proxy.example.com:3128", "noProxy": ["a"]}
     values["s3"]["secretEndpoints"] = ["https://other.example.com"]
+    values["s3"]["storeSupports"] = ["append"]
     release = render(ON | values)
     container = pod_of(release)["spec"]["containers"][0]
     parsed = []
@@ -109,6 +110,7 @@ def test_it_judges_volumes_with_the_agents_settings(render, monkeypatch, tmp_pat
     assert dict(volumes.policy.default_options).keys() == {"endpoint-url", "debug"}
     assert dict(volumes.policy.default_proxy).keys() == {"HTTPS_PROXY", "NO_PROXY"}
     assert volumes.policy.secret_endpoints == {"https://other.example.com"}
+    assert volumes.policy.store_supports == {"append"}
     assert container["env"] == release.container["env"][1:]
 
 

@@ -63,6 +63,7 @@ def test_every_flag_that_the_chart_can_render_reaches_its_setting(render, settin
                 "mountLinger": "10m",
                 "mountHeadStart": False,
                 "secretEndpoints": ["https://b.test"],
+                "storeSupports": ["rename", "append"],
                 "defaults": {
                     "endpoint": "https://a.test",
                     "mountOptions": ["force-path-style"],
@@ -95,6 +96,7 @@ def test_every_flag_that_the_chart_can_render_reaches_its_setting(render, settin
     assert (got.volumes.memory_limit, got.volumes.extra_options) == (GIB, ("bind", "cache-xz"))
     assert got.s3.metrics_port == 0
     assert got.life == LifeSettings("all", hold=0, drain=300, linger=600, head_start=False)
+    assert got.volumes.policy.store_supports == {"rename", "append"}
     assert got.volumes.inline_volumes
     assert got.volumes.inline_endpoints == ("https://s3.example.com",)
     assert (got.drain.repair, got.drain.repair_grace) == ("dry-run", 5400)

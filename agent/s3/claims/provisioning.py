@@ -16,6 +16,7 @@ from agent.s3.volume import Volume, parse_volume
 from agent.s3.volume.options import parse_options, switched_off
 from agent.s3.volume.parse import CA_KEY
 from agent.s3.volume.storageclass import Claim, parse_class
+from agent.s3.volume.stores import check_appends
 
 log = Log(__name__)
 
@@ -55,7 +56,7 @@ class Provisioner:
         request = storage_class.request(claim, mount_flags, {})
         # The nodes' Secret is not shown to the controller, so it is taken to hold keys.
         keys = {"key_id": "", "access_key": ""} if _source(request) == "secret" else {}
-        parse_volume(replace(request, secrets=keys), self._policy)
+        check_appends(parse_volume(replace(request, secrets=keys), self._policy), self._policy)
         if not storage_class.deletes:
             return Handle(claim.volume), request
 

@@ -21,6 +21,7 @@ from agent.s3.volume.options import check_together, parse_options, switched_off
 from agent.s3.volume.ownership import with_ownership
 from agent.s3.volume.proxies import proxy_for
 from agent.s3.volume.secret_settings import secret_options, settings_in
+from agent.s3.volume.stores import declaration
 from agent.s3.volume.strays import stray_warnings
 from agent.s3.volume.types import Authentication, Option, Volume
 
@@ -142,6 +143,7 @@ def _parse(spec: _Spec, policy: Policy) -> Volume:
         warnings=tuple(dict.fromkeys(warnings + cache_warnings + proxy_warnings)),
         from_defaults=(*sorted(dict(defaults)), *proxy),
         from_secret=tuple(sorted(dict(of_secret))),
+        store_supports=checked(attributes, "storeSupports", declaration),
     )
 
 

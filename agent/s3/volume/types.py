@@ -40,6 +40,8 @@ class Volume:
     from_defaults: tuple[str, ...] = ()
     """The options and variables that it has from the cluster's defaults."""
     from_secret: tuple[str, ...] = ()
+    store_supports: str = ""
+    """Its attribute storeSupports, checked. Empty leaves that to the cluster."""
 
     def has(self, name: str) -> bool:
         return any(option == name for option, _ in self.options)

@@ -22,6 +22,11 @@ _ARN = (
     r"(?=.{,255}$)arn:[a-z0-9-]+:s3[a-z-]*:[a-z0-9-]*:[0-9]+:"
     r"(?:outpost[:/][A-Za-z0-9-]+[:/])?accesspoint[:/][A-Za-z0-9.-]+"
 )
+# Customers' own servers have names under amazonaws.com too, such as those of load balancers.
+_S3_HOST = re.compile(
+    r"(?:.+\.)?s3(?:express)?(?:-[a-z0-9-]+)?(?:\.dualstack)?"
+    r"(?:\.[a-z]{2,4}(?:-[a-z]+)+-[0-9]+)?(?:\.vpce)?\.amazonaws\.com(?:\.cn)?\.?"
+)
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -73,8 +78,7 @@ def integer(least: int, most: int = 2**53) -> Check:
 def size(unit: int, unit_name: str, least: int, most: int | None = None) -> Check:
     """A check for a size.
 
-    A bare number counts in the option's own unit. A quantity such as 8Mi is converted. A bare
-    number counts in the option's own unit. A quantity such as 8Mi is converted.
+    A bare number counts in the option's own unit. A quantity such as 8Mi is converted.
     """
 
     def check(value: str) -> str:
@@ -165,8 +169,8 @@ def fits_host_name(bucket: str) -> bool:
 
 
 def is_aws(endpoint: str) -> bool:
-    host = urlsplit(endpoint).hostname or ""
-    return host.endswith((".amazonaws.com", ".amazonaws.com.cn"))
+    """Whether the endpoint is Amazon S3 itself."""
+    return bool(_S3_HOST.fullmatch(urlsplit(endpoint).hostname or ""))
 
 
 def same_endpoint(one: str, other: str) -> bool:

@@ -24,7 +24,7 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 
 {{/* The agent's own flags that the controller shares, so that both judge a volume and find its store alike. */}}
 {{- define "csi-node-agent.controllerArgs" -}}
-{{- $shared := "^--(log-|default-|s3-(driver-name|allow-option|ca-bundle|secret-endpoint|inline-endpoint))" -}}
+{{- $shared := "^--(log-|default-|store-supports|s3-(driver-name|allow-option|ca-bundle|secret-endpoint|inline-endpoint))" -}}
 {{- $args := list "controller" "--endpoint=unix:///csi/csi.sock" -}}
 {{- $valueFollows := false -}}
 {{- range include "csi-node-agent.args" . | fromYamlArray -}}

@@ -34,6 +34,7 @@
   "mount-hold" .mountHold
   "mount-drain" .mountDrain
   "mount-linger" .mountLinger
+  "store-supports" .storeSupports
   "s3-secret-endpoint" .secretEndpoints
   "default-mount-option" $defaults.mountOptions
   "default-endpoint" $defaults.endpoint

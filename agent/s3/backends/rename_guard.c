@@ -1,0 +1,37 @@
+/* Preloaded into mount-s3, this answers every rename with EXDEV before mount-s3 sees it.
+ *
+ * mount-s3 believes any success of its rename request, and most stores take that request for an
+ * empty upload. No flag turns it off. On EXDEV, `mv` and its like copy and delete instead.
+ */
+#define _GNU_SOURCE
+#undef _FORTIFY_SOURCE /* It would define `read` too. */
+
+#include <errno.h>
+#include <linux/fuse.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/sysmacros.h>
+#include <unistd.h>
+
+static int is_fuse(int fd)
+{
+    struct stat file;
+    return fstat(fd, &file) == 0 && S_ISCHR(file.st_mode) && file.st_rdev == makedev(10, 229);
+}
+
+ssize_t read(int fd, void *buffer, size_t size)
+{
+    for (;;) {
+        struct fuse_in_header request;
+        ssize_t count = syscall(SYS_read, fd, buffer, size);
+        if (count < (ssize_t)sizeof request)
+            return count;
+        memcpy(&request, buffer, sizeof request);
+        if ((request.opcode != FUSE_RENAME && request.opcode != FUSE_RENAME2) || !is_fuse(fd))
+            return count;
+        struct fuse_out_header reply = {sizeof reply, -EXDEV, request.unique};
+        /* This fails only if nobody waits for the reply any more. */
+        syscall(SYS_write, fd, &reply, sizeof reply);
+    }
+}
