@@ -33,7 +33,7 @@ def start(context: Context, own: OwnDriver | None) -> None:
     cluster, settings = context.cluster, context.settings.drain
     kubelet_dir, patience = context.settings.node.kubelet_dir, settings.stuck_after
     disks = Disks()
-    inspector = Inspector(disks, enabled=settings.host_access)
+    inspector = Inspector(disks, enabled=settings.host_access, own_driver=own.name if own else None)
     attachments = Attachments(
         cluster.api, cluster.node_name, Notes(kubelet_dir), first_reread=min(15, patience / 2)
     )

@@ -5,10 +5,13 @@ import re
 import threading
 from collections.abc import Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from agent.drain.attachments import Attachment
 from agent.host.access import host_access_problem
+from agent.host.cgroups import TOP
 from agent.host.disks import Disk, Disks
 from agent.host.holders import Holder, Subtree, find_holders
 from agent.inventory.model import VolumeId
@@ -75,13 +78,23 @@ def disks_of(subject: Subject, disks: list[Disk], hinted: int | None) -> tuple[D
     return (*named, *(d for d in at_hint if d not in named and (named or not d.has_serial)))
 
 
+def _serves(holder: Holder, driver: str) -> bool:
+    """Whether it is one of the built-in driver's source mounts, or a relay or other helper."""
+    if f"/plugins/{driver}/" in holder.path and holder.how.endswith("mount"):
+        return True
+    with suppress(OSError):
+        return f"/{TOP}/" in Path(f"/proc/{holder.pid}/cgroup").read_text(errors="replace")
+    return False
+
+
 class Inspector:
     """Finds what holds volumes on the host.
 
-    One walk serves all subjects, and at most one is under way.
+    One walk serves all subjects, and at most one is under way. `own_driver` is the built-in one.
     """
 
-    def __init__(self, disks: Disks, *, enabled: bool) -> None:
+    def __init__(self, disks: Disks, *, enabled: bool, own_driver: str | None = None) -> None:
+        self._own_driver = own_driver
         self._disks = disks
         self._enabled = enabled
         self._walk: Future[dict[str, Verdict]] | None = None
@@ -130,6 +143,8 @@ class Inspector:
                 verdicts[key] = Verdict(gaps=("no block device here can be told to be the volume",))
                 continue
             holders = {holder for s in subtrees[key] for holder in scan.holders.get(s, ())}
+            if subject.id and subject.id.driver == self._own_driver:
+                holders = {holder for holder in holders if not _serves(holder, subject.id.driver)}
             claims, gaps = [], scan.gaps[:3]
             if not subject.mounted and not any(_is_named(subject, disk) for disk in disks[key]):
                 name = disks[key][0].name
