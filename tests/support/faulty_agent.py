@@ -7,6 +7,7 @@ FAULT_PROBE=eio|dies     every probe ends in EIO, or its helper dies.
 FAULT_COUNTDOWN=FILE once FILE holds a number N, the agent is killed before its Nth next change
                      to the node.
 FAULT_DENY_CONTAINERS=1  helpers may not open another mount namespace, as under SELinux.
+FAULT_UNPACED_EVENTS=1   Events have no rate limit, for a run with several faults a second.
 """
 
 import ctypes
@@ -19,6 +20,7 @@ from pathlib import Path
 
 from agent.cli import main
 from agent.host import spawn, syscalls
+from agent.report import events
 
 CHANGES = {"os.mkdir", "os.rmdir", "os.remove", "os.rename", "subprocess.Popen"}
 
@@ -111,4 +113,6 @@ if __name__ == "__main__":
         die_on_countdown(Path(os.environ["FAULT_COUNTDOWN"]))
     if os.environ.get("FAULT_DENY_CONTAINERS"):
         spawn._MAIN = DENY_CONTAINERS + spawn._MAIN
+    if os.environ.get("FAULT_UNPACED_EVENTS"):
+        events._SECONDS_PER_EVENT /= 1000
     main()
