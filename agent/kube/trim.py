@@ -41,11 +41,15 @@ def trim_csinode(csinode: Json) -> Json:
     }
 
 
+def _reasons(states: Json) -> Json:
+    return {state: _pick(details, "reason") for state, details in states.items()}
+
+
 def trim_pod(pod: Json) -> Json:
     spec, status = pod["spec"], pod.get("status") or {}
     volumes = [v for v in spec.get("volumes") or () if _LOCAL_SOURCES.isdisjoint(v)]
     containers = [
-        {"name": container["name"], "state": {state: {} for state in container.get("state") or ()}}
+        {"name": container["name"], "state": _reasons(container.get("state") or {})}
         for key in ("initContainerStatuses", "containerStatuses", "ephemeralContainerStatuses")
         for container in status.get(key) or ()
     ]

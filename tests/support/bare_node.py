@@ -133,8 +133,9 @@ class Pod:
         )
         return self.node.call("NodeGetVolumeStats", request).volume_condition
 
-    def subpath(self, name):
-        bind = self.folder / "volume-subpaths/data/app" / str(len(self.subpaths))
+    def subpath(self, name, container="app"):
+        volume = self.target.parent.name
+        bind = self.folder / "volume-subpaths" / volume / container / str(len(self.subpaths))
         bind.parent.mkdir(parents=True, exist_ok=True)
         bind.mkdir() if (self.target / name).is_dir() else bind.touch()
         linux.mount(str(self.target / name), str(bind), None, linux.MS_BIND)

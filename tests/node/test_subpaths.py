@@ -1,0 +1,88 @@
+"""Which subPath binds the agent unmounts for kubelet, with real mounts and containers."""
+
+import os
+import signal
+import threading
+from types import SimpleNamespace
+
+import pytest
+
+from agent.drain.inspector import Inspector, Subject
+from agent.host.disks import Disks
+from agent.host.holders import Subtree
+from agent.host.probes import Prober
+from agent.inventory.model import VolumeId
+from agent.kube.trim import trim_pod
+from agent.s3.publish import subpaths
+from tests.support.bare_node import DRIVER, is_running, until
+
+RUNNING = {"running": {}}
+REFUSED = {"waiting": {"reason": "CreateContainerConfigError"}}
+BACKING_OFF = {"waiting": {"reason": "CrashLoopBackOff"}}
+
+
+@pytest.fixture
+def pod(node, minio, monkeypatch):
+    monkeypatch.setattr(subpaths, "_KUBELETS_TURN", 0)
+    monkeypatch.setattr(subpaths, "_PROBE_SECONDS", 60)
+    pod = node.start().pod()
+    minio.put(pod.bucket, "folder/file", "text")
+    return pod.publish()
+
+
+def bound_after_a_look(pod, phase, *, synced=True, ours=True, **states):
+    """The containers that keep a bind, given the API server's word. With no phase it has no pod."""
+    statuses = [{"name": name, "state": state} for name, state in states.items()]
+    item = {
+        "metadata": {"namespace": "default", "name": pod.name, "uid": pod.uid},
+        "spec": {},
+        "status": {"phase": phase, "containerStatuses": statuses},
+    }
+    pods = SimpleNamespace(items=lambda: [trim_pod(item)] * bool(phase), synced=threading.Event())
+    if synced:
+        pods.synced.set()
+    subpaths.SubPaths(pods, lambda: [str(pod.target)] * ours, Prober(list))._step()
+    return [m.path.split("/")[-2] for m in pod.node.mounts() if "/volume-subpaths/" in m.path]
+
+
+def test_binds_go_once_the_pod_has_ended_and_has_no_process(pod):
+    pod.container({"source": pod.subpath("folder")})
+    pod.subpath("folder/file", "other")
+    both = ["app", "other"]
+    assert bound_after_a_look(pod, "Failed") == bound_after_a_look(pod, None) == both
+    pod.stop_containers()
+    assert bound_after_a_look(pod, "Pending") == both
+    assert bound_after_a_look(pod, None, synced=False) == both
+    assert bound_after_a_look(pod, "Failed", ours=False) == both
+    assert bound_after_a_look(pod, "Failed") == []
+    pod.subpath("folder")
+    assert bound_after_a_look(pod, None) == []
+
+
+def test_a_refused_container_loses_only_a_bind_that_fails_and_that_it_does_not_run_on(pod):
+    app = pod.container({"source": pod.subpath("folder")})
+    pod.container({"source": pod.subpath("folder", "sidecar")})
+    pod.subpath("folder/file", "idle")
+    states, every = {"sidecar": RUNNING, "idle": BACKING_OFF}, ["app", "sidecar", "idle"]
+    assert bound_after_a_look(pod, "Running", **states | {"idle": REFUSED}) == every
+
+    daemon = pod.daemon["pid"]
+    pod.node.stop()
+    os.kill(daemon, signal.SIGKILL)
+    until(lambda: not is_running(daemon))
+    assert bound_after_a_look(pod, "Running", app=REFUSED, **states) == every
+    app.stop()
+    assert bound_after_a_look(pod, "Running", app=REFUSED, **states) == ["sidecar", "idle"]
+
+
+def test_the_drivers_own_mounts_and_relays_are_not_named_as_holders(pod):
+    def holders(**options):
+        mounted = frozenset({Subtree(pod.target.stat().st_dev)})
+        subjects = {"": Subject(VolumeId(DRIVER, "handle-data"), mounted=mounted)}
+        return set(Inspector(Disks(), enabled=True, **options).inspect(subjects)[""].holders)
+
+    with open(pod.container().root / "data/folder/file"):
+        pod.kill_daemon()
+        [relay] = until(lambda: pod.daemon["earlier"], "a relay")
+        assert relay["pid"] in {holder.pid for holder in holders()}
+        assert {holder.path for holder in holders(own_driver=DRIVER)} == {str(pod.target), "/data"}
