@@ -2,10 +2,11 @@
 
 import errno
 import os
+import resource
 
 from agent.host import syscalls as linux
 
-_CAP_DAC_OVERRIDE = 1
+_CAP_DAC_OVERRIDE, _CAP_FOWNER = 1, 3
 
 
 def give_up_oom_protection() -> None:
@@ -18,6 +19,12 @@ def give_up_oom_protection() -> None:
             file.write(b"0")
 
 
+def raise_file_limit() -> None:
+    """Lift the soft limit on open files, since this process has those of whole pods."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
 def pivot(root: str) -> None:
     """Make `root` the root folder, and let go of every mount outside it."""
     os.chdir(root)
@@ -27,7 +34,7 @@ def pivot(root: str) -> None:
 
 
 def drop_privileges(uid: int, gid: int, *, ignore_file_modes: bool = False) -> None:
-    """Become that user with no capability, or with only CAP_DAC_OVERRIDE."""
+    """Become that user with no capability, or with only those that ignore modes and owners."""
     for capability in range(64):
         try:
             linux.prctl(linux.PR_CAPBSET_DROP, capability)
@@ -41,5 +48,5 @@ def drop_privileges(uid: int, gid: int, *, ignore_file_modes: bool = False) -> N
     linux.prctl(linux.PR_SET_KEEPCAPS, ignore_file_modes)
     os.setresuid(uid, uid, uid)
     if ignore_file_modes:
-        linux.set_capabilities(1 << _CAP_DAC_OVERRIDE)
+        linux.set_capabilities(1 << _CAP_DAC_OVERRIDE | 1 << _CAP_FOWNER)
     os.umask(0o077)

@@ -42,6 +42,7 @@ STATX_BASIC_STATS = 0x7FF
 STATX_ATTR_MOUNT_ROOT = 0x2000
 
 _AT_RECURSIVE = 0x8000
+_CLONE_VM, _CLONE_FILES, _CLONE_VFORK, _SIGCHLD = 0x100, 0x400, 0x4000, 17
 _RESOLVE_IN_ROOT = 0x10
 _FSCONFIG_SET_FLAG, _FSCONFIG_SET_STRING = 0, 1
 _FSCONFIG_CMD_CREATE, _FSCONFIG_CMD_RECONFIGURE = 6, 7
@@ -203,6 +204,23 @@ def file_handle(fd: int) -> bytes:
 def open_handle(handle: bytes) -> int:
     """An O_PATH descriptor for that file, on the mount of the working directory."""
     return _call("open_by_handle_at", None, AT_FDCWD, handle, os.O_PATH | os.O_CLOEXEC)
+
+
+def rename(folder: int, old: str, new: str, flags: int) -> None:
+    _call("renameat2", old, folder, old, folder, new, flags)
+
+
+def close_in_child(fd: int) -> None:
+    """Close `fd` from another process. Unlike a fork's, that one's exit closes nothing else.
+
+    It runs only libc's `close`, with this thread's descriptors and memory, errno included.
+    """
+    stack = ctypes.create_string_buffer(1 << 16)
+    flags = _CLONE_VM | _CLONE_FILES | _CLONE_VFORK | _SIGCHLD
+    child = _call("clone", None, _libc.close, ctypes.byref(stack, len(stack)), flags, fd)
+    if os.waitpid(child, 0)[1]:
+        code = ctypes.get_errno() or errno.EIO
+        raise OSError(code, os.strerror(code))
 
 
 def read_folder(fd: int) -> bytes:

@@ -20,6 +20,7 @@ def main() -> None:
         join_cgroups(job["cgroups"])
         enter_host_namespace("net")
         confine.give_up_oom_protection()
+        confine.raise_file_limit()
         linux.unshare(linux.CLONE_NEWNS | linux.CLONE_NEWIPC | linux.CLONE_NEWCGROUP)
         linux.mount(None, "/", None, linux.MS_REC | linux.MS_PRIVATE)
         os.umask(0)
