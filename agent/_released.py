@@ -7,6 +7,7 @@ from types import ModuleType
 
 # For each module that has gone, the modules that have its names now.
 _MOVED = {
+    "csi.timers": "_released",
     "s3.admission": "s3.capacity.slots s3.daemons.record",
     "s3.budget": "s3.capacity.budget",
     "s3.buffers": "s3.capacity.buffers",
@@ -52,6 +53,14 @@ _RENAMED = {
     "s3.sharing": {"Sharing": "Joiner"},
     "s3.succession": {"Succession": "Assessor"},
 }
+
+
+def relax_server_threads() -> None:
+    """Does nothing: every thread keeps the usual timers."""
+
+
+def be_punctual() -> None:
+    """Does nothing: every thread keeps the usual timers."""
 
 
 def find_moved(name: str) -> ModuleSpec | None:

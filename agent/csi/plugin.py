@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Collection, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -31,28 +30,18 @@ class CsiError(Exception):
         self.code = code
 
 
-class _AtOnce(ThreadPoolExecutor):
-    """Runs a call in the server's own thread. Only one that never waits may use it."""
-
-    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        done: Future[Any] = Future()
-        done.set_result(fn(*args, **kwargs))
-        return done
-
-
 def serve_plugin(
     path: Path, methods: Mapping[str, Method], observe: Observer, *, instant: Collection[str] = ()
 ) -> SocketServer:
     """Serve a CSI plugin on the socket `path`.
 
-    `methods` is keyed by rpc name. Any other rpc answers UNIMPLEMENTED. The `instant` ones cost
-    less CPU. They get an empty request, and must never wait: that would hold up every call.
+    `methods` is keyed by rpc name. Any other rpc answers UNIMPLEMENTED. `instant` has no effect.
     """
 
     def add_services(server: grpc.Server) -> None:
         for service in csi_pb2.DESCRIPTOR.services_by_name.values():
             handlers = {
-                name: _handler(name, method, observe, name in instant)
+                name: _handler(name, method, observe)
                 for name, method in methods.items()
                 if name in service.methods_by_name
             }
@@ -62,9 +51,7 @@ def serve_plugin(
     return SocketServer(path, add_services, _WORKERS)
 
 
-def _handler(
-    name: str, method: Method, observe: Observer, instant: bool
-) -> "grpc.RpcMethodHandler[Any, Any]":
+def _handler(name: str, method: Method, observe: Observer) -> "grpc.RpcMethodHandler[Any, Any]":
     def call(request: Any, context: grpc.ServicerContext) -> Any:
         started, code = time.monotonic(), Code.OK
         try:
@@ -80,14 +67,6 @@ def _handler(
             context.abort(code, message[:_MESSAGE_LIMIT].encode(errors="replace").decode())
         return response
 
-    def call_unread(_: Any, context: grpc.ServicerContext) -> Any:
-        return call(asked(), context)
-
     asked = getattr(csi_pb2, f"{name}Request")
     serialize = getattr(csi_pb2, f"{name}Response").SerializeToString
-    if not instant:
-        return grpc.unary_unary_rpc_method_handler(call, asked.FromString, serialize)
-    # A stream's handler need not wait for the request, so no other thread has to wake. If grpcio
-    # drops this attribute, a worker answers as for any call.
-    call_unread.experimental_thread_pool = _AtOnce()  # type: ignore[attr-defined]
-    return grpc.stream_unary_rpc_method_handler(call_unread, response_serializer=serialize)
+    return grpc.unary_unary_rpc_method_handler(call, asked.FromString, serialize)

@@ -9,7 +9,6 @@ from pathlib import Path
 import grpc
 
 from agent.base.sockets import short_address
-from agent.csi.timers import be_punctual, relax_server_threads
 
 # kubelet opens a connection for every call, so what a connection costs is paid all day.
 _OPTIONS = (("grpc.enable_channelz", 0), ("grpc.http2.bdp_probe", 0))
@@ -26,7 +25,7 @@ class SocketServer:
         self, path: Path, add_services: Callable[[grpc.Server], None], workers: int
     ) -> None:
         path.parent.mkdir(mode=0o750, parents=True, exist_ok=True)
-        pool = ThreadPoolExecutor(workers, thread_name_prefix=path.name, initializer=be_punctual)
+        pool = ThreadPoolExecutor(workers, thread_name_prefix=path.name)
         self._server = grpc.server(pool, options=_OPTIONS)
         add_services(self._server)
         staged = path.with_name(f".{path.name}")
@@ -39,7 +38,6 @@ class SocketServer:
             raise OSError(f"cannot listen on {path}") from error
         os.chmod(staged, 0o600)
         self._server.start()
-        relax_server_threads()
         os.replace(staged, path)
 
     def stop(self, grace: float = 0) -> None:

@@ -5,7 +5,6 @@ import os
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -65,17 +64,6 @@ def test_a_daemon_has_no_privilege_and_sees_nothing_of_the_node(node, minio):
     assert os.readlink(proc / "ns/pid") == os.readlink("/proc/1/ns/pid")
     held = [os.readlink(fd) for fd in Path(f"/proc/{node.process.pid}/fd").iterdir() if fd.exists()]
     assert held.count("/dev/fuse") == 2  # One for each daemon, so that a crash fails no call.
-
-
-def test_only_the_servers_own_thread_has_lax_timers(node):
-    pod, lax = node.start().pod().publish(), []
-    assert Path(f"/proc/{pod.daemon['pid']}/timerslack_ns").read_text() == "50000\n"
-    for task in Path(f"/proc/{node.process.pid}/task").iterdir():
-        with suppress(FileNotFoundError, ProcessLookupError):
-            if int(Path(f"/proc/{task.name}/timerslack_ns").read_text()) > 10**6:
-                lax.append((task / "comm").read_text())
-    assert 1 <= len(lax) <= 2, lax  # The plugin's server, and perhaps its registration's.
-    assert "event_engine\n" not in lax
 
 
 def test_a_failed_mount_gives_the_daemons_reason_and_leaves_nothing(node, minio):
