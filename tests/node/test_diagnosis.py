@@ -6,6 +6,7 @@ Every server here is the test's own, on the sandbox's loopback, where its resolv
 import base64
 import json
 import re
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -14,7 +15,7 @@ import boto3
 import pytest
 
 from agent.s3.diagnosis import StartWatch, store_of
-from agent.s3.diagnosis.inquiry import Inquiry, Verdict
+from agent.s3.diagnosis.inquiry import Inquiry, StoreState
 from agent.s3.diagnosis.watch import Pace
 from hack.lab.minio import Keys, Minio
 from tests.support import front
@@ -80,23 +81,23 @@ def test_each_fault_of_an_endpoint_has_its_own_words(store, minio, secure, serve
         (secure.endpoint, {"HTTPS_PROXY": "http://127.0.0.1"}, "needs a port"),
     ]:
         outcome = ask(store(endpoint, **settings))
-        assert outcome.verdict is Verdict.UNREACHABLE, outcome
+        assert outcome.verdict is StoreState.UNREACHABLE, outcome
         assert outcome.words.startswith(f"endpoint {endpoint} ")
         assert (words in outcome.words, "wrong" in outcome.words) == (True, False), outcome
 
 
 def test_only_the_stores_own_word_makes_a_bucket_missing(store, minio, secure, servers):
     bucket, prefix = minio.bucket(), "--prefix=é a+b/"
-    assert ask(store(minio.endpoint, prefix, bucket=bucket)).verdict is Verdict.ANSWERS
-    assert ask(store(minio.endpoint, prefix, bucket="absent")).verdict is Verdict.NO_BUCKET
+    assert ask(store(minio.endpoint, prefix, bucket=bucket)).verdict is StoreState.ANSWERS
+    assert ask(store(minio.endpoint, prefix, bucket="absent")).verdict is StoreState.NO_BUCKET
     wrong = Keys(minio.keys.key_id, "wrong")
-    assert ask(store(minio.endpoint, bucket="absent", keys=wrong)).verdict is Verdict.ANSWERS
+    assert ask(store(minio.endpoint, bucket="absent", keys=wrong)).verdict is StoreState.ANSWERS
 
     asked = []
     proxy = f"http://me:proxy-password@127.0.0.1:{servers(front.proxy(secure.port, asked, LOGIN))}"
     settings = {"trusts": secure.ca_file, "keys": secure.keys, "HTTPS_PROXY": proxy}
     outcome = ask(store(f"https://{NAMED}", "--force-path-style", **settings))
-    assert (outcome.verdict, asked) == (Verdict.NO_BUCKET, [f"{NAMED}:443"])
+    assert (outcome.verdict, asked) == (StoreState.NO_BUCKET, [f"{NAMED}:443"])
 
 
 @pytest.mark.parametrize("answer", [b"", b"HTTP/1.1 503 Slow Down\r\n\r\n"], ids=["silent", "busy"])
@@ -119,14 +120,28 @@ def test_a_store_that_failed_and_is_now_only_slow_is_reported_and_waited_for(
     until(lambda: "inquiry" not in {t.name for t in threading.enumerate()}, "its thread to end")
 
 
-def test_a_resolver_that_never_answers_ends_the_start(store, monkeypatch):
-    aborted, over = threading.Event(), threading.Event()
+def test_a_silent_resolver_is_reported_and_waited_for(store, monkeypatch):
+    told, aborted, over = [], threading.Event(), threading.Event()
     monkeypatch.setattr("socket.getaddrinfo", lambda *_, **__: over.wait() and [])
-    hooks = {"abort": aborted.set, "on_slow": print}
-    with StartWatch(store(f"http://{NAMED}"), 60, check_bucket=True, pace=QUICK, **hooks) as watch:
-        aborted.wait(60)
+    hooks = {"abort": aborted.set, "on_slow": told.append}
+    with StartWatch(store(f"http://{NAMED}"), 1, check_bucket=True, pace=QUICK, **hooks) as watch:
+        assert aborted.wait(60)
     over.set()
-    assert watch.ended_by.endswith(f"DNS is silent about bucket.{NAMED}")
+    assert (watch.timed_out, watch.ended_by) == (True, "")
+    assert [words.endswith(f"DNS is silent about bucket.{NAMED}") for words in told] == [True]
+
+
+def test_one_address_that_works_is_enough(store, minio, monkeypatch):
+    resolve = socket.getaddrinfo
+
+    def two_addresses(host, *rest, **options):
+        hosts = ("127.0.0.2", "127.0.0.1") if host == NAMED.encode() else (host,)
+        return [found for each in hosts for found in resolve(each, *rest, **options)]
+
+    monkeypatch.setattr("socket.getaddrinfo", two_addresses)
+    with front.front(minio.port) as port:  # It listens on the second alone.
+        outcome = ask(store(f"http://{NAMED}:{port}", "--force-path-style"))
+    assert outcome.verdict is StoreState.NO_BUCKET
 
 
 def test_a_failed_publish_names_the_endpoint_and_the_cause_and_a_slow_store_mounts(

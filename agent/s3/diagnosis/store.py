@@ -81,8 +81,7 @@ def store_of(
     endpoint = flags.get("endpoint-url") or _aws_endpoint(region, flags)
     if not endpoint:
         return None
-    is_address = re.fullmatch(r"[0-9.]+|.*:.*", urlsplit(endpoint).hostname or "")
-    in_host = values.fits_host_name(bucket) and not is_address and "force-path-style" not in flags
+    in_host = "force-path-style" not in flags and _goes_in_host(bucket, urlsplit(endpoint))
     bundle = Path(environment.get("AWS_CA_BUNDLE", CA_BUNDLE))
     return Store(
         endpoint=endpoint,
@@ -95,6 +94,14 @@ def store_of(
         keys=credentials / KEYS_FILE if environment.get("AWS_PROFILE") == PROFILE else None,
         anonymous="no-sign-request" in flags,
     )
+
+
+def _goes_in_host(bucket: str, endpoint: SplitResult) -> bool:
+    """A dotted name does only on http://, where no certificate has to cover it."""
+    if endpoint.scheme == "http" and not re.fullmatch(r"(?:[0-9]{1,3}\.){3}[0-9]{1,3}", bucket):
+        bucket = re.sub(r"\.(?=[a-z0-9])", "-", bucket)
+    is_address = re.fullmatch(r"[0-9.]+|.*:.*", endpoint.hostname or "")
+    return values.fits_host_name(bucket) and not is_address
 
 
 def _aws_endpoint(region: str, flags: Mapping[str, str]) -> str:

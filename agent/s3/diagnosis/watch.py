@@ -10,7 +10,7 @@ from typing import Self
 
 from agent.host.helpers import enter_host_namespace
 from agent.host.probes import Prober
-from agent.s3.diagnosis.inquiry import Inquiry, Outcome, Verdict
+from agent.s3.diagnosis.inquiry import Inquiry, Outcome, StoreState
 from agent.s3.diagnosis.store import ABSENT_NAME, Store
 
 
@@ -23,7 +23,7 @@ class Pace:
     give_up: float = 7.0
     """From then on, a store that has failed twice in a row ends the start."""
     overdue: float = 11.0
-    """A name must have resolved. A store that is only slow is reported, and waited for."""
+    """A store or a resolver that is only slow is reported, and waited for."""
     pause: float = 0.5
     """Between tries, and the longest that a daemon which serves waits for the bucket check."""
 
@@ -81,7 +81,7 @@ class StartWatch:
         """
         if self._asks_for_bucket:
             self._answered.wait(self._pace.pause)
-            is_missing = self._latest is not None and self._latest.verdict is Verdict.NO_BUCKET
+            is_missing = self._latest is not None and self._latest.verdict is StoreState.NO_BUCKET
         else:
             is_prompt = self._check_bucket and self._age() < self._pace.head_start
             fails = is_prompt and _lookup_fails(source, self._pace.head_start)
@@ -118,12 +118,12 @@ class StartWatch:
             enter_host_namespace("net")
         while True:
             outcome = inquiry.ask()
-            self._failures = self._failures + 1 if outcome.verdict is Verdict.UNREACHABLE else 0
+            self._failures = self._failures + 1 if outcome.verdict is StoreState.UNREACHABLE else 0
             self._latest = outcome
             self._answered.set()
             if self._failures > 1 and self._age() >= self._pace.give_up:
                 self._end(outcome.words)
-            is_settled = outcome.verdict in (Verdict.ANSWERS, Verdict.NO_BUCKET)
+            is_settled = outcome.verdict in (StoreState.ANSWERS, StoreState.NO_BUCKET)
             if is_settled or self._over.wait(self._pace.pause):
                 return
 
@@ -133,9 +133,7 @@ class StartWatch:
         while not self._over.wait(min(pause, self._timeout - self._age())):
             self._start_asking()
             age, known, pause = self._age(), self._known(), pace.pause
-            if known and known.verdict is Verdict.UNREACHABLE and age >= pace.overdue:
-                self._end(known.words)
-            elif age >= self._timeout:
+            if age >= self._timeout:
                 self._end("")
             elif known and age >= pace.overdue and not told:
                 told = True
