@@ -9,7 +9,7 @@ import pytest
 from prometheus_client import CollectorRegistry
 from prometheus_client.core import GaugeMetricFamily
 
-from agent.report import metrics, web
+from agent.report import bounded, metrics, web
 from agent.report.health import Checks
 from hack.lab.waiting import wait_until
 
@@ -65,7 +65,7 @@ def test_a_crowd_from_one_address_cannot_push_out_a_probe_from_another(connect):
 
 
 def test_a_request_that_trickles_in_has_one_deadline(connect, monkeypatch):
-    monkeypatch.setattr(web, "_SECONDS", 0.1)
+    monkeypatch.setattr(bounded, "_SECONDS", 0.1)
     client = connect(b"GET /healthz HTTP/1.1\r\nA: ")
 
     def is_closed():
@@ -94,7 +94,7 @@ def test_scrapes_that_come_together_share_one_rendering_and_arrive_whole(connect
 
 
 def test_an_answer_that_is_never_read_is_not_left_with_the_kernel(connect, registry, monkeypatch):
-    monkeypatch.setattr(web, "_SECONDS", 0.1)
+    monkeypatch.setattr(bounded, "_SECONDS", 0.1)
     metrics.register(registry, lambda: iter([GaugeMetricFamily("large", "x" * 1_000_000, 7)]))
     client = connect(b"GET /metrics HTTP/1.1\r\n\r\n")
     wait_until(

@@ -1,4 +1,4 @@
-"""Follows every daemon's I/O from one thread, and posts what is wrong with it."""
+"""Follows every daemon's I/O and posts what is wrong with it."""
 
 import hashlib
 import secrets
@@ -103,7 +103,8 @@ class Monitor:
 
     def _sink_for(self, token: str) -> Sink | None:
         if _digest(token) not in self._tokens:
-            self._follow_pool()  # It may have been adopted since the last pass.
+            for daemon in self._pool.all():  # It may have been adopted since the last pass.
+                self._follow(daemon)
         watch = self._watches.get(self._tokens.get(_digest(token), ""))
         return watch.take_report if watch else None
 
@@ -141,7 +142,7 @@ class Monitor:
         self._receiver = self._receiver or self._listen()
         if not self._receiver:
             return pause
-        self._receiver.serve(pause, rest=pause / 3)
+        self._receiver.serve(pause)
         return 0
 
 

@@ -4,7 +4,7 @@ import random
 import socket
 import threading
 from collections import Counter
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import pytest
 from opentelemetry.proto.metrics.v1 import metrics_pb2 as otlp
@@ -169,6 +169,23 @@ def test_idle_connections_keep_no_daemon_out(receiver):
     assert idle[0].recv(1) == b""
     for connection in idle:
         connection.close()
+
+
+def test_a_post_that_has_shown_its_token_outlasts_a_crowd(receiver):
+    shown = threading.Event()
+    receiver.trust = lambda connection: (Receiver.trust(receiver, connection), shown.set())
+    head = f"POST /v1/metrics HTTP/1.1\r\n{TOKEN_HEADER}: secret\r\nContent-Length: {len(BUSY)}"
+    with ExitStack() as stack:
+
+        def connect():
+            return stack.enter_context(socket.create_connection((HOST, receiver.port), timeout=30))
+
+        (daemon := connect()).sendall(f"{head}\r\n\r\n".encode())
+        assert shown.wait(30)
+        crowd = [connect() for _ in range(100)]
+        assert crowd[0].recv(1) == b""
+        daemon.sendall(BUSY)
+        assert b" 200 " in daemon.recv(100)
 
 
 def logged(span, error, name="a"):
