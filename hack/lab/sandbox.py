@@ -17,7 +17,7 @@ def run_in_sandbox(command: Command) -> int:
     Tests that mount or kill things check for CSI_LAB_SANDBOX, and refuse to run without it.
     """
     apt.install("openssl")
-    tools.require("rclone", "minio", "mc")
+    tools.require("rclone", "minio", "mc", "busybox")
     build_guard(REPO)
     with Machine.start() as machine:
         return run_attached(machine, command, CSI_LAB_SANDBOX="1")
