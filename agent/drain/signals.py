@@ -8,6 +8,7 @@ from agent.inventory.model import Node, Pod
 CORDON = "cordon"
 """`kubectl drain` and `kubectl cordon` look alike."""
 
+_NOTICE, _SHUTDOWN = "termination-notice", "shutdown"
 _KARPENTER_TAINTS = (
     {"key": "karpenter.sh/disrupted", "effect": "NoSchedule"},
     {"key": "karpenter.sh/disruption", "value": "disrupting", "effect": "NoSchedule"},
@@ -15,11 +16,20 @@ _KARPENTER_TAINTS = (
 _TAINTS = {
     **{taint["key"]: "karpenter" for taint in _KARPENTER_TAINTS},
     "ToBeDeletedByClusterAutoscaler": "cluster-autoscaler",
+    "aws-node-termination-handler/spot-itn": _NOTICE,
+    "aws-node-termination-handler/scheduled-maintenance": _NOTICE,
+    "aws-node-termination-handler/asg-lifecycle-termination": _NOTICE,
+    "aws-node-termination-handler/rebalance-recommendation": _NOTICE,
+    "cloud.google.com/impending-node-termination": _NOTICE,
+    "node.cloudprovider.kubernetes.io/shutdown": _SHUTDOWN,
+    "node.kubernetes.io/out-of-service": _SHUTDOWN,
 }
 _GIVE_UP_AFTER = 60.0
 
 
 def drained_by(node: Node) -> str | None:
+    if node.shutting_down:
+        return _SHUTDOWN
     for key, actor in _TAINTS.items():
         if key in node.taint_keys:
             return actor
@@ -33,8 +43,11 @@ def drained_by(node: Node) -> str | None:
 def is_spared(pod: Pod, node: Node) -> bool:
     """Whether the node's drain leaves the pod running.
 
-    Karpenter spares the pods that tolerate its taint, whoever owns them. Others spare DaemonSets.
+    Karpenter spares the pods that tolerate its taint, whoever owns them. Others spare DaemonSets,
+    but for a graceful shutdown, which spares none.
     """
+    if node.shutting_down:
+        return False
     for taint in _KARPENTER_TAINTS:
         if taint["key"] in node.taint_keys:
             return pod.static or tolerates(pod.tolerations, taint)
@@ -44,9 +57,9 @@ def is_spared(pod: Pod, node: Node) -> bool:
 def has_stalled(by: str | None, pods: Iterable[Pod]) -> bool:
     """Whether a drain that has lasted counts as stalled.
 
-    A cordoned node whose pods nobody evicts is only cordoned.
+    A cordoned node whose pods nobody evicts is only cordoned, and a notice may come days ahead.
     """
-    if by == CORDON:
+    if by in (CORDON, _NOTICE):
         return all(pod.stays or pod.finished or pod.deadline is not None for pod in pods)
     return by is not None
 
@@ -60,6 +73,8 @@ def worth_waiting_for(
     """
     if drained_by(node) is None:
         return []
+    if node.shutting_down:
+        return [pod for pod in pods if pod.ref.uid in served]
     return [
         pod
         for pod in pods

@@ -115,18 +115,22 @@ class Node:
     """kubelet's word: wanted or still staged here. Only volumes that need attaching."""
     attached: frozenset[VolumeId] = frozenset()
     """The attach-detach controller's word."""
+    shutting_down: bool = False
+    """kubelet is ending every pod before the machine stops. It deletes none, and sets no taint."""
 
     @classmethod
     def parse(cls, name: str, node: Json | None) -> Self:
         if node is None:
             return cls(name, exists=False)
         spec, status = node.get("spec") or {}, node.get("status") or {}
-        conditions = {c["type"]: c["status"] for c in status.get("conditions") or ()}
+        conditions = {c["type"]: c for c in status.get("conditions") or ()}
+        ready = conditions.get("Ready", {})
         pods = (status.get("allocatable") or {}).get("pods")
         return cls(
             name=name,
             deleting="deletionTimestamp" in node["metadata"],
-            ready=conditions.get("Ready") == "True",
+            ready=ready.get("status") == "True",
+            shutting_down="node is shutting down" in ready.get("message", ""),
             unschedulable=bool(spec.get("unschedulable")),
             taint_keys=frozenset(taint["key"] for taint in spec.get("taints") or ()),
             pod_limit=None if pods is None else int(parse_quantity(pods)),

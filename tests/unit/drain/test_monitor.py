@@ -245,6 +245,17 @@ def test_the_wait_after_sigterm(rig, cordoned, deadline, served, waits):
     assert bool(linger.reason()) == waits
 
 
+@pytest.mark.parametrize(("message", "waits"), [("node is shutting down", True), ("PLEG", False)])
+def test_in_a_graceful_shutdown_the_agent_waits_for_pods_that_nobody_deletes(rig, message, waits):
+    rig.cluster.node.one()["status"]["conditions"][0] |= {"status": "False", "message": message}
+    rig.cluster.add_pod("pod")
+    served = {"uid-pod"}
+    linger = Linger(rig.cluster, served.copy)
+    assert bool(linger.reason()) == waits
+    served.clear()
+    assert linger.reason() is None
+
+
 def test_a_pod_evicted_after_sigterm_does_not_prolong_the_wait(rig):
     rig.cluster.node.one()["spec"]["unschedulable"] = True
     served = {"uid-first", "uid-second"}
