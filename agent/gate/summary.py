@@ -13,7 +13,10 @@ from agent.report.findings import Finding
 
 _READ_ITS_LOG = "Read the log of the driver's pod on this node."
 _RESTART_REGISTRAR = "Restart the driver's pod on this node, so that kubelet registers it again."
-_READ_KUBELET_LOG = "If this lasts, look for the driver's name in kubelet's log."
+_READ_KUBELET_LOG = (
+    "If this lasts, check that the chart's kubeletDir (--kubelet-dir) is kubelet's root folder, "
+    "and look for the driver's name in kubelet's log."
+)
 
 # For each fault, the check that failed and what to do about it.
 _FAULTS = {
