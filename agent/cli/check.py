@@ -12,7 +12,7 @@ import click
 
 from agent.base.units import MIB, format_bytes
 from agent.cli.options import with_settings
-from agent.s3.backends import BACKENDS
+from agent.s3.backends import BACKENDS, STAGED
 from agent.s3.capacity.budget import LEAST_DEFAULT_LIMIT, cuts, fit
 from agent.s3.capacity.buffers import Crowd
 from agent.s3.credentials.redaction import redact
@@ -113,7 +113,6 @@ def _report(
     secrets: Mapping[tuple[str, str], Mapping[str, str]],
 ) -> Literal["ok", "warned", "refused"]:
     """Print one volume's verdict. `handles` collects the first PV to use each handle."""
-    backend = BACKENDS[settings.backend]
     try:
         request = found.request(fs_group)
         # A Secret with no namespace goes wherever it is applied.
@@ -122,6 +121,7 @@ def _report(
         first = handles.setdefault((found.driver, request.volume_id), found.label)
         asked = parse_volume(request, settings.policy)
         check_appends(asked, settings.policy)
+        backend = BACKENDS[STAGED if asked.staging_bytes else settings.backend]
         # The node's size is not known here.
         ceiling = settings.memory_limit or LEAST_DEFAULT_LIMIT
         volume = fit(asked, default_memory=ceiling, budget=_ANY, disk_room=_ANY)
@@ -168,6 +168,8 @@ def _summary(volume: Volume, memory_limit: int) -> str:
         parts.append(f"{resources.cpu_limit_millis}m of CPU")
     if resources.cache_bytes:
         parts.append(f"{format_bytes(resources.cache_bytes)} of {resources.cache} cache")
+    if volume.staging_bytes:
+        parts.append(f"writes staged in {format_bytes(volume.staging_bytes)} of disk")
     return ", ".join(parts)
 
 

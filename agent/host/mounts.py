@@ -60,14 +60,17 @@ def exists(path: str) -> bool:
     return True
 
 
-def mount_fuse(fuse: int, path: str, source: str, *, read_only: bool) -> None:
+def mount_fuse(
+    fuse: int, path: str, source: str, *, read_only: bool, check_modes: bool = True
+) -> None:
     """Mount a FUSE connection. The mount is read-only even where its file system is not.
 
     So whoever deletes the folders around it, as a node's reset does, deletes nothing in it. Writers
-    get a clone.
+    get a clone. Without `check_modes` the kernel leaves it to the daemon who may do what.
     """
-    options = [f"source={source}", f"fd={fuse}", "rootmode=40000", "default_permissions"]
+    options = [f"source={source}", f"fd={fuse}", "rootmode=40000"]
     options += [f"user_id={os.geteuid()}", f"group_id={os.getegid()}", "allow_other"]
+    options += ["default_permissions"] if check_modes else []
     options += ["ro"] if read_only else []
     with closing(linux.mount_detached("fuse", *options, flags=_SAFE | linux.MS_RDONLY)) as tree:
         linux.move_mount(tree, linux.AT_FDCWD, path)

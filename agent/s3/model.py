@@ -57,6 +57,8 @@ class Policy:
     """HTTPS_PROXY, which may hold a password, and NO_PROXY."""
     store_supports: frozenset[str] = frozenset()
     """What the operator says that the cluster's store really does: rename, append."""
+    inline_staging_bytes: int = 0
+    """The most that an inline volume may stage."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,22 @@ class Resources:
 
 
 @dataclass(frozen=True)
+class Staging:
+    """What the daemon of a staged volume needs, besides rclone's command. It is in records."""
+
+    remote: str
+    size: int
+    ttl: int
+    """For how many seconds a folder's listing holds."""
+    longest_key: int
+    uid: int | None
+    """None shows each caller as the owner."""
+    gid: int
+    folder_mode: int
+    file_mode: int
+
+
+@dataclass(frozen=True)
 class Command:
     """How to run a daemon. It is stored on the node and shown to people, so it holds no secret."""
 
@@ -81,6 +99,7 @@ class Command:
     environment: Mapping[str, str]
     preflight: "Command | None" = None
     """A run that must exit 0, for a backend that mounts even with wrong keys."""
+    staging: Staging | None = None
 
 
 @dataclass(frozen=True)

@@ -160,6 +160,13 @@ class VolumeSettings:
         repeatable=True,
         optional=True,
     )
+    inline_staging: int | None = option(
+        "--s3-inline-staging-size",
+        "Let an inline volume have `writeMode: staged`, with at most this stagingSize.",
+        parse_bytes,
+        metavar="SIZE",
+        optional=True,
+    )
 
     @functools.cached_property
     def policy(self) -> Policy:
@@ -175,6 +182,7 @@ class VolumeSettings:
             self._default_options(),
             self._default_proxy(),
             frozenset(word for entry in self.store_supports for word in entry.split(",")),
+            self.inline_staging or 0,
         )
 
     def _default_options(self) -> tuple[Option, ...]:

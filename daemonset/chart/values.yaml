@@ -93,6 +93,8 @@ s3:
     enabled: false
     # The endpoint URLs that they may name.
     endpoints: []
+    # Let them have `writeMode: staged`, each with at most this much of the node's disk, like 1Gi.
+    stagingSize: null
   csiDriver:
     # A cluster has one CSIDriver object for each driver name. Set this to false in every
     # release but one, or if something else owns the object.

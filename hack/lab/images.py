@@ -112,9 +112,7 @@ def _runtime(backend: str) -> Image:
             verify_release(image, release.publish(program, Path(site)))
 
     verified = _once("release", fingerprint(program, str(_stage("builder"))), build)
-    stages = {"mountpoint-release": str(verified)}
-    if program == STAND_IN:  # It hands the mount to rclone.
-        stages["runtime"] = str(_stage("runtime-rclone"))
+    stages = {"mountpoint-release": str(verified), "runtime-rclone": str(_stage("runtime-rclone"))}
     return _stage("runtime-mountpoint", stages)
 
 

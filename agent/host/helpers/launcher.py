@@ -8,6 +8,10 @@ from agent.host import confine
 from agent.host import syscalls as linux
 from agent.host.helpers import enter_host_namespace, join_cgroups, read_job
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
 _SAFE = linux.MS_NOSUID | linux.MS_NODEV
 _DATA = _SAFE | linux.MS_NOEXEC
 _DEVICES = {"null": 3, "zero": 5, "full": 7, "random": 8, "urandom": 9}
@@ -17,23 +21,28 @@ _TMP_BYTES = 16 << 20
 def main() -> None:
     job = read_job()
     try:
-        join_cgroups(job["cgroups"])
-        enter_host_namespace("net")
-        confine.give_up_oom_protection()
-        confine.raise_file_limit()
-        linux.unshare(linux.CLONE_NEWNS | linux.CLONE_NEWIPC | linux.CLONE_NEWCGROUP)
-        linux.mount(None, "/", None, linux.MS_REC | linux.MS_PRIVATE)
-        os.umask(0)
-        _build_root(job["root"], job["binds"], job["tmpfs"], job["uid"], job["gid"])
-        _mount_kernel_views(job["root"], job["cgroup_v2"])
-        if shown := job.get("shown_memory"):
-            _show_memory_limit(job["root"], job["cgroup_v2"], shown)
-        confine.pivot(job["root"])
-        confine.drop_privileges(job["uid"], job["gid"])
+        enter(job)
         _execute(job["argv"], job["environment"], job["descriptors"])
     except OSError as error:
         print(f"Error: the launcher failed: {error}", file=sys.stderr)
         sys.exit(125)
+
+
+def enter(job: "dict[str, Any]") -> None:
+    """Move to the daemon's cgroups, root and user."""
+    join_cgroups(job["cgroups"])
+    enter_host_namespace("net")
+    confine.give_up_oom_protection()
+    confine.raise_file_limit()
+    linux.unshare(linux.CLONE_NEWNS | linux.CLONE_NEWIPC | linux.CLONE_NEWCGROUP)
+    linux.mount(None, "/", None, linux.MS_REC | linux.MS_PRIVATE)
+    os.umask(0)
+    _build_root(job["root"], job["binds"], job["tmpfs"], job["uid"], job["gid"])
+    _mount_kernel_views(job["root"], job["cgroup_v2"])
+    if shown := job.get("shown_memory"):
+        _show_memory_limit(job["root"], job["cgroup_v2"], shown)
+    confine.pivot(job["root"])
+    confine.drop_privileges(job["uid"], job["gid"])
 
 
 def _bind(source: str, target: str, flags: int) -> None:
@@ -89,12 +98,16 @@ def _show_memory_limit(root: str, cgroup_v2: bool, size: int) -> None:
     _bind(cover, f"{root}/sys/fs/cgroup/{limit}", _DATA | linux.MS_RDONLY)
 
 
-def _execute(argv: list[str], environment: dict[str, str], descriptors: dict[int, int]) -> None:
+def place_descriptors(descriptors: dict[int, int]) -> None:
     for wanted, held in descriptors.items():
         if held != wanted:
             os.dup2(held, wanted)
             os.close(held)
     os.dup2(os.open("/dev/null", os.O_RDONLY), 0)
+
+
+def _execute(argv: list[str], environment: dict[str, str], descriptors: dict[int, int]) -> None:
+    place_descriptors(descriptors)
     for number in (linux.SIGPIPE, linux.SIGXFSZ):  # Python ignores these, and exec keeps that.
         linux.reset_signal(number)
     os.execve(argv[0], argv, environment)

@@ -4,8 +4,11 @@ from collections.abc import Mapping
 
 from agent.s3.backends.base import Backend
 from agent.s3.backends.mountpoint import Mountpoint
-from agent.s3.backends.rclone import Rclone
+from agent.s3.backends.rclone import Rclone, Staged
 
-BACKENDS: Mapping[str, Backend] = {"mountpoint": Mountpoint(), "rclone": Rclone()}
+STAGED = "staged"
+"""The backend of every staged volume, whichever the agent has for the others."""
 
-__all__ = ["BACKENDS", "Backend"]
+BACKENDS: Mapping[str, Backend] = {"mountpoint": Mountpoint(), "rclone": Rclone(), STAGED: Staged()}
+
+__all__ = ["BACKENDS", "STAGED", "Backend"]

@@ -9,6 +9,7 @@ from agent.s3.volume import values
 from agent.s3.volume.strays import is_stray
 
 DEFAULT_CACHE_BYTES = {"disk": 2 * GIB, "memory": 256 * MIB}
+DEFAULT_STAGING_BYTES = 10 * GIB
 CACHE_FILL = 0.95
 """The share of a cache's room that the daemon is told to use; its accounting is approximate."""
 
@@ -102,6 +103,26 @@ def checked(attributes: Mapping[str, str], name: str, check: values.Check) -> st
         return check(attributes[name]) if name in attributes else ""
     except ValueError as error:
         raise VolumeError(f"attribute {name}: {error}") from None
+
+
+def read_staging(attributes: Mapping[str, str], most: int | None) -> int:
+    """How much the volume may stage, or 0 if its writes are direct. `most` binds an inline one."""
+    size = _bytes(attributes, "stagingSize", MIB)
+    if checked(attributes, "writeMode", values.one_of("direct", "staged")) != "staged":
+        if size:
+            raise VolumeError("attribute stagingSize needs writeMode: staged; add it, or remove it")
+        return 0
+    if most == 0:
+        raise VolumeError(
+            "inline volumes may not have writeMode: staged; use a PV, or ask the operator to "
+            "allow it with --s3-inline-staging-size"
+        )
+    if most and size and size > most:
+        raise VolumeError(
+            f"attribute stagingSize is more than the {format_bytes(most)} that the agent's "
+            "--s3-inline-staging-size allows an inline volume"
+        )
+    return size or min(most or DEFAULT_STAGING_BYTES, DEFAULT_STAGING_BYTES)
 
 
 def largest_memory_cache(memory_limit: int) -> int:

@@ -19,6 +19,9 @@ TUNING = frozenset(
 Any other could move a running pod's files to another store, or change who may do what to them.
 """
 
+NOT_FOR_STAGED = TUNING - {"metadata-ttl", "aws-max-attempts", "debug"} | {"cache"}
+"""Defaults that only tune mount-s3. A staged volume goes without them, and is not refused."""
+
 _NEVER = {
     "prefix": "it would move the files of every volume that has none",
     "no-sign-request": "it would take the place of every volume's identity",

@@ -15,8 +15,9 @@ from agent.s3.volume.attributes import (
     proper_name,
     read_attributes,
     read_resources,
+    read_staging,
 )
-from agent.s3.volume.defaults import TUNING, default_options, default_proxy
+from agent.s3.volume.defaults import NOT_FOR_STAGED, TUNING, default_options, default_proxy
 from agent.s3.volume.options import check_together, parse_options, switched_off
 from agent.s3.volume.ownership import with_ownership
 from agent.s3.volume.proxies import proxy_for
@@ -100,10 +101,11 @@ def _parse(spec: _Spec, policy: Policy) -> Volume:
     if spec.inline:
         _check_endpoint(dict(own).get("endpoint-url"), policy)
     of_secret, secret_warnings = secret_options(spec.secret_settings, dict(own), policy)
+    staging = read_staging(attributes, policy.inline_staging_bytes if spec.inline else None)
     defaults = default_options(
         policy.default_options,
         dict(own + of_secret),
-        switched_off(entries),
+        {*switched_off(entries), *(NOT_FOR_STAGED if staging else ())},
         attributes,
         bucket=bucket,
         fs_group=spec.fs_group,
@@ -144,6 +146,7 @@ def _parse(spec: _Spec, policy: Policy) -> Volume:
         from_defaults=(*sorted(dict(defaults)), *proxy),
         from_secret=tuple(sorted(dict(of_secret))),
         store_supports=checked(attributes, "storeSupports", declaration),
+        staging_bytes=staging,
     )
 
 

@@ -42,6 +42,8 @@ class Volume:
     from_secret: tuple[str, ...] = ()
     store_supports: str = ""
     """Its attribute storeSupports, checked. Empty leaves that to the cluster."""
+    staging_bytes: int = 0
+    """The most that it keeps on the node's disk. Zero unless its writes are staged."""
 
     def has(self, name: str) -> bool:
         return any(option == name for option, _ in self.options)

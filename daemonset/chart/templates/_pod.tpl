@@ -53,6 +53,7 @@
 {{- if .inlineVolumes.enabled -}}
 {{- $args = append $args "--s3-inline-volumes" -}}
 {{- $_ := set $flags "s3-inline-endpoint" .inlineVolumes.endpoints -}}
+{{- $_ := set $flags "s3-inline-staging-size" .inlineVolumes.stagingSize -}}
 {{- end -}}
 {{- end -}}
 {{- end -}}
