@@ -8,6 +8,7 @@ import signal
 import subprocess
 import time
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from agent.base.logs import Log
@@ -15,9 +16,10 @@ from agent.base.units import MIB
 from agent.host.cgroups import Cgroups, Limits
 from agent.host.spawn import Helper, send, spawn
 from agent.report.findings import Finding, Findings
-from agent.s3.daemons.copies import Copy
+from agent.s3.backends.base import MOUNT_POINT
+from agent.s3.daemons.copies import RENAME_GUARD, Copy, note_guard_test
 from agent.s3.layout import Layout
-from agent.s3.model import DAEMON_UID
+from agent.s3.model import DAEMON_UID, FUSE_FD
 
 log = Log(__name__)
 
@@ -29,11 +31,32 @@ _STEPS = {
     "mount": "mounting",
     "backend": "running the copied backend",
     "namespace": "entering a mount namespace",
+    "descriptor": "copying another process's descriptor",
+    "guard": "a rename through the guard",
 }
 _ADVICE = (
     "Look for a denial in the node's audit log, and set the chart's seLinuxOptions or exempt the "
     "pod from the node's AppArmor or seccomp profile."
 )
+# Volumes still mount without these steps, so the node is fit.
+_FINDINGS = {
+    "namespace": Finding(
+        "HealingDenied", "node", "Running pods' mounts cannot be healed on this node", _ADVICE
+    ),
+    "descriptor": Finding(
+        "CrashProtectionOff",
+        "node",
+        "Crash protection is off on this node: when a daemon dies, its open files break and calls "
+        "fail until it is healed",
+        f"The sysctl kernel.yama.ptrace_scope must be below 3. {_ADVICE}",
+    ),
+    "guard": Finding(
+        "RenameGuardFailed",
+        "node",
+        "A rename can destroy data on a store that is not AWS's",
+        "Use the release of mount-s3 that the agent's own image has.",
+    ),
+}
 
 
 class _Denial(NamedTuple):
@@ -56,34 +79,38 @@ class SelfTest:
     def problem(self, copy: Copy) -> str | None:
         """Why no daemon can start on this node. The test is repeated only while it says so."""
         if time.monotonic() >= self._due:
-            denial = self._run(copy)
-            if denial and denial.step == "namespace":  # Volumes still mount, so the node is fit.
-                evidence = f"Running pods' mounts cannot be healed on this node, because {denial}"
-                self._findings.set(
-                    "s3/selftest", [Finding("HealingDenied", "node", evidence, _ADVICE)]
-                )
-                denial = None
+            denials = self._run(copy)
+            fatal = (denial for denial in denials if denial.step not in _FINDINGS)
+            denial = min(fatal, key=lambda denial: list(_STEPS).index(denial.step), default=None)
+            if not denial:
+                self._findings.set("s3/selftest", map(_finding, denials))
+                passed = all(other.step != "guard" for other in denials)
+                note_guard_test(self._layout, copy.digest, passed=passed)
             self._problem = f"{denial} {_ADVICE}" if denial else None
             self._due = time.monotonic() + _RETRY_AFTER if denial else float("inf")
         return self._problem
 
-    def _run(self, copy: Copy) -> _Denial | None:
-        """Runs both helpers at once, and returns the denial that matters most."""
+    def _run(self, copy: Copy) -> list[_Denial]:
+        """Runs the helpers at once, and returns what each was denied."""
         with ExitStack() as undo:
             undo.callback(self._remove_cgroup)
             try:
                 folders = self._cgroups.create(self._cgroup, _LIMITS)
             except OSError as error:
-                return _Denial("cgroup", str(error))
-            steps = _start("selftest", {"cgroups": folders, "folder": str(self._layout.root)}, undo)
-            backend = _start("launcher", self._version_job(copy, folders), undo)
+                return [_Denial("cgroup", str(error))]
+            folder, launch = str(self._layout.root), self._version_job(copy, folders)
+            job = {"cgroups": folders, "folder": folder, "uid": DAEMON_UID}
+            steps, backend = _start("selftest", job, undo), _start("launcher", launch, undo)
+            guard = copy.has_guard and _start("renamer", _guard_job(launch, folder), undo)
             deadline, denials = time.monotonic() + _DEADLINE, []
             if (lines := _failure(steps, deadline)) is not None:
                 begun = [line for line in lines if line in _STEPS]
                 denials += [_Denial(step, lines[-1]) for step in begun[-1:]]
             if (lines := _failure(backend, deadline)) is not None:
                 denials.append(_Denial("backend", lines[-1].removeprefix("Error: ")))
-        return min(denials, key=lambda denial: list(_STEPS).index(denial.step), default=None)
+            if guard and (lines := _failure(guard, deadline)) is not None:
+                denials.append(_Denial("guard", lines[-1].strip()))
+        return denials
 
     def _version_job(self, copy: Copy, cgroups: list[str]) -> dict[str, Any]:
         """Has the launcher start the copy as it would a daemon, only to print its version."""
@@ -103,6 +130,21 @@ class SelfTest:
     def _remove_cgroup(self) -> None:
         with suppress(OSError):
             self._cgroups.remove(self._cgroup)
+
+
+def _finding(denial: _Denial) -> Finding:
+    finding = _FINDINGS[denial.step]
+    return replace(finding, evidence=f"{finding.evidence}, because {denial}")
+
+
+def _guard_job(launch: dict[str, Any], folder: str) -> dict[str, Any]:
+    """Has mount-s3 serve with the guard, which works only if FUSE is read by the C library."""
+    flags = ["--foreground", "--no-log", "--allow-root", "--no-sign-request", "--force-path-style"]
+    flags += ["--region=us-east-1", "--maximum-throughput-gbps=1"]
+    argv = [launch["argv"][0], *flags, "--", "selftest", MOUNT_POINT]
+    environment = {"LD_PRELOAD": RENAME_GUARD, "AWS_EC2_METADATA_DISABLED": "true"}
+    serve = launch | {"argv": argv, "environment": environment}
+    return {"launch": serve, "folder": folder, "descriptor": FUSE_FD}
 
 
 def _start(name: str, job: dict[str, Any], undo: ExitStack) -> Helper:

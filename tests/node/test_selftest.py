@@ -62,3 +62,12 @@ def test_a_node_that_denies_only_the_heal_still_mounts_and_says_so(node):
     (finding,) = node.findings("HealingDenied")
     assert "entering a mount namespace" in finding["evidence"]
     assert node.pod().seed().publish().reads_seed()
+
+
+def test_a_node_that_denies_copying_a_descriptor_says_that_crash_protection_is_off(node):
+    node.start(wrapper=denying("pidfd_getfd"))
+    (finding,) = node.findings("CrashProtectionOff")
+    assert "pidfd_getfd" in finding["evidence"]
+    assert not node.leftovers()
+    node.restart()
+    assert not node.findings("CrashProtectionOff")

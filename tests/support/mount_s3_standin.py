@@ -7,7 +7,8 @@ refusals to the real program's. It imports nothing from the agent, so that it ca
 mistake with it.
 
 It does not model mount-s3's file semantics or memory use: in particular a file can be
-deleted and overwritten without the allow flags.
+deleted and overwritten without the allow flags. rclone does not read through the C library, so
+the rename guard has no effect on it.
 
 Where it is stricter than the real program it says "stand-in:".
 """
@@ -79,7 +80,8 @@ VARIABLES = FILE_VARIABLES | {
     *("AWS_REGION", "AWS_DEFAULT_REGION", "AWS_STS_REGIONAL_ENDPOINTS", "AWS_ENDPOINT_URL"),
     *("AWS_ENDPOINT_URL_STS", "AWS_EC2_METADATA_DISABLED", "MOUNTPOINT_LOG"),
     *("OTEL_EXPORTER_OTLP_HEADERS", "UNSTABLE_MOUNTPOINT_MAX_PREFETCH_WINDOW_SIZE"),
-    *("HTTPS_PROXY", "NO_PROXY", "LD_LIBRARY_PATH", "LC_CTYPE"),  # Python itself sets the last.
+    *("HTTPS_PROXY", "NO_PROXY", "LD_LIBRARY_PATH", "LD_PRELOAD"),
+    "LC_CTYPE",  # Python itself sets this.
 }
 PAIRS = [
     ("AWS_ROLE_ARN", "AWS_WEB_IDENTITY_TOKEN_FILE"),

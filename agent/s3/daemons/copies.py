@@ -12,11 +12,17 @@ from pathlib import Path
 from agent.host.files import names_in, remove_tree, write_atomic
 from agent.host.processes import boot_id
 from agent.host.programs import files_needed
+from agent.s3 import backends
 from agent.s3.backends import BACKENDS
 from agent.s3.daemons.etc import ETC_DIR, LINKED_FILES
 from agent.s3.layout import Layout
 from agent.s3.model import CACHE_DIR, CREDENTIALS_DIR, DAEMON_UID
 
+RENAME_GUARD = "/rename-guard.so"
+"""Where a copy of mount-s3 has the rename guard, if the agent was built with it."""
+
+_BUILT_GUARD = Path(backends.__file__).with_name("rename_guard.so")
+_GUARD_FAILED = "guard-failed"
 _MOUNT_POINTS = ("/dev", "/proc", "/sys", "/tmp", CACHE_DIR, CREDENTIALS_DIR, ETC_DIR)
 _FIXED_FILES = {
     "/etc/nsswitch.conf": "passwd: files\nhosts: files dns\n",
@@ -35,6 +41,7 @@ class Copy:
     program: str
     version: str
     help_text: str
+    has_guard: bool = False
 
 
 def install(layout: Layout, backend: str, extras: Sequence[Path]) -> Copy:
@@ -46,8 +53,9 @@ def install(layout: Layout, backend: str, extras: Sequence[Path]) -> Copy:
             f"{name} is not on PATH. Use an image that has it, or change --s3-backend."
         )
     program = os.path.realpath(found)
+    guard = [_BUILT_GUARD] if backend == "mountpoint" and _BUILT_GUARD.exists() else []
     try:
-        files = sorted(files_needed([Path(program), *extras]))
+        files = sorted(files_needed([Path(program), *extras, *guard]))
         folder = layout.backends / _digest(files)
         if not (folder / "about.json").exists():
             about = _describe(backend, program)
@@ -57,7 +65,22 @@ def install(layout: Layout, backend: str, extras: Sequence[Path]) -> Copy:
         about = json.loads((folder / "about.json").read_bytes())
     except (OSError, subprocess.SubprocessError) as error:
         raise BackendUnusable(f"cannot copy {name} to {layout.backends}: {error}") from error
-    return Copy(backend, folder.name, program, about["version"], about["help"])
+    return Copy(backend, folder.name, program, about["version"], about["help"], bool(guard))
+
+
+def guard_works(layout: Layout, digest: str) -> bool:
+    """Whether that copy has the rename guard, and it has not failed its latest self-test."""
+    folder = layout.backends / digest
+    return (folder / f"root{RENAME_GUARD}").exists() and not (folder / _GUARD_FAILED).exists()
+
+
+def note_guard_test(layout: Layout, digest: str, *, passed: bool) -> None:
+    """Keep the result with the copy, whose daemons outlive this agent."""
+    mark = layout.backends / digest / _GUARD_FAILED
+    if passed:
+        mark.unlink(missing_ok=True)
+    else:
+        mark.touch()
 
 
 def remove_unused(layout: Layout, in_use: Collection[str]) -> None:
@@ -104,8 +127,9 @@ def _build_root(root: Path, files: Sequence[Path]) -> None:
 
     root.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     for file in files:
-        shutil.copyfile(file, place(file))
-        place(file).chmod(0o555 if file.stat().st_mode & 0o100 else 0o444)
+        inside = place(RENAME_GUARD if file == _BUILT_GUARD else file)
+        shutil.copyfile(file, inside)
+        inside.chmod(0o555 if file.stat().st_mode & 0o100 else 0o444)
     for path, text in _FIXED_FILES.items():
         write_atomic(place(path), text.encode(), mode=0o444)
     for path in LINKED_FILES:

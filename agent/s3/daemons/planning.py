@@ -15,9 +15,11 @@ from agent.s3.credentials.types import identity_changed
 from agent.s3.daemons.copies import Copy
 from agent.s3.daemons.daemon import Daemon, State
 from agent.s3.daemons.record import Recipe, Record
+from agent.s3.daemons.safeguards import safeguarded
 from agent.s3.model import Command, Policy, VolumeError, VolumeRequest
 from agent.s3.volume import Authentication, Volume, parse_volume
 from agent.s3.volume.parse import KUBELET_PREFIX, is_inline
+from agent.s3.volume.stores import check_appends
 
 
 @dataclass(frozen=True)
@@ -45,10 +47,12 @@ class Planner:
     cache_dir: Path | None = None
     neighbours: Callable[[], list[Daemon]] = list
     """The daemons that have a claim on the node's memory and disk."""
+    guard_works: Callable[[str], bool] = lambda _: True
+    """Whether the copy of that name has a rename guard that works."""
 
     def admit(self, request: VolumeRequest) -> Plan:
         """The plan for a new target. Unlike `plan`, it may ask the API server about the volume."""
-        self._checked(request)
+        check_appends(self._checked(request), self.policy)
         return self.plan(request)
 
     def _checked(self, request: VolumeRequest) -> Volume:
@@ -138,7 +142,9 @@ class Planner:
             cache=resources.cache,
             cache_bytes=resources.cache_bytes,
             buffers=plan.buffers,
+            store_supports=plan.volume.store_supports,
         )
+        recipe = safeguarded(recipe, self.policy, copy)
         request = plan.request
         record = Record(plan.key, request.name, request.volume_id, plan.volume.bucket, recipe, {})
         namespace = request.context.get(f"{KUBELET_PREFIX}pod.namespace", "")

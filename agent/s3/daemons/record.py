@@ -42,6 +42,8 @@ class Recipe:
     cache_bytes: int | None
     buffers: Buffers | None = None
     """The sizes that `argv` and `environment` hold."""
+    store_supports: str = ""
+    """What the volume itself declares of its store."""
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from agent.s3.daemons.daemon import Busy, Daemon
 from agent.s3.daemons.planning import Plan, Planner
 from agent.s3.daemons.pool import Pool
 from agent.s3.daemons.record import Target
+from agent.s3.daemons.safeguards import dangers
 from agent.s3.model import AccessMode, IdentityUnavailable, VolumeError, VolumeRequest
 from agent.s3.publish.failures import PublishFailures
 from agent.s3.publish.joining import Joiner, being_healed
@@ -169,6 +170,12 @@ class Publisher:
         cut = cuts(plan.volume, recipe.limits.memory, recipe.cache_bytes, recipe.buffers)
         for warning in (*plan.volume.warnings, *cut):
             self._events.warning("VolumeAdjusted", f"Volume {request.name}: {warning}", target.pod)
+        self._tell_of_dangers(daemon, target.pod)
+
+    def _tell_of_dangers(self, daemon: Daemon, pod: PodRef | None) -> None:
+        record = daemon.record
+        for danger in dangers(record.recipe, self._planner.policy, self._planner.guard_works):
+            self._events.warning("WritesUnguarded", f"Volume {record.volume}: {danger}.", pod)
 
     def _tell_of_slow_start(self, volume: str, pod: PodRef | None, why: str) -> None:
         message = f"Volume {volume} is not mounted yet: {why}. The agent keeps waiting."
@@ -197,6 +204,7 @@ class Publisher:
         except (VolumeError, IdentityUnavailable, OSError) as error:
             message = f"Volume {request.name} stays mounted as it was: {error}"
             self._events.warning("VolumeNotRefreshed", message, target.pod)
+        self._tell_of_dangers(daemon, target.pod)
         if daemon.remember(path, request) or daemon.outdated:
             self._on_news(daemon)
         if not daemon.answers_on(device):

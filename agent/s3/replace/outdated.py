@@ -11,6 +11,7 @@ from agent.s3.daemons.daemon import Daemon
 from agent.s3.daemons.etc import digest
 from agent.s3.daemons.planning import Plan, Planner, stamped
 from agent.s3.daemons.record import Record, Trust
+from agent.s3.daemons.safeguards import safeguarded
 from agent.s3.model import IdentityUnavailable, VolumeError
 from agent.s3.replace.swap import NotReplaced
 from agent.s3.volume import Authentication, parse_volume
@@ -84,7 +85,7 @@ class Assessor:
         self._trust = trust
 
     def takes_no_new_pod(self, daemon: Daemon) -> bool:
-        return bool(daemon.outdated or by_release(daemon.record, self._copy()))
+        return bool(daemon.outdated or self._by_recipe(daemon.record))
 
     def assess(self, daemon: Daemon) -> Outdated | None:
         """The most pressing reason why a daemon is outdated, or None. It asks no server."""
@@ -92,8 +93,15 @@ class Assessor:
         return (
             by_files(record.trust, self._trust(daemon))
             or self._by_identity(daemon)
-            or by_release(record, self._copy())
+            or self._by_recipe(record)
         )
+
+    def _by_recipe(self, record: Record) -> Outdated | None:
+        copy, recipe = self._copy(), record.recipe
+        outdated = by_release(record, copy)
+        if not outdated and copy and safeguarded(recipe, self._planner.policy, copy) != recipe:
+            return Outdated(Cause.RELEASE, "what its store is declared to support has changed")
+        return outdated
 
     def _by_identity(self, daemon: Daemon) -> Outdated | None:
         if daemon.authentication is Authentication.POD:
@@ -145,6 +153,7 @@ class Assessor:
         if recipe.backend == copy.backend:
             argv = [copy.program, *recipe.argv[1:]]
             recipe = replace(recipe, version=copy.version, copy=copy.digest, argv=argv)
+            recipe = safeguarded(recipe, self._planner.policy, copy)
         same = record.trust is None or record.trust.keys == self._trust(daemon).keys
         # The identity's half of the key is filled in at the next publish.
         key = record.key if same else f"{record.key.partition(':')[0]}:"

@@ -1,0 +1,57 @@
+"""Keeps a mount-s3 daemon from sending its store a rename or an append that would destroy data.
+
+It goes by the recipe alone, so it also holds for a daemon that an earlier release started.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from agent.s3.daemons.copies import RENAME_GUARD, Copy
+from agent.s3.daemons.record import Recipe
+from agent.s3.model import Policy
+from agent.s3.volume.stores import APPEND, RENAME, is_trusted_to
+
+_PRELOAD = "LD_PRELOAD"
+_APPENDS = "--incremental-upload"
+_ENDPOINT = "--endpoint-url="
+
+
+def safeguarded(recipe: Recipe, policy: Policy, copy: Copy) -> Recipe:
+    """The recipe as `copy` should run it: with the rename guard, and with no appends, if due."""
+    if recipe.backend != copy.backend:
+        return recipe
+    environment = {name: value for name, value in recipe.environment.items() if name != _PRELOAD}
+    if copy.has_guard and _must_not(RENAME, recipe, policy):
+        environment[_PRELOAD] = RENAME_GUARD
+    argv = recipe.argv
+    if _must_not(APPEND, recipe, policy):
+        argv = [argument for argument in argv if argument != _APPENDS]
+    return replace(recipe, argv=argv, environment=environment)
+
+
+def dangers(recipe: Recipe, policy: Policy, guard_works: Callable[[str], bool]) -> Iterator[str]:
+    """How a program could destroy data through this daemon, in words for its pods.
+
+    `guard_works` says whether the copy of that name has a rename guard that works.
+    """
+    cure = "Restart the pod, or ask the operator to run `csi-node-agent replace --outdated`"
+    is_guarded = _PRELOAD in recipe.environment and guard_works(recipe.copy)
+    if _must_not(RENAME, recipe, policy) and not is_guarded:
+        yield (
+            "renaming a file can report success and leave an empty one, as its daemon has no "
+            f"working rename guard. {cure}. If this warning stays, the agent was built without "
+            "a C compiler, or its self-test of the guard has failed"
+        )
+    if _must_not(APPEND, recipe, policy) and _APPENDS in recipe.argv:
+        yield (
+            "with incremental-upload, its store may keep only the last piece of a file. Remove "
+            f"that mount option, or declare storeSupports: append if that is true. {cure}"
+        )
+
+
+def _must_not(action: str, recipe: Recipe, policy: Policy) -> bool:
+    """rclone sends neither request: it renames by a copy, and does not append."""
+    if recipe.backend != "mountpoint" or recipe.read_only:
+        return False
+    named = (flag.removeprefix(_ENDPOINT) for flag in recipe.argv if flag.startswith(_ENDPOINT))
+    return not is_trusted_to(action, next(named, ""), recipe.store_supports, policy)

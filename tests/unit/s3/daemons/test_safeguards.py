@@ -1,0 +1,47 @@
+"""Which daemons get the rename guard, and whose pods are warned."""
+
+from itertools import product
+
+import pytest
+
+from agent.host.cgroups import Limits
+from agent.s3.daemons.copies import Copy
+from agent.s3.daemons.record import Recipe
+from agent.s3.daemons.safeguards import dangers, safeguarded
+from agent.s3.model import Policy
+
+STORE = "--endpoint-url=https://store.test"
+
+
+def recipe(*flags, backend="mountpoint", read_only=False, declared=""):
+    argv = ["mount-s3", "--incremental-upload", *flags, "--", "bucket", "/dev/fd/3"]
+    return Recipe(backend, "1", "c", argv, {}, 1, read_only, Limits(1), "", None, None, declared)
+
+
+def copy(backend="mountpoint"):
+    return Copy(backend, "c", "mount-s3", "1", "", has_guard=True)
+
+
+@pytest.mark.parametrize(
+    "harmless",
+    [
+        pytest.param(recipe(), id="aws"),
+        pytest.param(recipe("--endpoint-url=https://s3.amazonaws.com"), id="aws-by-name"),
+        pytest.param(recipe(STORE, read_only=True), id="read-only"),
+        pytest.param(recipe(STORE, backend="rclone"), id="rclone"),
+        pytest.param(recipe(STORE, declared="append,rename"), id="declared"),
+    ],
+)
+def test_a_daemon_that_can_do_no_harm_is_left_as_it_is(harmless):
+    assert safeguarded(harmless, Policy(), copy(harmless.backend)) == harmless
+    assert not list(dangers(harmless, Policy(), lambda _: False))
+
+
+def test_a_daemon_is_warned_about_exactly_while_a_replacement_would_change_it():
+    for declared, cluster in product(("", "none", "rename", "append"), ((), ("rename",))):
+        before, policy = recipe(STORE, declared=declared), Policy(store_supports=frozenset(cluster))
+        after = safeguarded(before, policy, copy())
+        changes = (after.argv != before.argv) + (after.environment != before.environment)
+        assert len(list(dangers(before, policy, lambda _: True))) == changes > 0
+        assert not list(dangers(after, policy, lambda _: True))
+        assert safeguarded(after, policy, copy()) == after
