@@ -17,6 +17,7 @@ from agent.drain.monitor import Monitor
 from agent.drain.notes import Notes
 from agent.drain.observer import Observer, driver_problem
 from agent.drain.repair import Repairer
+from agent.drain.settings_check import SettingsCheck
 from agent.gate.registry import Registry
 from agent.host.disks import Disks
 from agent.inventory import export as inventory_export
@@ -47,6 +48,7 @@ def start(context: Context, own: OwnDriver | None) -> None:
         mode=settings.repair,
         grace=settings.repair_grace,
     )
+    gated = [driver.name for driver in context.settings.gate.required]
     monitor = Monitor(
         cluster,
         context.findings,
@@ -57,6 +59,7 @@ def start(context: Context, own: OwnDriver | None) -> None:
         repairer,
         patience=patience,
         own_driver=own.name if own else None,
+        more_findings=SettingsCheck(kubelet_dir, gated + ([own.name] if own else [])).findings,
     )
     _publish(context, monitor, repairer)
     explainer = Explainer(

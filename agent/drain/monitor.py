@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from agent.base.loop import Loop
@@ -76,7 +76,9 @@ class Monitor:
         *,
         patience: float,
         own_driver: str | None,
+        more_findings: Callable[[Facts], Iterable[Finding]] = lambda _: (),
     ) -> None:
+        self._more_findings = more_findings
         self._cluster = cluster
         self._findings = findings
         self._tracker = tracker
@@ -126,7 +128,7 @@ class Monitor:
         )
         # After a restart of the fleet, every full node would otherwise post an Event at once.
         if asked or not self._tracker.warming_up:
-            found = diagnose(report, self._own_driver)
+            found = (*diagnose(report, self._own_driver), *self._more_findings(facts))
             self._findings.set("volumes", (self._with_repair(facts, f) for f in found))
         return report
 

@@ -78,6 +78,21 @@ def _matches(toleration: Json, taint: Json) -> bool:
     return any_value or toleration.get("value", "") == taint.get("value", "")
 
 
+def driver_behind(taint_key: str) -> str | None:
+    """The driver whose own startup taint this is, if it is one. Cilium's looks alike."""
+    driver, _, name = taint_key.partition("/")
+    return driver if name == "agent-not-ready" and "csi" in driver else None
+
+
+def _way_past(key: str) -> str:
+    if driver := driver_behind(key):
+        return (
+            f"That keeps pods away until driver {driver} is ready. If the taint stays, check the "
+            "driver's pod here, and list the driver in gate.drivers so that the agent removes it."
+        )
+    return f"If it should run here regardless, add the toleration {{key: {key}, operator: Exists}}."
+
+
 def obstacles(
     spec: Json, volumes: tuple[Volume, ...], node: Json, slots: Slots, own_driver: str | None = None
 ) -> Iterator[str]:
@@ -94,10 +109,8 @@ def obstacles(
         taints.append(_CORDON)
     for taint in taints:
         if not tolerates(spec.get("tolerations") or (), taint):
-            yield (
-                f"It does not tolerate taint {taint['key']}:{taint['effect']}. If it should run "
-                f"here regardless, add the toleration {{key: {taint['key']}, operator: Exists}}."
-            )
+            key = taint["key"]
+            yield f"It does not tolerate taint {key}:{taint['effect']}. {_way_past(key)}"
     if not slots.pods.fits(1):
         yield (
             f"The node has no free pod slot: {slots.pods.used} of {slots.pods.limit} are taken. "
