@@ -16,15 +16,15 @@ from hack.lab.minio import Minio
 from tests.support.bare_node import BareNode
 
 
-def on_a_bare_node(*measurements: Callable[[BareNode], Iterator[Row]]) -> Iterator[Row]:
-    """Run each measurement on a node of its own, whose agent it starts."""
+def on_a_bare_node(*measurements: Callable[..., Iterator[Row]], **more: object) -> Iterator[Row]:
+    """Run each measurement on a node of its own, whose agent it starts. It also gets `more`."""
     tools.require("rclone", "minio", "mc")
     for function in measurements:
         with Machine.start() as machine:
             name = f"{function.__module__}:{function.__name__}"
             result = machine.folder / "rows.json"
             # No pipe: the agent would hold it open until the sandbox ends.
-            process = machine.spawn(sys.executable, "-m", __name__, name, result)
+            process = machine.spawn(sys.executable, "-m", __name__, name, result, json.dumps(more))
             if process.wait(1800):
                 raise RuntimeError(f"{name} failed:\n{process.output()}")
             rows = json.loads(result.read_text())
@@ -35,5 +35,5 @@ if __name__ == "__main__":
     folder = Path(tempfile.mkdtemp(dir="/var/lib"))  # The sandbox takes it along.
     node = BareNode(folder, Minio(folder / "minio", env={"MINIO_PROMETHEUS_AUTH_TYPE": "public"}))
     os.sync()
-    measured = pkgutil.resolve_name(sys.argv[1])(node)
+    measured = pkgutil.resolve_name(sys.argv[1])(node, **json.loads(sys.argv[3]))
     Path(sys.argv[2]).write_text(json.dumps([asdict(row) for row in measured]))

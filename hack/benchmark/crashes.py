@@ -15,6 +15,7 @@ from tests.support.readers import READERS, STREAM, Readers
 
 _FAULTS = 100
 _PODS = 20
+_WITHOUT_RELAYS = "0.1.0"
 
 
 def measure(_options: object) -> Iterator[Row]:
@@ -48,10 +49,11 @@ def _failed_calls(node: BareNode) -> Iterator[Row]:
         answer = ask(node.control, "replace", volumes=[], outdated=False, all=True)
         assert [daemon["replaced"] for daemon in answer["daemons"]] == [True], answer
 
-    node.start(wrapper=("env", f"--chdir={released.source()}"))
+    node.start(wrapper=("env", f"--chdir={released.source(_WITHOUT_RELAYS)}"))
     before, name = count(Pod.kill_daemon), f"Failed calls of six kinds of reader over {_FAULTS}"
     node.restart()
-    yield Row(f"{name} kills", "calls", count(Pod.kill_daemon), "the last release", before, 0)
+    now, release = count(Pod.kill_daemon), f"release {_WITHOUT_RELAYS}"
+    yield Row(f"{name} kills", "calls", now, release, before, at_most=0, absolute=True)
     yield Row(f"{name} replacements", "calls", count(replace), at_most=0)
 
 

@@ -6,7 +6,7 @@ import os
 import platform
 import sys
 
-from hack.benchmark import cache, calls, crashes, fleet, gate, node, pods
+from hack.benchmark import cache, calls, crashes, deaths, fleet, gate, node, pods
 from hack.benchmark.rows import table
 from hack.lab import images
 
@@ -15,7 +15,9 @@ PARTS = {
     "gate": gate.measure,
     "calls": calls.measure,
     "pods": pods.measure,
+    "secret": pods.with_a_secret,
     "crashes": crashes.measure,
+    "deaths": deaths.measure,
     "cache": cache.measure,
     **_NODE,
     "fleet": fleet.measure,
@@ -32,6 +34,8 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("parts", nargs="*", metavar="PART", help=choices)
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
     parser.add_argument("--agents", type=int, default=100, help="the fleet's size (default: 100)")
+    parser.add_argument("--daemons", type=int, default=100, help="to kill at once (default: 100)")
+    parser.add_argument("--rounds", type=int, default=12, help="of starting pods (default: 12)")
     parser.add_argument(
         "--idle", type=float, default=120, help="seconds to watch an idle agent (default: 120)"
     )
@@ -39,6 +43,8 @@ def main(arguments: list[str]) -> int:
     parts = [part for name in options.parts for part in (_NODE if name == "node" else [name])]
     if unknown := set(parts) - PARTS.keys():
         parser.error(f"no such part: {', '.join(sorted(unknown))}")
+    if min(options.daemons, options.rounds) < 1:
+        parser.error("--daemons and --rounds must be at least 1")
     rows, backend = [], images.describe(images.default_backend())
     print(f"Volumes are served by {backend}.", file=sys.stderr)
     for part in parts or PARTS:

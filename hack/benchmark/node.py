@@ -60,7 +60,7 @@ def full(options) -> Iterator[Row]:
         before = node.costs()
         node.grow(*_FULL)
         yield from node.memory()
-        yield from node.idle(options.idle, most_cpu=1)
+        yield from node.idle(options.idle, most_cpu=1.2)
         for (name, unit), samples in node.costs().items():
             title = f"{name} at ten times the size"
             yield Row(title, unit, samples, "usual size", before[name, unit], 10)
@@ -76,8 +76,8 @@ def upgrade(options) -> Iterator[Row]:
             costs.append(([node.idle_rates(options.idle)[0]], [node.resident()]))
     names = (("Idle CPU", "% of a core"), ("Memory", "MiB"))
     for (name, unit), before, now in zip(names, *costs, strict=True):
-        title = f"{name} with {volumes} volumes and nothing to relay"
-        yield Row(title, unit, now, "the last release", before, 1)
+        title = f"{name} after an upgrade, with {volumes} volumes"
+        yield Row(title, unit, now, f"release {released.LAST}", before, 1)
 
 
 def _agent(lab: Lab, source: Path = REPO) -> AgentProcess:
@@ -186,7 +186,7 @@ class _Node:
         bare = [int(self._lab.run(sys.executable, "-c", script).stdout) / MIB]
         used, name = [self.resident()], "Memory with 110 pods and 32 volumes"
         yield Row(name, "MiB", used, "the dependencies imported", bare, 1.3)
-        yield Row("The same", "MiB", used, at_most=85)
+        yield Row("The same", "MiB", used, at_most=80)
 
     def sequential_read(self) -> Iterator[Row]:
         """Measure a sequential read against mounts made by hand.

@@ -20,7 +20,7 @@ _BASELINE = "with only an emptyDir"
 _numbers = itertools.count()
 
 
-def measure(_options: object) -> Iterator[Row]:
+def measure(options) -> Iterator[Row]:
     with start_lab(Options(max_pods=_AT_ONCE + 5)) as lab:
         AgentRelease(lab).install({"s3": {"maxVolumes": _AT_ONCE + 2}})
         bucket, new = lab.minio.bucket(), [f"new-{number}" for number in range(_AT_ONCE)]
@@ -31,13 +31,29 @@ def measure(_options: object) -> Iterator[Row]:
         lab.wait_running("sharer")
         wait_until(lambda: all(_is_bound(lab, claim) for claim in new), "the claims")
 
-        first, shared, plain = _rounds(lab, 12, new[:1], ["shared"], [None])
+        first, shared, plain = _rounds(lab, options.rounds, new[:1], ["shared"], [None])
         name = "Pod created to its first read"
         yield Row(f"{name}, on a first volume", "ms", first, _BASELINE, plain, 1.2)
         yield Row(f"{name}, on a shared volume", "ms", shared, _BASELINE, plain, 1.2)
-        ours, plain = _rounds(lab, 4, new, [None] * _AT_ONCE)
+        ours, plain = _rounds(lab, max(1, options.rounds // 3), new, [None] * _AT_ONCE)
         name = f"{_AT_ONCE} pods with a new volume each, created at once, to the last first read"
-        yield Row(name, "ms", ours, _BASELINE, plain)
+        yield Row(name, "ms", ours, _BASELINE, plain, 1.3)
+
+
+def with_a_secret(options) -> Iterator[Row]:
+    """Only kubelet's call brings a volume's Secret, so its daemon gets no head start."""
+    with start_lab(Options()) as lab:
+        AgentRelease(lab).install()
+        bucket, secret = lab.minio.bucket(), {"name": "keys", "namespace": "default"}
+        lab.minio.put(bucket, "small", "x")
+        lab.apply(
+            objects.keys_secret("keys", lab.minio.user("tenant", bucket)),
+            *objects.s3_volume("keyed", bucket, lab.minio.endpoint, nodePublishSecretRef=secret),
+        )
+        wait_until(lambda: _is_bound(lab, "keyed"), "the claim")
+        ours, plain = _rounds(lab, options.rounds, ["keyed"], [None])
+        name = "Pod created to its first read, on a volume with a Secret"
+        yield Row(name, "ms", ours, _BASELINE, plain, 1.3)
 
 
 def _rounds(lab: Lab, count: int, *cases: list[str | None]) -> Iterator[list[float]]:

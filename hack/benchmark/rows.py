@@ -19,11 +19,14 @@ class Row:
     at_most: float | None = None
     at_least: float | None = None
     """Both bound the ratio of the medians or, with no baseline, the median itself."""
+    absolute: bool = False
+    """They bound the median itself, and the baseline is only shown. It may then be zero."""
 
     def summary(self) -> dict:
         measured, baseline = _spread(self.samples), _spread(self.baseline)
-        ratio = measured["median"] / baseline["median"] if baseline else None
-        value, unit = (ratio, "x") if baseline else (measured["median"], f" {self.unit}")
+        is_ratio = baseline and not self.absolute
+        ratio = measured["median"] / baseline["median"] if is_ratio else None
+        value, unit = (ratio, "x") if is_ratio else (measured["median"], f" {self.unit}")
         target = met = None
         if self.at_most is not None:
             target, met = f"<= {self.at_most:g}{unit}", value <= self.at_most
@@ -71,7 +74,7 @@ def table(summaries: list[dict]) -> str:
             figure(row["measured"], row["unit"]),
             row["baseline"]
             and f"{row['baseline']['name']}: {figure(row['baseline'], row['unit'])}",
-            row["baseline"] and f"{row['ratio']:.3g}x",
+            "" if row["ratio"] is None else f"{row['ratio']:.3g}x",
             row["target"] and f"{row['target']}: {'met' if row['met'] else 'MISSED'}",
         ]
         for row in summaries
