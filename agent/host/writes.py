@@ -6,7 +6,6 @@ writing, and an upload that goes on after `close` is a request that has no answe
 """
 
 from agent.host import syscalls as linux
-from agent.host.connection import requests_under_way
 from agent.host.mounts import closing, mounted_device
 
 
@@ -15,6 +14,8 @@ def may_be_writing(source: str, *, seal: bool = False) -> bool:
 
     `seal` is as for `has_writers`.
     """
+    from agent.host.connection import requests_under_way  # Too slow an import for a relay.
+
     device = mounted_device(source)
     if device is None or requests_under_way(device) != 0:
         return True

@@ -15,15 +15,20 @@ import signal
 import struct
 import sys
 import threading
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from agent.host import confine, mounts
 from agent.host import syscalls as linux
 from agent.host.helpers import join_cgroups, read_job
-from agent.host.relay import wire
+from agent.host.openfiles import Search
+from agent.host.relay import report, wire
 from agent.host.relay.files import Node, Nodes
 from agent.host.relay.operations import Operations
+from agent.host.relay.report import Loss
 from agent.host.relay.survey import cached_attributes, survey
+from agent.host.relay.toll import Toll
 from agent.host.relay.upstream import Upstream
 
 _MOST_THREADS = 16
@@ -32,6 +37,9 @@ _EMPTY_ROOT = "/sys"  # Any folder that every system has.
 
 
 def main() -> None:
+    # An exit would close its upstream files, which stores as much of each as has been written.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
     job = read_job()
     join_cgroups(job["cgroups"])
     with mounts.closing(os.open(job["source"], os.O_PATH)) as source:
@@ -39,11 +47,14 @@ def main() -> None:
     surveyor = _Surveyor(job)
     listener = _socket.socket(fileno=job["socket"])
     fuse = os.open("/dev/fuse", os.O_RDWR)
+    lost, writing = (report.create(job["source"] + end) for end in (report.LOST, report.WRITING))
+    pod_of = Search(0, job["pods"]).pod_of
     # The new mount checks its caller too, so the relay is the user who owns the files. Where that
-    # user may not enter, only root has been using them, and the relay must ignore their modes.
+    # user may not enter or write, root still may, and the relay must ignore their modes.
     uid = root.uid if root.uid and not job["users"] else job["uid"]
+    owner_may = uid == root.uid and ~root.mode & 0o700 == 0 and not job.get("strict_modes")
     _isolate()
-    confine.drop_privileges(uid, job["gid"], ignore_file_modes=uid != root.uid)
+    confine.drop_privileges(uid, job["gid"], ignore_file_modes=not owner_may)
 
     covered = read_job()["covered"]
     signal.setitimer(signal.ITIMER_REAL, job["patience"])  # Its death frees whoever waits.
@@ -54,16 +65,25 @@ def main() -> None:
     found, early, first_id = surveyor.finish(fuse, root, covered)
     signal.setitimer(signal.ITIMER_REAL, 0)
 
-    known = [Node(n, g, path, wire.Attributes(*attributes)) for n, g, path, attributes in found]
+    def note_writers(writers: list[tuple[str, str]]) -> None:
+        with suppress(OSError):
+            report.write(writing, (Loss(pod_of(pid), path[1:]) for pid, path in writers))
+
+    note_writers([])
+    known = [Node(n, g, path, wire.Attributes(*rest)) for n, g, path, rest in found["nodes"]]
     nodes = Nodes([Node(wire.ROOT, 0, "/", root), *known], covered)
     upstream = Upstream(mount, job["patience"])
-    operations = Operations(upstream, nodes, job["users"], surveyor.saw_writers)
-    _Server(fuse, operations).start(early)
+    operations = Operations(upstream, nodes, job["users"], found["writers"], note_writers)
+    toll = Toll(found, early, nodes)
+    _Server(fuse, operations, toll.see, lambda: os.ftruncate(writing, 0)).start(early)
+    unread = False
     if not resent:
         # Before Linux 6.9, what the daemon had taken can only be failed. IDs count up in twos.
         for unique in range(first_id - 2, max(0, first_id - 2 * _IDS_TO_ANSWER), -2):
-            wire.reply(inherited, unique, error=errno.ESTALE)
+            unread |= wire.reply(inherited, unique, error=errno.ESTALE)
     os.close(inherited)  # This fails any that is older still.
+    unsure = [Loss()] if unread and not job["read_only"] else []  # One may have been an upload.
+    threading.Thread(target=lambda: report.write(lost, toll.losses() + unsure)).start()
     while True:
         sender, received = _receive(listener)
         switched = [upstream.switch(fd) for fd in received]
@@ -75,6 +95,7 @@ def main() -> None:
 def _isolate() -> None:
     """Move to an empty root with only /proc, and no network."""
     confine.give_up_oom_protection()
+    confine.raise_file_limit()
     linux.unshare(linux.CLONE_NEWNS | linux.CLONE_NEWIPC | linux.CLONE_NEWNET)
     linux.mount(None, "/", None, linux.MS_REC | linux.MS_PRIVATE)
     flags = linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOEXEC
@@ -99,20 +120,28 @@ class _Surveyor:
 
     def __init__(self, job: dict[str, Any]) -> None:
         (go, self._go), (self._result, result) = os.pipe(), os.pipe()
-        self.saw_writers = True
         self._pid = os.fork()
         for fd in (go, result) if self._pid else (self._go, self._result, job["socket"], 0):
             os.close(fd)
         if self._pid:
             return
 
+        closed: list[tuple[int, int]] = []
+
         def wait_for_relay() -> list[str]:
             with open(go, "rb") as file:
-                covered: list[str] = marshal.load(file)  # EOFError, if the relay is called off.
-            return covered
+                covered, closed[:] = marshal.load(file)  # EOFError, if the relay is called off.
+            return list(covered)
 
         try:
-            found = survey(job["source"], job["pods"], job["read_only"], wait_for_relay)
+            found = survey(
+                job["source"],
+                job["pods"],
+                job["read_only"],
+                wait_for_relay,
+                closed,
+                job["patience"],
+            )
             with open(result, "wb") as file:
                 marshal.dump(found, file)
         except OSError as error:
@@ -123,16 +152,17 @@ class _Surveyor:
     def finish(
         self, fuse: int, folder: wire.Attributes, covered: list[str]
     ) -> tuple[Any, list[wire.Request], int]:
-        """Returns the nodes, the requests that came meanwhile, and the lowest request ID seen.
+        """Returns the survey, the requests that came meanwhile, and the lowest request ID seen.
 
         The child only asks whether it may enter folders, and those all have the root's mode.
         """
-        with open(self._go, "wb") as file:
-            marshal.dump(covered, file)
         os.set_blocking(fuse, False)
-        early: list[wire.Request] = []
-        ids, data, done = [], b"", False
         with mmap.mmap(-1, wire.BUFFER_BYTES) as buffer:
+            early = list(iter(lambda: _read(fuse, buffer, early=True), None))
+            closed = [(r.node, r.pid) for r in early if r.opcode in (wire.FLUSH, wire.RELEASE)]
+            with open(self._go, "wb") as file:
+                marshal.dump((covered, closed), file)
+            ids, data, done = [request.unique for request in early], b"", False
             while not done:
                 if self._result in select.select([fuse, self._result], [], [])[0]:
                     part = os.read(self._result, 1 << 20)
@@ -147,17 +177,20 @@ class _Surveyor:
                         wire.reply(fuse, request.unique, error=errno.ENOSYS)
         os.set_blocking(fuse, True)
         os.waitpid(self._pid, 0)
-        found: Any = marshal.loads(data) if data else {"nodes": [], "writers": True}
-        self.saw_writers = found["writers"]
-        return found["nodes"], early, min((n for n in ids if n and n % 2 == 0), default=0)
+        failed = {"nodes": [], "writers": True, "losses": [("", "", False)], "closed": {}}
+        found = marshal.loads(data) if data else failed
+        return found, early, min((n for n in ids if n and n % 2 == 0), default=0)
 
 
-def _read(fuse: int, buffer: mmap.mmap, *, early: bool = False) -> wire.Request | None:
+def _read(
+    fuse: int, buffer: mmap.mmap, *, early: bool = False, on_end: Callable[[], None] = lambda: None
+) -> wire.Request | None:
     """The next request, or None if none waits. The process ends with the mount's last user."""
     try:
         return wire.parse(buffer[: os.readv(fuse, [buffer])], early=early)
     except OSError as error:
         if error.errno in (errno.ENODEV, errno.ECONNABORTED):
+            on_end()
             os._exit(0)
         if error.errno not in (errno.EAGAIN, errno.ENOENT):
             print(f"Error: the relay cannot read its connection: {error}", file=sys.stderr)
@@ -171,7 +204,15 @@ class _Server:
     Threads start as they are needed, so that a slow file holds up no other.
     """
 
-    def __init__(self, fuse: int, operations: Operations) -> None:
+    def __init__(
+        self,
+        fuse: int,
+        operations: Operations,
+        on_request: Callable[[wire.Request], None],
+        on_end: Callable[[], None],
+    ) -> None:
+        self._on_request = on_request
+        self._on_end = on_end
         self._fuse = fuse
         self._operations = operations
         self._lock = threading.Lock()
@@ -191,7 +232,7 @@ class _Server:
         while True:
             with self._lock:
                 request = self._early.pop() if self._early else None
-            if request := request or _read(self._fuse, buffer):
+            if request := request or _read(self._fuse, buffer, on_end=self._on_end):
                 with self._lock:
                     self._busy += 1
                     if self._busy == self._threads < _MOST_THREADS:
@@ -202,6 +243,7 @@ class _Server:
 
     def _serve(self, request: wire.Request) -> None:
         try:
+            self._on_request(request)
             if (body := self._operations.answer(request)) is not None:
                 wire.reply(self._fuse, request.unique, body)
         except OSError as error:

@@ -6,6 +6,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Collection
+from contextlib import suppress
 
 from agent.host import syscalls as linux
 from agent.host.mountinfo import is_within
@@ -33,6 +34,11 @@ class Node:
         self.attributes = attributes
         self.lookups = 0
         self.writers = 0
+        self.readers = int(number < FIRST_OWN)
+        """Nobody knows how many the dead daemon's node has, so it never comes to have none."""
+        self.unlinked = False
+        self.overwritten = False
+        """Through this relay. Size and time alone may not show it."""
 
     @property
     def relative(self) -> str:
@@ -50,9 +56,11 @@ class Nodes:
         self._lock = threading.Lock()
         self._by_number = {node.number: node for node in known}
         self._by_path = {node.path: node for node in known}
+        self._retired: set[Node] = set()
+        """Those whose path has, or will get, another node."""
         self._numbers = itertools.count(FIRST_OWN)
 
-    def __contains__(self, number: int) -> bool:
+    def __contains__(self, number: object) -> bool:
         return number in self._by_number
 
     def get(self, number: int) -> Node:
@@ -86,11 +94,26 @@ class Nodes:
         with self._lock:
             node = self._by_path.get(path)
             if not node or not (node.writers or node.attributes.describe_the_same(found)):
+                if node:
+                    self._retired.add(node)
                 number = next(self._numbers)
                 node = Node(number, 0, path, wire.Attributes.of(found, number))
                 self._by_number[number] = self._by_path[path] = node
             node.lookups += 1
             return node
+
+    def retire(self, node: Node) -> OSError:
+        """Have the next lookup of its path give a new node. Returns the error that causes one."""
+        with self._lock:
+            if self._by_path.get(node.path) is node:
+                self._retired.add(self._by_path.pop(node.path))
+        return stale()
+
+    def written(self, node: Node) -> None:
+        """Note that the object changes through `node`, so that its earlier nodes end."""
+        with self._lock:
+            for other in self._retired:
+                other.overwritten |= other.path == node.path and other is not node
 
     def forget(self, number: int, lookups: int) -> None:
         """Count off a node's lookups, and drop it when none is left.
@@ -101,17 +124,23 @@ class Nodes:
             if number >= FIRST_OWN and (node := self._by_number.get(number)):
                 node.lookups -= lookups
                 if node.lookups <= 0:
-                    del self._by_number[number]
+                    self._retired.discard(self._by_number.pop(number))
                     if self._by_path.get(node.path) is node:
                         del self._by_path[node.path]
 
     def removed(self, path: str) -> None:
         with self._lock:
-            self._by_path.pop(path, None)
+            for node in (self._by_path.pop(path, None), *self._retired):
+                if node and node.path == path:
+                    node.unlinked = True
+                    self._retired.discard(node)
 
     def renamed(self, old: str, new: str) -> None:
+        self.removed(new)
         with self._lock:
-            self._by_path.pop(new, None)
+            for node in self._retired:
+                if is_within(node.path, old):
+                    node.path = new + node.path.removeprefix(old)
             for path in [path for path in self._by_path if is_within(path, old)]:
                 node = self._by_path.pop(path)
                 node.path = new + path.removeprefix(old)
@@ -137,6 +166,12 @@ class Reader:
         with self._lock:  # One at a time, which keeps them in order for the daemon's read-ahead.
             return self._upstream.call(lambda root: self._read(root, offset, size))
 
+    def flush(self) -> None:
+        """Pass a `close` on: mount-s3 lets a writer in from then on, before the release comes."""
+        if opened := self._open:
+            with suppress(OSError):
+                os.close(os.dup(opened[1].fd))
+
     def let_go(self) -> None:
         self._open = None
 
@@ -144,6 +179,8 @@ class Reader:
         opened = self._open
         if opened and opened[0] is root:
             return opened[1]
+        if self._node.unlinked:
+            raise stale()
         try:
             file = Descriptor(os.open(self._node.relative, self._FLAGS, dir_fd=root.fd))
         except (FileNotFoundError, NotADirectoryError):
@@ -164,6 +201,8 @@ class Reader:
             if not (more := os.pread(file.fd, wanted - len(data), offset + len(data))):
                 raise stale()
             data += more
+        if self._node.overwritten:
+            raise stale()
         return data
 
 
@@ -193,7 +232,13 @@ class Listing(Reader):
         is_ahead = offset == self._offset or any(e.offset == offset for e in self._ahead)
         if self._folder and (not offset or not is_ahead):
             self.let_go()
-        folder = self._file(root)
+        try:
+            folder = self._file(root)
+        except OSError as error:
+            # An empty folder is only in the memory of the daemon that made it.
+            if isinstance(error.__context__, FileNotFoundError) and not offset:
+                return b""
+            raise
         if folder is not self._folder:
             self._folder, self._offset, self._ahead = folder, 0, deque()
         while self._offset != offset:
@@ -221,7 +266,7 @@ class Writer:
     def __init__(self, file: Descriptor, node: Node, pid: int) -> None:
         self.file = file
         self._node = node
-        self._opener = _process_of(pid)
+        self.opener = _process_of(pid)
         node.writers += 1
 
     def read(self, offset: int, size: int) -> bytes:
@@ -233,20 +278,22 @@ class Writer:
         return written
 
     def flush(self, pid: int) -> None:
-        """End the upload if `pid` belongs to the process that opened the file.
+        """Pass a `close` on, from the process that opened the file only if `pid` is that one.
 
-        As in mount-s3, a child that closes its inherited copy does not end the upload.
+        mount-s3 does not end an upload when a child closes its inherited copy.
         """
-        if _process_of(pid) == self._opener:
-            os.close(os.dup(self.file.fd))
+        is_opener = self.opener and _process_of(pid) == self.opener
+        (os.close if is_opener else linux.close_in_child)(os.dup(self.file.fd))
 
     def release(self) -> None:
         self._node.writers -= 1
+        fd, self.file.fd = self.file.fd, -1
+        linux.close_in_child(fd)
 
 
-def _process_of(thread: int) -> bytes:
+def _process_of(thread: int) -> str:
     try:
         with open(f"/proc/{thread}/status", "rb") as file:
-            return file.read().partition(b"\nTgid:")[2].split()[0]
+            return file.read().partition(b"\nTgid:")[2].split()[0].decode()
     except (OSError, IndexError):
-        return b""
+        return ""

@@ -8,8 +8,10 @@ import errno
 import itertools
 import os
 import struct
+import threading
 from collections.abc import Callable
 
+from agent.host import syscalls as linux
 from agent.host.mounts import fd_path
 from agent.host.relay import wire
 from agent.host.relay.files import FIRST_OWN, Listing, Node, Nodes, Reader, Writer, stale
@@ -31,15 +33,24 @@ class Operations:
     """Answers each kind of FUSE request.
 
     `users` may enter the volume; None means anyone. `had_writers` is as of the crash.
+    `on_writers` gets the process and the path of each open writer, whenever those change.
     """
 
     def __init__(
-        self, upstream: Upstream, nodes: Nodes, users: tuple[int, ...] | None, had_writers: bool
+        self,
+        upstream: Upstream,
+        nodes: Nodes,
+        users: tuple[int, ...] | None,
+        had_writers: bool,
+        on_writers: Callable[[list[tuple[str, str]]], None] = lambda _: None,
     ) -> None:
         self._upstream = upstream
         self._nodes = nodes
         self._users = users
         self._had_writers = had_writers
+        self._on_writers = on_writers
+        self._lock = threading.Lock()
+        self._writers: dict[int, tuple[str, str]] = {}
         self._open: dict[tuple[int, int], _Open] = {}
         self._handles = itertools.count(FIRST_OWN)
         self._answers: dict[int, Callable[[Request], bytes | None]] = {
@@ -66,6 +77,9 @@ class Operations:
             wire.UNLINK: self._remove,
             wire.RMDIR: self._remove,
             wire.RENAME: self._rename,
+            wire.RENAME2: self._rename,
+            wire.SYMLINK: self._link,
+            wire.LINK: self._link,
         }
 
     def answer(self, request: Request) -> bytes | None:
@@ -105,24 +119,42 @@ class Operations:
     def _keep(self, node: Node, file: _Open) -> bytes:
         handle = next(self._handles)
         self._open[node.number, handle] = file
+        with self._lock:
+            if isinstance(file, Writer):
+                self._writers[handle] = file.opener, node.path
+                self._on_writers(list(self._writers.values()))
+            else:
+                node.readers += 1
         return wire.open_out(handle)
 
     def _open_file(self, request: Request) -> bytes:
         node = self._nodes.uncovered(request.node)
         (flags,) = struct.unpack_from("<I", request.body)
-        if flags & os.O_ACCMODE == os.O_RDONLY:
+        try:
+            if flags & (os.O_ACCMODE | os.O_TRUNC):
+                return self._keep(node, self._writer(node, flags, request.pid))
             reader = Reader(self._upstream, node)
             reader.open()
             return self._keep(node, reader)
+        except OSError as error:
+            if error.errno in (errno.ESTALE, errno.ENOENT):
+                raise self._nodes.retire(node) from error
+            raise
+
+    def _writer(self, node: Node, flags: int, pid: int) -> Writer:
+        """Open for writing. A node's files share its cached pages, so it must have no other."""
+        if node.readers or node.writers or node.unlinked:
+            raise stale()
         passed = flags & _PASSED_FLAGS & ~os.O_EXCL | os.O_NOFOLLOW
         file = Descriptor(
             self._upstream.once(lambda r: os.open(node.relative, passed, dir_fd=r.fd))
         )
         if flags & os.O_TRUNC:
             node.attributes = node.attributes._replace(size=0)
-        elif os.fstat(file.fd).st_size != node.attributes.size:
+            self._nodes.written(node)
+        elif not node.attributes.describe_the_same(os.fstat(file.fd)):
             raise stale()
-        return self._keep(node, Writer(file, node, request.pid))
+        return Writer(file, node, pid)
 
     def _open_folder(self, request: Request) -> bytes:
         node = self._nodes.uncovered(request.node)
@@ -154,7 +186,10 @@ class Operations:
         writer = self._open.get((request.node, handle))
         if not isinstance(writer, Writer):
             raise stale()
-        return struct.pack("<I4x", writer.write(offset, request.body[40:]))
+        written = writer.write(offset, request.body[40:])
+        if not offset:  # An append leaves what earlier readers see as it was.
+            self._nodes.written(self._nodes.get(request.node))
+        return struct.pack("<I4x", written)
 
     def _flush(self, request: Request) -> bytes:
         """Answer FLUSH or FSYNC.
@@ -172,11 +207,18 @@ class Operations:
             file.flush(request.pid)
         elif handle < FIRST_OWN and self._had_writers and unseen:
             raise stale()
+        elif file and request.opcode == wire.FLUSH:
+            file.flush()
         return b""
 
     def _release(self, request: Request) -> bytes:
         (handle,) = struct.unpack_from("<Q", request.body)
         file = self._open.pop((request.node, handle), None)
+        with self._lock:
+            if self._writers.pop(handle, None):
+                self._on_writers(list(self._writers.values()))
+            elif file and handle >= FIRST_OWN and request.node in self._nodes:
+                self._nodes.get(request.node).readers -= 1
         if isinstance(file, Writer):
             file.release()
         return b""
@@ -214,6 +256,20 @@ class Operations:
         self._in_its_folder(path, lambda root: make(f".{path}", mode, dir_fd=root))
         return self._entry(self._find(path))
 
+    def _link(self, request: Request) -> bytes:
+        """No backend has links, but each has its own error."""
+        if request.opcode == wire.LINK:
+            old = self._nodes.uncovered(*struct.unpack_from("<Q", request.body)).relative
+            path = self._nodes.child(request.node, request.name(8))
+            self._in_its_folder(
+                path, lambda r: os.link(old, f".{path}", src_dir_fd=r, dst_dir_fd=r)
+            )
+        else:
+            path = self._nodes.child(request.node, request.name())
+            text = request.name(request.body.index(0) + 1)
+            self._in_its_folder(path, lambda root: os.symlink(text, f".{path}", dir_fd=root))
+        return self._entry(self._find(path))
+
     def _remove(self, request: Request) -> bytes:
         path = self._nodes.child(request.node, request.name())
         remove = os.rmdir if request.opcode == wire.RMDIR else os.unlink
@@ -222,11 +278,11 @@ class Operations:
         return b""
 
     def _rename(self, request: Request) -> bytes:
-        (parent,) = struct.unpack_from("<Q", request.body)
-        name = request.name(8)
-        old = self._nodes.child(request.node, name)
-        new = self._nodes.child(parent, request.name(9 + len(os.fsencode(name))))
-        self._upstream.once(lambda root: os.rename(*(fd_path(root.fd) + p for p in (old, new))))
+        parent, flags = struct.unpack_from("<QI", request.body)
+        start, flags = (16, flags) if request.opcode == wire.RENAME2 else (8, 0)
+        old = self._nodes.child(request.node, request.name(start))
+        new = self._nodes.child(parent, request.name(request.body.index(0, start) + 1))
+        self._in_its_folder(new, lambda root: linux.rename(root, f".{old}", f".{new}", flags))
         self._nodes.renamed(old, new)
         return b""
 
@@ -239,12 +295,17 @@ class Operations:
 
         def change(root: Descriptor) -> os.stat_result:
             what = writer.file.fd if isinstance(writer, Writer) else fd_path(root.fd) + node.path
-            if valid & _SET_OWNER:
-                raise OSError(errno.EPERM, "owners are fixed")
-            if not node.writers and not node.attributes.describe_the_same(os.stat(what)):
+            if node.unlinked and not writer:
                 raise stale()
+            if not node.writers and not node.attributes.describe_the_same(os.stat(what)):
+                raise self._nodes.retire(node)
             if valid & _SET_SIZE:
+                if node.readers and not node.writers:
+                    raise self._nodes.retire(node)
                 os.truncate(what, size)
+                self._nodes.written(node)
+            if valid & _SET_OWNER:
+                os.chown(what, -1, -1)  # Backends take or refuse it, but owners are fixed.
             if valid & _SET_MODE:
                 os.chmod(what, mode & 0o777)
             if valid & _SET_NOW:

@@ -8,68 +8,115 @@ This runs in a child of the relay, with root's privileges and without the FUSE d
 
 import os
 import stat
+import threading
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
 
 from agent.host import syscalls as linux
-from agent.host.mounts import closing, device_of, fd_path
+from agent.host.mounts import attach_in_scratch, closing, device_of, fd_path
 from agent.host.openfiles import Search
 from agent.host.relay import wire
+from agent.host.relay.report import Loss
+from agent.host.writes import has_writers
 
-_SOURCE_FLAGS = linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOATIME
 _IDS_TO_TRY = 20_000
+_CACHED = linux.AT_EMPTY_PATH | linux.AT_STATX_DONT_SYNC
 
 
 def cached_attributes(fd: int) -> wire.Attributes:
-    flags = linux.AT_EMPTY_PATH | linux.AT_STATX_DONT_SYNC
-    found = linux.statx(fd, "", flags, linux.STATX_BASIC_STATS)
+    found = linux.statx(fd, "", _CACHED, linux.STATX_BASIC_STATS)
     mtime = found.mtime * 10**9 + found.mtime_ns
     return wire.Attributes(found.inode, found.size, mtime, found.mode, found.uid, found.gid)
 
 
 def survey(
-    source: str, pods: Collection[str], read_only: bool, wait_for_relay: Callable[[], list[str]]
+    source: str,
+    pods: Collection[str],
+    read_only: bool,
+    wait_for_relay: Callable[[], list[str]],
+    closed: Collection[tuple[int, int]] = (),
+    patience: float = float("inf"),
 ) -> dict[str, Any]:
-    """Find what processes hold on the dead mount.
+    """Find what processes hold on the dead mount, well within `patience` seconds.
 
-    Returns `nodes`, as (ID, generation, path, attributes), and whether there are `writers`. The
-    first look overlaps the new daemon's start. The second finds the files whose `open` the daemon
-    had answered but that were not yet in their process's table. `wait_for_relay` comes between the
-    two, and returns the paths that inner mounts cover.
+    Returns `nodes`, as (ID, generation, path, attributes), whether there are `writers`, the
+    `losses`, and what each of the `closed` files would be as a loss, by node. The first look
+    overlaps the new daemon's start. The second finds the files whose `open` the daemon had answered
+    but that were not yet in their process's table. `wait_for_relay` comes between the two. It
+    returns the paths that inner mounts cover, and fills `closed` with pairs of node and thread.
     """
     with closing(os.open(source, os.O_PATH)) as root:
-        search = Search(device_of(root), pods)
-        held = search.look()
+        search = Search(device_of(root), pods, other_pods=True)
+        held = search.look(patience / 5)
+        unfinished = search.unfinished & {*pods}
         covered = wait_for_relay()
-        held += search.look()
-        writers = not read_only and _has_writers(source)
+        held += search.look(patience / 20)
+        writers = not read_only and has_writers(source)
         # The relay answers these. On old kernels it needs one request to learn their numbers.
         linux.ping(source)
         os.fchdir(root)
         prefix = os.readlink(fd_path(root))
     # What was being written is lost, so it stays unknown and every call on it fails.
     written = {found.handle for found in held if found.writing}
+    losses = [Loss(f.pod_uid, _name(f.handle, prefix)) for f in held if f.writing]
+    losses += (Loss(uid, written=kind) for uid in unfinished for kind in {False, writers})
     nodes: dict[int, tuple[Any, ...]] = {}
     for handle in {found.handle for found in held} - written:
         with suppress(OSError), closing(linux.open_handle(handle)) as fd:
             _note(fd, prefix, nodes)
     if any(found.folder for found in held):
         _find_mount_points(set(covered), prefix, nodes)
-    return {"nodes": list(nodes.values()), "writers": writers}
+    return {
+        "nodes": list(nodes.values()),
+        "writers": writers,
+        "losses": list(map(tuple, losses)),
+        "closed": {
+            node: (search.pod_of(str(thread)), _name(wire.handle_of_node(node), prefix))
+            for node, thread in closed
+        },
+    }
+
+
+def _name(handle: bytes, prefix: str) -> str:
+    """A file's path in the volume. Empty if the kernel has forgotten it."""
+    with suppress(OSError), closing(linux.open_handle(handle)) as fd:
+        return os.readlink(fd_path(fd)).partition(f"{prefix}/")[2]
+    return ""
 
 
 def _note(fd: int, prefix: str, nodes: dict[int, tuple[Any, ...]]) -> None:
     """Add this node and, for a folder, those above it, which `..` leads to."""
     node, generation = wire.node_of_handle(linux.file_handle(fd))
     path = os.readlink(fd_path(fd))
-    if node in nodes or not path.startswith(f"{prefix}/") or path.endswith(" (deleted)"):
+    if node in nodes or not path.startswith(f"{prefix}/"):
+        return
+    if path.endswith(" (deleted)") and not _has_its_name(fd):
         return
     attributes = cached_attributes(fd)
     nodes[node] = (node, generation, path.removeprefix(prefix), tuple(attributes))
     if stat.S_ISDIR(attributes.mode):
         with closing(os.open("..", os.O_PATH, dir_fd=fd)) as parent:
             _note(parent, prefix, nodes)
+
+
+def _has_its_name(fd: int) -> bool:
+    """Whether " (deleted)" is part of a name, and not the kernel's mark on one that has gone.
+
+    Only a file that still has its name can be mounted. The thread's mount ends with the thread.
+    """
+    attached = threading.Event()
+
+    def attach() -> None:
+        with suppress(OSError), closing(linux.clone_tree(fd)) as tree:
+            attach_in_scratch(tree)
+            attached.set()
+
+    if linux.statx(fd, "", _CACHED, linux.STATX_BASIC_STATS).links:
+        thread = threading.Thread(target=attach)
+        thread.start()
+        thread.join()
+    return attached.is_set()
 
 
 def _find_mount_points(paths: set[str], prefix: str, nodes: dict[int, tuple[Any, ...]]) -> None:
@@ -85,17 +132,3 @@ def _find_mount_points(paths: set[str], prefix: str, nodes: dict[int, tuple[Any,
             if (path := os.readlink(fd_path(fd)).removeprefix(prefix)) in paths:
                 paths.remove(path)
                 _note(fd, prefix, nodes)
-
-
-def _has_writers(source: str) -> bool:
-    """Whether any file is open for writing, even one whose `close` is under way.
-
-    The kernel refuses to make a file system read-only exactly then. Its callers are all waiting,
-    so none sees the moment for which it is.
-    """
-    try:
-        linux.mount(None, source, None, linux.MS_REMOUNT | _SOURCE_FLAGS | linux.MS_RDONLY)
-    except OSError:
-        return True
-    linux.mount(None, source, None, linux.MS_REMOUNT | _SOURCE_FLAGS)
-    return False

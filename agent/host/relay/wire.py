@@ -7,14 +7,13 @@ import fcntl
 import os
 import stat
 import struct
-from contextlib import suppress
 from typing import NamedTuple
 
 LOOKUP, FORGET, GETATTR, SETATTR = 1, 2, 3, 4
-MKNOD, MKDIR, UNLINK, RMDIR, RENAME = 8, 9, 10, 11, 12
+SYMLINK, MKNOD, MKDIR, UNLINK, RMDIR, RENAME, LINK = 6, 8, 9, 10, 11, 12, 13
 OPEN, READ, WRITE, STATFS, RELEASE, FSYNC = 14, 15, 16, 17, 18, 20
 FLUSH, OPENDIR, READDIR, RELEASEDIR = 25, 27, 28, 29
-CREATE, INTERRUPT, BATCH_FORGET, READDIRPLUS = 35, 36, 42, 44
+CREATE, INTERRUPT, BATCH_FORGET, READDIRPLUS, RENAME2 = 35, 36, 42, 44, 45
 
 ROOT = 1
 NOTIFY_RESEND = 7
@@ -42,6 +41,9 @@ class Request(NamedTuple):
 
     def name(self, offset: int = 0) -> str:
         return os.fsdecode(self.body[offset:].partition(b"\0")[0])
+
+    def releases_a_writer(self) -> bool:
+        return self.opcode == RELEASE and self.body[8] & os.O_ACCMODE != os.O_RDONLY
 
 
 class Attributes(NamedTuple):
@@ -81,9 +83,13 @@ def parse(data: bytes, *, early: bool = False) -> Request:
     return Request(opcode, unique, node, uid, pid, data[_IN.size :], early)
 
 
-def reply(fd: int, unique: int, body: bytes = b"", error: int = 0) -> None:
-    with suppress(OSError):  # Its caller has gone, or there never was such a request.
+def reply(fd: int, unique: int, body: bytes = b"", error: int = 0) -> bool:
+    """Answer a request. False if its caller has gone, or there never was such a request."""
+    try:
         os.writev(fd, [_OUT.pack(_OUT.size + len(body), -error, unique), body])
+    except OSError:
+        return False
+    return True
 
 
 def resend(fd: int) -> bool:
@@ -115,7 +121,9 @@ def attr_out(attributes: Attributes, seconds: int = _VALID_SECONDS) -> bytes:
 
 
 def entry_out(node: int, generation: int, attributes: Attributes) -> bytes:
-    return _ENTRY.pack(node, generation, _VALID_SECONDS, _VALID_SECONDS) + attributes.pack()
+    """A lookup's answer. A file is looked up each time, as it may change on the new mount."""
+    seconds = _VALID_SECONDS if stat.S_ISDIR(attributes.mode) else 0
+    return _ENTRY.pack(node, generation, seconds, _VALID_SECONDS) + attributes.pack()
 
 
 def open_out(handle: int) -> bytes:

@@ -124,6 +124,7 @@ class Healer:
             detail = self._runner.explain_exit(daemon, run.process if run else None)
         else:
             cause, detail = "exited", "the daemon ended while no agent was running"
+        self._losses.at_death(daemon)
         daemon.died(detail, self._max_backoff)
         self._on_death(cause)
         if cause == "oom":
@@ -142,7 +143,6 @@ class Healer:
         `first` is the Event about the death. Posting it waits, to leave the CPU to the heal.
         """
         volume = daemon.record.volume
-        fresh = [d for n, d in daemon.dead_sources().items() if n not in daemon.dead_since]
         remount = self._survey(daemon)
         try:
             with self._relays.preparing(daemon) as handovers:
@@ -161,7 +161,7 @@ class Healer:
         seconds = time.monotonic() - (daemon.down_since or run.started)
         self._on_heal(seconds)
         log.info("healed", volume=volume, mounts=outcome.replaced, seconds=round(seconds, 3))
-        self._losses.after_heal(daemon, outcome.failures, fresh)
+        self._losses.after_heal(daemon, outcome.failures)
 
     def _stay_down(self, daemon: Daemon, error: StartError) -> None:
         daemon.start_failed(str(error), self._max_backoff)

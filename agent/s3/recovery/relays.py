@@ -1,6 +1,7 @@
 """Gives a dead process's connection to a relay, and tells relays of each new mount."""
 
 import os
+import re
 import signal
 import socket
 from collections.abc import Iterator
@@ -24,6 +25,7 @@ RELAY_MEMORY = 128 * MIB
 """One relay's ceiling, which is mostly page cache."""
 
 _ANSWER_SECONDS = 1.0
+_DENIES_OWNER = re.compile(r"--file-(mode|perms)=0*[0-5]?[0-7]?[0-7]")
 
 
 class Handover:
@@ -57,6 +59,7 @@ class Handover:
                 "read_only": recipe.read_only,
                 # mount-s3 enforces this option itself, so its relay must.
                 "users": (0, DAEMON_UID) if "--allow-root" in recipe.argv else None,
+                "strict_modes": any(map(_DENIES_OWNER.fullmatch, recipe.argv)),
                 "uid": DAEMON_UID,
                 "gid": recipe.gid,
                 "patience": patience,
