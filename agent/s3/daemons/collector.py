@@ -5,6 +5,7 @@ killed agent or a failed removal left.
 """
 
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 
 from agent.base.logs import Log
@@ -43,6 +44,7 @@ class Collector:
         self._runner = runner
         self._cgroups = cgroups
         self._findings = findings
+        self.on_adopted: Callable[[Daemon], None] = lambda _: None
 
     def collect(self, *, remove: bool = True) -> None:
         """Adopt or remove each daemon that is on the node but not in the pool.
@@ -124,6 +126,7 @@ class Collector:
         daemon.adopt(run, earlier)
         for unit in self._unknown_units(daemon):  # A start that was cut short.
             self._cgroups.kill(unit)
+        self.on_adopted(daemon)
         self._pool.add(daemon)
         pid = run.process.id.pid if run else "none"
         log.info("daemon adopted", volume=record.volume, daemon=daemon.id, pid=pid)

@@ -72,6 +72,7 @@ class Publisher:
         self._collect_soon = collect_soon
         self._lock = threading.Lock()
         self._in_progress: dict[str, str] = {}
+        self.on_leaving: Callable[[Daemon, str], None] = lambda *_: None
 
     def publish(self, request: VolumeRequest, path: str, target: Target) -> None:
         with self._claim(path, request.volume_id):
@@ -105,6 +106,7 @@ class Publisher:
             self._forget_failure(path)
             try:
                 if owner := self._pool.owner_of(path):
+                    self.on_leaving(owner, path)
                     self._joiner.leave(owner, path, lambda: _remove_target(path))
                     self._on_news(owner)  # The pods that stay may all have newer keys.
                     log.info("unpublished", volume=owner.record.volume, daemon=owner.id)
