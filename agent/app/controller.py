@@ -25,7 +25,7 @@ _GRACE = 2.0
 def run(settings: ControllerSettings, volumes: VolumeSettings) -> NoReturn:
     logs.configure(settings.log_level, as_json=settings.log_format == "json")
     signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)  # Before any thread starts.
-    stores = Stores(settings.ca_bundle)
+    stores = Stores(settings.ca_bundle, dict(volumes.policy.default_proxy))
     provisioner = Provisioner(volumes.policy, stores.open, _volumes(settings.kubeconfig))
     methods = ControllerService(volumes.driver_name, provisioner).methods()
     try:

@@ -9,6 +9,7 @@ from agent.s3.credentials.sources import Keys
 from agent.s3.credentials.types import KEYS_FILE
 from hack.lab.minio import Minio
 from tests.support.controller import Controller
+from tests.support.front import front, proxy
 
 SECOND_STORE = "https://127.0.0.1:9443"
 
@@ -160,3 +161,43 @@ def test_a_role_that_is_half_set_up_gives_way_to_no_other_identity(minio, bucket
         refused("PERMISSION_DENIED", "the controller has no identity"),
     ):
         create(controller, bucket)
+
+
+def test_its_own_call_to_sts_takes_the_clusters_proxy_and_authority(tmp_path):
+    (tmp_path / "token").write_text("token")
+    env = {"AWS_ROLE_ARN": "arn:aws:iam::111122223333:role/a", "AWS_ENDPOINT_URL_STS": "sts.test"}
+    env |= {"AWS_WEB_IDENTITY_TOKEN_FILE": str(tmp_path / "token")}
+    asked = []
+    with (
+        Minio(tmp_path, port=9443, tls_names=("sts.test",)) as store,
+        proxy(store.port, asked) as port,
+        Controller(
+            tmp_path,
+            f"--default-endpoint={store.endpoint}",
+            f"--default-https-proxy=127.0.0.1:{port}",
+            f"--s3-ca-bundle={store.ca_file}",
+            env=env,
+        ) as controller,
+        refused("", "when calling the AssumeRoleWithWebIdentity"),  # The store itself answers.
+    ):
+        create(controller, "bucket")
+    assert set(asked) == {"sts.test:443"}
+
+
+def test_the_mark_has_the_checksum_that_object_lock_demands(minio, tmp_path):
+    minio.s3.create_bucket(Bucket="locked", ObjectLockEnabledForBucket=True)
+    rule = {"DefaultRetention": {"Mode": "GOVERNANCE", "Days": 1}}
+    lock = {"ObjectLockEnabled": "Enabled", "Rule": rule}
+    minio.s3.put_object_lock_configuration(Bucket="locked", ObjectLockConfiguration=lock)
+    sent = []
+
+    def one_request_each(_, request):
+        sent.append(request.lower())
+        return request.replace(b"\r\n", b"\r\nConnection: close\r\n", 1)
+
+    with front(minio.port, one_request_each) as port:
+        flags = f"--default-endpoint=http://127.0.0.1:{port}"
+        with Controller(tmp_path, flags, env={}) as controller:
+            create(controller, "locked", secrets=vars(minio.keys))
+    assert [b"content-md5:" in request for request in sent if request.startswith(b"put")] == [True]
+    assert minio.objects("locked") == ["team/app/"]

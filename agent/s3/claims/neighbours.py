@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from agent.kube.client import Api, Json
 from agent.s3.claims.handle import Handle, parse_handle
 from agent.s3.model import VolumeError
-from agent.s3.volume.storageclass import PREFIX_OPTION
+from agent.s3.volume.options import typed_prefixes
 from agent.s3.volume.values import folded
 
 _BUCKET_ATTRIBUTES = ("bucketname", "bucket")
@@ -15,11 +15,16 @@ _FOLDER_ATTRIBUTES = ("prefix", "subdir", "subpath", "path")
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Clearance:
+    """What the cluster's PVs say about deleting a folder."""
+
     listed: bool
     """Whether the cluster has the PV that the handle was made for."""
     objection: str
     """Why the folder must stay, or nothing."""
+
+
+Verdict = Clearance  # Its released name.
 
 
 def persistent_volumes(api: Api) -> Iterator[Json]:
@@ -27,7 +32,7 @@ def persistent_volumes(api: Api) -> Iterator[Json]:
         yield from page["items"]
 
 
-def judge(handle: Handle, volumes: Iterable[Json]) -> Verdict:
+def judge(handle: Handle, volumes: Iterable[Json]) -> Clearance:
     """Whether the handle's folder may go.
 
     Anyone who can make a PV can copy a handle into it, and DeleteVolume does not say which PV it
@@ -37,15 +42,23 @@ def judge(handle: Handle, volumes: Iterable[Json]) -> Verdict:
     for volume in volumes:
         name, spec = volume["metadata"]["name"], volume["spec"]
         same_handle = _handle_of(spec) == text
+        released = volume.get("status", {}).get("phase") in ("Released", "Failed")
         if same_handle and name == handle.name:
             listed = True
-            if volume.get("status", {}).get("phase") not in ("Released", "Failed"):
-                return Verdict(True, f"its PV {name} has not been released")
+            if not released:
+                return Clearance(True, f"its PV {name} has not been released")
             if spec.get("persistentVolumeReclaimPolicy") != "Delete":
-                return Verdict(True, f"its PV {name} has the reclaim policy Retain")
+                return Clearance(True, f"its PV {name} has the reclaim policy Retain")
+        elif same_handle and released:  # As after a restore. The call may be for this very PV.
+            return Clearance(
+                listed,
+                f"PV {name} has the handle of PV {handle.name}, and only that one can delete the "
+                f"data. Set the reclaim policy of PV {name} to Retain and delete it; if the data "
+                "is then still there and not wanted, empty the folder yourself",
+            )
         elif same_handle or _is_within(spec, folder):
-            return Verdict(listed, f"PV {name} uses it too; remove that PV first")
-    return Verdict(listed, "")
+            return Clearance(listed, f"PV {name} uses it too; remove that PV first")
+    return Clearance(listed, "")
 
 
 def overlap(handle: Handle, address: str, volumes: Iterable[Json]) -> str:
@@ -76,10 +89,8 @@ def _is_within(spec: Json, folder: str) -> bool:
     attributes = (spec.get("csi") or {}).get("volumeAttributes") or {}
     addresses = [value for name, value in attributes.items() if folded(name) in _BUCKET_ATTRIBUTES]
     prefixes = [value for name, value in attributes.items() if folded(name) in _FOLDER_ATTRIBUTES]
-    for entry in spec.get("mountOptions") or ():
-        if option := PREFIX_OPTION.search(entry):
-            rest = entry[option.end() :]
-            prefixes += (rest, rest.partition(",")[0])
+    for typed in typed_prefixes(spec.get("mountOptions") or ()):
+        prefixes += (typed, typed.partition(",")[0])
     return any(
         _path(address.split("://", 1)[-1], prefix).startswith(folder)
         for address in addresses or [_handle_of(spec)]
@@ -88,6 +99,6 @@ def _is_within(spec: Json, folder: str) -> bool:
 
 
 def _path(*parts: str) -> str:
-    """The parts joined, with one slash after each name and no quotes."""
-    names = (name for part in parts for name in part.strip(" \t\n'\"").split("/"))
+    """The parts joined, with one slash after each name and no quotes or spaces around it."""
+    names = (name.strip().strip("'\"") for part in parts for name in part.split("/"))
     return "".join(f"{name}/" for name in names if name)

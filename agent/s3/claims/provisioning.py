@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from itertools import chain
 
 from agent.base.logs import Log
 from agent.csi.plugin import Code, CsiError
@@ -11,6 +12,7 @@ from agent.kube.client import ApiError, Json
 from agent.s3.claims.folder import Folder, StoreError
 from agent.s3.claims.handle import Handle, settings_for_deletion
 from agent.s3.claims.neighbours import judge, overlap
+from agent.s3.claims.promises import Promises
 from agent.s3.model import Policy, VolumeError, VolumeRequest
 from agent.s3.volume import Volume, parse_volume
 from agent.s3.volume.options import parse_options, switched_off
@@ -43,6 +45,7 @@ class Provisioner:
         self._policy = policy
         self._open_folder = open_folder
         self._volumes = volumes
+        self._promises = Promises()
 
     def plan(
         self,
@@ -72,7 +75,12 @@ class Provisioner:
     def create(self, handle: Handle, request: VolumeRequest, secret: Mapping[str, str]) -> None:
         """Check the folder and, if it is to be deleted later, mark it."""
         address = request.context["bucketName"]
-        self._refuse_overlap(handle, address)
+        with self._promises.making(handle, address) as promised:
+            self._refuse_overlap(handle, address, promised)
+            self._prepare(handle, request, secret)
+
+    def _prepare(self, handle: Handle, request: VolumeRequest, secret: Mapping[str, str]) -> None:
+        address = request.context["bucketName"]
         if not handle.prefix and _source(request) in ("pod", "secret") and not _has_keys(secret):
             return  # The controller needs no access to a store in which it deletes nothing.
         try:
@@ -102,6 +110,7 @@ class Provisioner:
 
     def delete(self, handle: Handle, secret: Mapping[str, str]) -> None:
         """Delete the folder, if the handle asks for that and is the one that it was marked for."""
+        self._promises.forget(handle.name)
         if not handle.prefix:
             return
         address = f"s3://{handle.bucket}/{handle.prefix}"
@@ -138,10 +147,11 @@ class Provisioner:
             )
         log.warning("a folder without the volume's mark is kept", folder=address)
 
-    def _refuse_overlap(self, handle: Handle, address: str) -> None:
+    def _refuse_overlap(self, handle: Handle, address: str, promised: list[Json]) -> None:
         """By the PVs, since the controller may be unable to see a mark in the store."""
         try:
-            where = overlap(handle, address, self._volumes() if self._volumes else ())
+            listed = self._promises.kept_by(self._volumes() if self._volumes else ())
+            where = overlap(handle, address, chain(listed, promised))
         except ApiError as error:
             message = f"{address} is not given out until the PVs can be listed: {error}"
             raise CsiError(Code.UNAVAILABLE, message) from None
@@ -153,11 +163,11 @@ class Provisioner:
 
     def _judge(self, handle: Handle, address: str) -> bool:
         """Raises if a PV objects. Returns whether the volume's own PV is listed."""
-        verdict = judge(handle, self._volumes() if self._volumes else ())
-        if verdict.objection:
-            message = f"{address} is not deleted: {verdict.objection}"
+        clearance = judge(handle, self._volumes() if self._volumes else ())
+        if clearance.objection:
+            message = f"{address} is not deleted: {clearance.objection}"
             raise CsiError(Code.FAILED_PRECONDITION, message)
-        return verdict.listed
+        return clearance.listed
 
     def _remove(self, folder: Folder, handle: Handle, address: str, *, listed: bool) -> None:
         """The PVs are asked again as it goes: it can outlast its call, and its PV's policy."""

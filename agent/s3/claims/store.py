@@ -4,7 +4,7 @@ import os
 import ssl
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import boto3
 import botocore.session
 from botocore import UNSIGNED
 from botocore.config import Config
-from botocore.credentials import create_credential_resolver
+from botocore.credentials import AssumeRoleWithWebIdentityProvider, create_credential_resolver
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 
 from agent import __version__
@@ -24,6 +24,13 @@ from agent.s3.volume import Authentication, Volume, values
 from agent.s3.volume.proxies import proxy_for
 
 _KEY_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_USUAL_REGION = "us-east-1"
+_GUESSED_REGION = (
+    f". No region is set, so {_USUAL_REGION} was assumed; give the class the mount option region, "
+    "or the controller AWS_REGION"
+)
+# Object Lock refuses a write with no checksum, and this is the one that every store takes.
+_MD5_OF_NOTHING = "1B2M2Y8AsgTpgAmY7PhCfg=="
 
 
 def role_source(environ: Mapping[str, str]) -> str:
@@ -39,13 +46,40 @@ def role_source(environ: Mapping[str, str]) -> str:
     return "" if metadata_is_off(environ) else "iam-role"
 
 
-def _own_session() -> boto3.Session:
+def _own_session(proxy: Mapping[str, str], trust: str) -> boto3.Session:
+    """A session with the controller's role, which it asks STS for by that proxy and trust."""
     core = botocore.session.Session()
-    region = os.environ.get("AWS_REGION") or core.get_config_variable("region") or "us-east-1"
+    region = os.environ.get("AWS_REGION") or core.get_config_variable("region") or _USUAL_REGION
+
+    def sts_client(service: str, config: Config) -> Any:
+        endpoint = _sts_endpoint()
+        route: dict[str, Any] = {
+            "proxies": _proxies(service, endpoint, region, proxy),
+            "ignore_configured_endpoint_urls": True,
+        }
+        return core.create_client(
+            service,
+            region,
+            endpoint_url=endpoint or None,
+            verify=trust or None,
+            config=config.merge(Config(**route)),
+        )
+
     chain, source = create_credential_resolver(core, region_name=region), role_source(os.environ)
-    chain.providers = [provider for provider in chain.providers if source == provider.METHOD]
+    by_token = AssumeRoleWithWebIdentityProvider(dict, sts_client, "default")
+    chain.providers = [p for p in (by_token, *chain.providers) if source == p.METHOD][:1]
     core.register_component("credential_provider", chain)
     return boto3.Session(botocore_session=core)
+
+
+def _sts_endpoint() -> str:
+    typed = os.environ.get(providers.STS_ENDPOINT, "").strip()
+    return providers.sts_url(typed) if typed else ""
+
+
+def _proxies(service: str, endpoint: str, region: str, given: Mapping[str, str]) -> dict[str, str]:
+    proxy = proxy_for(endpoint or f"https://{service}.{region}.amazonaws.com", given)
+    return {"https": proxy} if proxy else {}
 
 
 def _own_keys() -> sources.Keys | None:
@@ -54,10 +88,13 @@ def _own_keys() -> sources.Keys | None:
 
 
 class Stores:
-    def __init__(self, ca_bundle: Path | None) -> None:
+    def __init__(self, ca_bundle: Path | None, proxy: Mapping[str, str] | None = None) -> None:
+        """`proxy` is the cluster's HTTPS_PROXY and NO_PROXY."""
         self._trusted = ca_bundle.read_text() if ca_bundle else ""
+        self._for_life = ExitStack()
+        trust = self._for_life.enter_context(self._trust(""))
         # One session, since each loads the S3 model anew. It is not safe for threads.
-        self._session = _own_session()
+        self._session = _own_session(proxy or {}, trust)
         self._lock = threading.Lock()
 
     @contextmanager
@@ -81,16 +118,18 @@ class Stores:
                 with closing(self._client("s3", endpoint, region, volume, keys, trust)) as client:
                     yield Folder(_Bucket(client, volume), volume.value("prefix"))
         except (BotoCoreError, ClientError) as error:
-            raise _store_error(error, hidden) from None
+            is_placed = volume.has("endpoint-url") or volume.has("region") or self._own_region()
+            raise _store_error(error, hidden, "" if is_placed else _GUESSED_REGION) from None
+
+    def _own_region(self) -> str:
+        return os.environ.get("AWS_REGION") or self._session.region_name
 
     def _assume_role(self, volume: Volume, keys: sources.Keys | None, trust: str) -> sources.Keys:
         """Assume the volume's role, and return its keys.
 
         They last an hour. A deletion that outlasts them fails, and the next carries on.
         """
-        typed = os.environ.get(providers.STS_ENDPOINT, "").strip()
-        endpoint = providers.sts_url(typed) if typed else ""
-        region = volume.sts_region or volume.value("region")
+        endpoint, region = _sts_endpoint(), volume.sts_region or volume.value("region")
         wanted = _present(RoleArn=volume.role_arn, ExternalId=volume.external_id)
         with closing(self._client("sts", endpoint, region, volume, keys, trust)) as client:
             given = client.assume_role(**wanted, RoleSessionName="csi-node-agent")["Credentials"]
@@ -105,14 +144,12 @@ class Stores:
         keys: sources.Keys | None,
         trust: str,
     ) -> Any:
-        region = region or os.environ.get("AWS_REGION") or self._session.region_name or "us-east-1"
-        url = endpoint or f"https://{service}.{region}.amazonaws.com"
-        proxy = proxy_for(url, dict(volume.environment))
+        region = region or self._own_region() or _USUAL_REGION
         in_host = values.fits_host_name(volume.bucket) and not volume.has("force-path-style")
         settings: dict[str, Any] = {
             "s3": {"addressing_style": "virtual" if in_host else "path"},
             "use_dualstack_endpoint": volume.has("dual-stack") and not endpoint,
-            "proxies": {"https": proxy} if proxy else {},
+            "proxies": _proxies(service, endpoint, region, dict(volume.environment)),
             # The volume alone says where the store is: its defaults have been applied.
             "ignore_configured_endpoint_urls": True,
             # Many other stores refuse the checksums that the library would add unasked.
@@ -181,7 +218,13 @@ class _Bucket:
         return {name.lower(): value for name, value in found.items()}
 
     def put_empty(self, key: str, metadata: Mapping[str, str]) -> None:
-        self._client.put_object(**self._always, **self._encryption, Key=key, Metadata=metadata)
+        self._client.put_object(
+            **self._always,
+            **self._encryption,
+            Key=key,
+            Metadata=metadata,
+            ContentMD5=_MD5_OF_NOTHING,
+        )
 
     def delete(self, keys: list[str]) -> dict[str, str]:
         # A batch is XML, which cannot hold every key, and some stores take no batches.
@@ -219,14 +262,16 @@ def _status(error: ClientError) -> int:
     return error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
 
 
-def _store_error(error: BotoCoreError | ClientError, secrets: tuple[str, ...]) -> StoreError:
+def _store_error(
+    error: BotoCoreError | ClientError, secrets: tuple[str, ...], advice: str
+) -> StoreError:
     if isinstance(error, NoCredentialsError):
         return StoreError(
             "the controller has no identity; give it the driver's keys or a role, or name a "
             "Secret in the parameter csi.storage.k8s.io/provisioner-secret-name",
             denied=True,
         )
-    text = redact(str(error), secrets)
+    text = redact(str(error), secrets) + advice
     if not isinstance(error, ClientError):
         return StoreError(text)
     no_bucket = error.response.get("Error", {}).get("Code") == "NoSuchBucket"

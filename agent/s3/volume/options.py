@@ -51,6 +51,11 @@ def switched_off(entries: Sequence[str]) -> set[str]:
     return off | {"read-only" for name, _ in pairs if name == "rw"}
 
 
+def typed_prefixes(entries: Sequence[str]) -> list[str]:
+    """Each value of the option `prefix`, unchecked, even beside options that would be refused."""
+    return [typed for entry in entries for name, typed in _split(entry) if name == "prefix"]
+
+
 def _split(entry: str) -> Iterator[tuple[str, str]]:
     """The names and values in one entry, such as `--region x` or `uid=1000,gid=2000`."""
     rest = entry.strip()

@@ -20,6 +20,7 @@ from agent.s3.model import Policy
 from agent.s3.volume import parse_volume
 from agent.s3.volume.storageclass import Claim, parse_class
 from tests.support.controller import capability, create_request
+from tests.support.volumes import volume as volume_of
 
 KEEPING = {"bucketName": "bucket"}
 DELETING = KEEPING | {"onDelete": "delete"}
@@ -178,6 +179,7 @@ def test_a_deletion_goes_where_the_nodes_go_when_the_defaults_have_changed(
 def test_a_marked_folder_is_given_to_no_other_volume(world):
     world.create()
     world.volumes = []
+    world.restart()
     with refused(Code.ALREADY_EXISTS, "belongs to a volume"):
         world.create(KEEPING | {"prefixPattern": "team/${pvc.name}"}, name="other", claim="pv")
     with refused(Code.INVALID_ARGUMENT, "prefixPattern puts .* inside team/pv/"):
@@ -267,7 +269,7 @@ def test_a_store_that_ignores_the_prefix_loses_nothing(world):
     [
         (lambda handle: pv("pv", handle, phase="Bound"), "has not been released"),
         (lambda handle: pv("pv", handle, policy="Retain"), "policy Retain"),
-        (lambda handle: pv("copy", handle), "PV copy uses it too"),
+        (lambda handle: pv("copy", handle, phase="Bound"), "PV copy uses it too"),
         (lambda _: pv("same", bucketName="s3://bucket/team/pv/"), "PV same"),
         (lambda _: pv("inner", bucketName="bucket", options=["--prefix team/pv/a/"]), "PV inner"),
         (lambda _: pv("bare", bucketName="s3://bucket/team/pv"), "PV bare"),
@@ -438,3 +440,41 @@ def test_only_the_controller_loads_the_s3_library():
         "print('botocore' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", script]).split() == [b"False", b"True"]
+
+
+spaces = st.sampled_from(["", " ", "\t", "\u00a0", "\u2003"])
+spellings = st.sampled_from(["prefix", "-prefix", "--Prefix", "__prefix", "_-PREFIX"])
+
+
+@given(st.sampled_from(["", "ro,"]), spellings, st.sampled_from("= \u00a0"), spaces, spaces)
+def test_a_pv_holds_the_folder_that_a_node_would_mount_for_it(before, name, equals, one, other):
+    world, bucket = World(), f"{one}bucket{other}"
+    entry = f"{before}{one}{name}{equals}{other}team/pv/{one}"
+    assert volume_of(entry, attributes={"bucketName": bucket}).value("prefix") == "team/pv/"
+    handle = world.create().volume_id
+    world.volumes.append(pv("static", phase="Bound", options=[entry], bucketName=bucket))
+    with refused(Code.FAILED_PRECONDITION, "PV static uses it too"):
+        world.remove(handle)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_two_claims_get_no_shared_folder_while_neither_has_its_pv(world, order):
+    kept = KEEPING | {"prefixPattern": "team/${pvc.name}", "authenticationSource": "pod"}
+    first, second = [(DELETING, "pv"), (kept, "kept")][::order]
+    handle = world.create(*first, claim="pv").volume_id
+    (late,), world.volumes = world.volumes, []
+    with refused(Code.INVALID_ARGUMENT, f"prefixPattern puts .* PV {first[1]}"):
+        world.create(*second, claim="pv")
+    world.volumes = [late]
+    world.remove(handle)
+    world.volumes = []
+    assert world.create(*second, claim="pv").volume_id
+
+
+def test_a_pv_that_was_restored_under_another_name_is_told_how_to_go(world):
+    handle = world.create().volume_id
+    world.fill(1)
+    world.volumes = [pv("restored", handle)]
+    with refused(Code.FAILED_PRECONDITION, "PV restored has the handle of PV pv.* to Retain"):
+        world.remove(handle)
+    assert len(world.objects) == 2
