@@ -98,10 +98,18 @@ def start(context: Context) -> OwnDriver | None:
         pool.active,
     )
     joiner = Joiner(pool, runner, planner, readiness.backend)
-    assessor = Assessor(planner, lambda: readiness.copy, runner.trust)
+
+    def leaving() -> set[str]:
+        pods = (pod["metadata"] for pod in cluster.pods.items())
+        return {pod["uid"] for pod in pods if "deletionTimestamp" in pod}
+
+    assessor = Assessor(planner, lambda: readiness.copy, runner.trust, leaving)
     pool.is_outdated = assessor.takes_no_new_pod
     replacer = Replacer(runner, healer, events, lambda: pool.changed())
-    schedule = Schedule(pool, assessor, replacer, prober, findings, life.replace_outdated)
+    schedule = Schedule(
+        pool, assessor, replacer, prober, findings, life.replace_outdated, traffic.is_refused
+    )
+    traffic.on_refused = lambda _: schedule.loop.wake()
     failures = PublishFailures(findings)
     cluster.pods.subscribe(lambda: failures.keep_only(cluster.pods.items()))
     publisher = Publisher(

@@ -198,6 +198,8 @@ def _notes(daemon: Json) -> Iterator[str]:
         yield daemon["failing"]
     if daemon.get("outdated"):
         yield f"outdated, as {daemon['outdated']}"
+    if daemon.get("oldKeys"):
+        yield f"do not revoke its old keys yet: {daemon['oldKeys']}"
     if daemon.get("targets") == [] and daemon["state"] == "running":
         yield "no pod uses it now"
     for run in daemon.get("earlier", ()):

@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -171,7 +172,28 @@ class Cgroups:
         files = (hierarchy.path / TOP / name / "cgroup.procs" for hierarchy in self._hierarchies)
         return {int(pid) for file in files for pid in _read(file).split()} - {0}
 
+    def is_frozen(self, name: str) -> bool:
+        return any(_read(file).strip() not in ("", thawed) for file, thawed in self._freezers(name))
+
+    def resume(self, name: str) -> None:
+        """Let its processes run, if they are frozen or stopped."""
+        for file, thawed in self._freezers(name):
+            with suppress(OSError):
+                _write(file, thawed)
+        self._signal(name, signal.SIGCONT)
+
+    def _freezers(self, name: str) -> Iterator[tuple[Path, str]]:
+        """The files that freeze a group, each with its value when thawed."""
+        for hierarchy in self._hierarchies:
+            if hierarchy.v2:
+                yield hierarchy.path / TOP / name / "cgroup.freeze", "0"
+            elif "freezer" in hierarchy.controllers:
+                yield hierarchy.path / TOP / name / "freezer.state", "THAWED"
+
     def kill(self, name: str) -> None:
+        self._signal(name, signal.SIGKILL)
+
+    def _signal(self, name: str, number: int) -> None:
         held = []
         for pid in self.pids(name):
             with suppress(OSError):
@@ -179,7 +201,7 @@ class Cgroups:
         members = self.pids(name) if held else ()  # A PID may have been reused before we held it.
         for process in held:
             if process.id.pid in members:
-                process.signal(signal.SIGKILL)
+                process.signal(number)
 
     def remove(self, name: str, patience: float = 5) -> None:
         """Kill what is in it and delete it. Raises EBUSY if something will not die."""

@@ -16,6 +16,8 @@ from agent.host.mounts import closing
 from agent.host.processes import Process
 
 _FUSE_DEVICE = os.makedev(10, 229)
+_LONGEST_HOLD = 12
+"""How many times its length a hold can be prolonged to."""
 
 
 class Connection:
@@ -23,7 +25,8 @@ class Connection:
         self._lock = threading.Lock()
         self._fd: int | None = fd
         self._timer: threading.Timer | None = None
-        self._deadline = float("inf")
+        self._deadline = self._latest = float("inf")
+        self._hold = 0.0
 
     @classmethod
     def take(cls, process: Process, number: int) -> "Connection | None":
@@ -53,10 +56,28 @@ class Connection:
         """
         with self._lock:
             if self._fd is not None and not self._timer:
-                self._deadline = time.monotonic() + seconds
-                self._timer = threading.Timer(seconds, self.close)
-                self._timer.daemon = True
-                self._timer.start()
+                now, self._hold = time.monotonic(), seconds
+                self._deadline, self._latest = now + seconds, now + _LONGEST_HOLD * seconds
+                self._set_timer()
+
+    def prolong(self) -> None:
+        """Let the time of `close_after` begin anew, within a bound."""
+        with self._lock:
+            if self._timer:
+                self._deadline = min(time.monotonic() + self._hold, self._latest)
+
+    def _set_timer(self) -> None:
+        timer = threading.Timer(self.seconds_left, self._expire)
+        timer.daemon = True
+        timer.start()
+        self._timer = timer  # Only now, so that a thread that did not start is tried again.
+
+    def _expire(self) -> None:
+        with self._lock, suppress(RuntimeError):  # With no thread to be had, it closes now.
+            if self._fd is not None and self.seconds_left > 0:
+                self._set_timer()
+                return
+        self.close()
 
     @property
     def seconds_left(self) -> float:

@@ -254,7 +254,7 @@ def test_a_swap_that_was_cut_short_is_finished(node):
 
 def test_a_stopped_or_disconnected_daemon_is_replaced(node):
     node.start("--mount-probe-interval=300ms")
-    pod = node.pod().seed().publish()
+    pod = node.pod(read_only=True).seed().publish()
     data, pid = pod.container().root / "data", pod.daemon["pid"]
     pod.kill_daemon(signal.SIGSTOP)
     assert pod.reads_seed(data)

@@ -5,7 +5,7 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -14,7 +14,7 @@ from agent.csi.gen import csi_pb2 as pb
 from agent.host import mounts
 from agent.s3.uninstall import remove_everything
 from tests.support.bare_node import DRIVER, MEMORY, Pod, refusal, until
-from tests.support.load import needs_mount_s3, read_at_once
+from tests.support.load import needs_mount_s3, read_at_once, swollen
 
 LIMIT_FILE = "memory.max" if MEMORY.v2 else "memory.limit_in_bytes"
 LIMIT = "mountpointContainerResourcesLimitsMemory"
@@ -161,20 +161,6 @@ def test_mount_s3_keeps_to_the_target_that_it_was_planned_with(node):
         with pytest.raises(OSError, match="Cannot allocate memory"):
             open(pod.target / "one-more", "wb").close()
     assert daemon["maxWriters"] == 3
-
-
-@contextmanager
-def swollen(pod, mebibytes):
-    """A daemon will not grow on request, so a process in its cgroup takes the memory for it."""
-    joins = f"open('{TOP / pod.daemon['id']}/cgroup.procs', 'w').write('0')"
-    hog = f"{joins}; held = b'x' * ({mebibytes} << 20); print(flush=True); input()"
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", hog], **pipes) as process:
-        process.stdout.readline()
-        try:
-            yield process
-        finally:
-            process.kill()
 
 
 def rank(pod):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from agent.host.mounts import closing
 from agent.report.control import ControlError, ask
 from agent.s3.recovery.remount import SETTLE_SECONDS
 from hack.lab import released
@@ -204,8 +205,9 @@ def test_a_secrets_new_keys_are_used_at_once_by_readers_and_on_refusal_by_writer
     with_keys(reading, new).publish()
     with_keys(writing, new).publish()
     until(lambda: reading.daemon["replacements"])
-    until(lambda: writing.daemon["outdated"] == "its keys have changed")
-    assert writing.daemon["replacements"] == 0
+    if PROGRAM == "mount-s3":  # rclone keeps its empty folders, and is replaced at once.
+        until(lambda: writing.daemon["outdated"] == "its keys have changed")
+        assert writing.daemon["replacements"] == 0
 
     minio.mc("admin", "user", "remove", "lab", old.key_id)
     assert reading.reads_seed()
@@ -270,3 +272,47 @@ def test_a_lingering_daemon_serves_the_next_pod_with_its_key_and_then_goes(node,
     second.unpublish()
     assert is_running(pid)
     node.wait_for_leftovers()
+
+
+def test_the_last_releases_daemons_and_relays_live_through_an_upgrade_and_a_rollback(node, minio):
+    last = ("env", f"--chdir={released.source()}")
+    node.start(wrapper=last)
+    pod = node.pod()
+    readers.seed(minio, pod.bucket)
+    pod.publish()
+    container = pod.container()
+    with Readers(container.process.pid) as reading, closing(os.open(pod.target, os.O_PATH)) as cwd:
+
+        def writes(name):
+            with open(f"/proc/self/fd/{cwd}/{name}", "w") as file:
+                file.write(name)
+            (container.root / f"data/{name}-by-path").write_text(name)
+            stored = [minio.get(pod.bucket, key) for key in (name, f"{name}-by-path")]
+            return stored == [name.encode()] * 2
+
+        pod.kill_daemon()
+        before = pod.daemon["pid"], pod.daemon["earlier"][0]["pid"]
+        node.restart()
+        assert (pod.daemon["pid"], pod.daemon["earlier"][0]["pid"]) == before
+        assert writes("upgraded")
+        [source] = [m for m in node.mounts() if m.path.endswith("/source-2")]
+        assert source.read_only
+
+        node.restart(wrapper=last)
+        late = node.pod(pod.bucket).publish()
+        (late.target / "late").write_text("a new pod can write")
+        late.unpublish()
+
+        node.restart()
+        pod.publish()
+        assert replace(node, "data")[0]["replaced"]
+        until(lambda: roles(pod) == ["relay"], "the last release's relay alone to be left")
+        pod.kill_daemon()
+        assert writes("replaced")
+
+        node.restart(wrapper=last)
+        assert writes("rolled-back")
+        pod.kill_daemon()
+        assert writes("healed-by-the-last-release")
+        reading.wait_for_calls()
+        assert reading.problems() == []

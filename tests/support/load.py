@@ -1,10 +1,14 @@
 """Many readers or writers at once, each a process with a file of its own open."""
 
 import subprocess
+import sys
+from contextlib import contextmanager
 
 import pytest
 
+from agent.host.cgroups import TOP
 from hack.lab.images import real_mount_s3
+from tests.support.bare_node import MEMORY
 
 needs_mount_s3 = pytest.mark.skipif(
     not real_mount_s3(), reason="NOT TESTED: this needs the real mount-s3 on PATH"
@@ -31,3 +35,17 @@ def write_at_once(paths, mebibytes):
         ["dd", "if=/dev/zero", f"of={path}", "bs=1M", f"count={mebibytes}", "status=none"]
         for path in paths
     )
+
+
+@contextmanager
+def swollen(pod, mebibytes):
+    """A daemon will not grow on request, so a process in its cgroup takes the memory for it."""
+    joins = f"open('{MEMORY.path / TOP / pod.daemon['id']}/cgroup.procs', 'w').write('0')"
+    hog = f"{joins}; held = b'x' * ({mebibytes} << 20); print(flush=True); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", hog], **pipes) as process:
+        process.stdout.readline()
+        try:
+            yield process
+        finally:
+            process.kill()

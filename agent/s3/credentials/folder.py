@@ -11,6 +11,7 @@ from agent.s3.credentials.identities import Identities
 from agent.s3.credentials.redaction import redact
 from agent.s3.credentials.sources import Keys
 from agent.s3.credentials.types import (
+    CA_FILE,
     CONFIG_FILE,
     KEYS_FILE,
     POD_IDENTITY_TOKEN_FILE,
@@ -65,6 +66,11 @@ class CredentialFolder:
         """The tokens that the daemon has now, if its identity is a pod's."""
         return self._chosen() if self.authentication is Authentication.POD else None
 
+    @property
+    def is_changing(self) -> bool:
+        """Whether some pods have brought a Secret's new keys, and others have yet to."""
+        return bool(self._offers) and self._chosen() is None
+
     def put(self, target_id: str, identity: Credentials) -> None:
         """Take what a publish or republish brought."""
         if self._owner not in ("", identity.owner):
@@ -79,6 +85,7 @@ class CredentialFolder:
             self._show_driver(offer)
         else:
             self._show(self._chosen())
+        self._withdraw_ca()
 
     def drop(self, target_id: str) -> None:
         """Forget what a target brought.
@@ -90,6 +97,7 @@ class CredentialFolder:
             self._save(self._owner, rest, ())
         if self._owner != Authentication.DRIVER:
             self._show(self._chosen())
+        self._withdraw_ca()
 
     def refresh_driver(self, identities: Identities) -> None:
         """Write the driver's current credentials, if the daemon has the driver's identity.
@@ -149,8 +157,17 @@ class CredentialFolder:
             if name in self._shown and name not in current.files:
                 if name == KEYS_FILE:
                     self._write(_WITHDRAWN)
-                (self.visible / name).unlink(missing_ok=True)
-                del self._shown[name]
+                self._remove(name)
+
+    def _withdraw_ca(self) -> None:
+        """Remove a certificate authority once no pod brings it any more."""
+        offers = self._offers.values()
+        if offers and CA_FILE in self._shown and not any(CA_FILE in each.files for each in offers):
+            self._remove(CA_FILE)
+
+    def _remove(self, name: str) -> None:
+        (self.visible / name).unlink(missing_ok=True)
+        del self._shown[name]
 
     def _write(self, files: Mapping[str, str]) -> None:
         for name, content in files.items():

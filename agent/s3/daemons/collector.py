@@ -7,6 +7,7 @@ killed agent or a failed removal left.
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from agent.base.logs import Log
 from agent.host import mounts
@@ -14,9 +15,11 @@ from agent.host.cgroups import Cgroups
 from agent.host.files import names_in
 from agent.host.mountinfo import Mount, read_mountinfo
 from agent.host.processes import Process
+from agent.host.writes import allow_writes
 from agent.report.findings import Finding, Findings
 from agent.s3.daemons import copies
-from agent.s3.daemons.daemon import Busy, Daemon, State
+from agent.s3.daemons.daemon import Daemon, State
+from agent.s3.daemons.lifecycle import Step
 from agent.s3.daemons.pool import Pool
 from agent.s3.daemons.record import Earlier, Record, UnreadableRecord, decode
 from agent.s3.daemons.removal import destroy, remove_source, remove_unit, units_of
@@ -60,7 +63,7 @@ class Collector:
             try:
                 if reason := self._settle(self._layout.daemon(daemon_id), table, remove):
                     strays[daemon_id] = reason
-            except OSError as error:
+            except Exception as error:  # One daemon's record must not stop the whole driver.
                 strays[daemon_id] = f"it could not be adopted or removed ({error})"
         self._pool.strays = strays
         self._findings.set("s3/strays", (_stray(*item) for item in strays.items()))
@@ -124,6 +127,7 @@ class Collector:
                 remove_source(path)
         self._runner.refresh_etc(daemon)
         daemon.adopt(run, earlier)
+        _secure_sources(daemon)
         for unit in self._unknown_units(daemon):  # A start that was cut short.
             self._cgroups.kill(unit)
         self.on_adopted(daemon)
@@ -151,12 +155,31 @@ class Collector:
         return units_of(daemon.folder, self._cgroups) - known
 
     def _tidy(self, daemon: Daemon, units: set[str]) -> None:
-        if daemon.state is State.STARTING or self._pool.retire_if_unused(daemon):
+        if daemon.state is State.STARTING or self._pool.ask_to_retire(daemon):
             return
         if any(unit != daemon.id and daemon_of_unit(unit) == daemon.id for unit in units):
-            with suppress(Busy, OSError), daemon.turn(0):  # The next pass tries again.
-                for unit in self._unknown_units(daemon):
-                    remove_unit(daemon.folder, self._cgroups, unit)
+            self._pool.work.ask(daemon, Step.TIDY, partial(self._remove_unknown_units, daemon))
+
+    def _remove_unknown_units(self, daemon: Daemon) -> None:
+        with suppress(OSError):  # The next pass tries again.
+            for unit in self._unknown_units(daemon):
+                remove_unit(daemon.folder, self._cgroups, unit)
+
+
+def _secure_sources(daemon: Daemon) -> None:
+    """Leave an adopted daemon's file systems writable, and its sources read-only."""
+    sources = sources_of(daemon.id, read_mountinfo(1))
+    ours = {run.device: run.source for run in daemon.runs()}
+    try:
+        for source in () if daemon.record.recipe.read_only else sources:
+            if "ro" in source.super_options.split(",") and source.device in ours:
+                allow_writes(ours[source.device])
+        if exposed := [source.path for source in sources if not source.read_only]:
+            if daemon.record.release == "0.2.0":  # After a rollback it must give no pod this one.
+                daemon.set_release("0.2.0+adopted")
+            mounts.protect_on_host(exposed)
+    except OSError as error:
+        log.warning("could not secure a daemon's source mount", daemon=daemon.id, error=error)
 
 
 def _remove_inherited(source: str) -> None:

@@ -5,13 +5,16 @@ import hashlib
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
+from agent.host.connection import requests_under_way
 from agent.host.files import write_atomic
 from agent.host.mounts import mounted_device
+from agent.host.probes import Probe
+from agent.host.processes import Process
 from agent.report.events import PodRef
 from agent.s3.credentials import CredentialFolder, Credentials, Identities
 from agent.s3.daemons.lifecycle import (
@@ -21,12 +24,13 @@ from agent.s3.daemons.lifecycle import (
     Facts,
     State,
     Step,
+    Urgency,
     advance,
     next_step,
     restart_delay,
 )
 from agent.s3.daemons.output import Output
-from agent.s3.daemons.record import Earlier, Record, Target, encode
+from agent.s3.daemons.record import Earlier, Recipe, Record, Target, Trust, encode
 from agent.s3.daemons.run import Role, Run
 from agent.s3.layout import DaemonFolder
 from agent.s3.model import VolumeRequest
@@ -36,6 +40,7 @@ __all__ = ["Busy", "Daemon", "NotServing", "Run", "State"]
 
 _WAIT_FOR_START = 100.0
 _WAIT_FOR_HEAL = 5.0
+_RECENT_DRAIN = 10.0
 _Paths = dict[str, list[str]]
 
 
@@ -50,9 +55,9 @@ class NotServing(Exception):
 class Daemon:
     """One volume's daemon, through all of its processes.
 
-    Only these methods change it. Reading needs no lock: fields are replaced, never edited. Slow
-    work (a start, a heal, a replacement, the removal) takes the daemon's `turn`, so there is one at
-    a time. Attaching and detaching take no turn, so they never wait for a store.
+    Only these methods change it or its runs. Reading needs no lock: fields are replaced, never
+    edited. Slow work (the first start, and each step of the `WorkQueue`) has the daemon's `turn`.
+    Attaching and detaching take no turn, so they never wait for a store.
     """
 
     def __init__(self, folder: DaemonFolder, record: Record) -> None:
@@ -74,6 +79,7 @@ class Daemon:
         self.due: float | None = None
         """When to restart it, or to look again at its earlier mounts."""
         self.quick_deaths = 0
+        self._start_failed = False
         self.down_since: float | None = None
         self.idle_since = time.monotonic()
         """When its last target left, or when it began to serve."""
@@ -117,13 +123,35 @@ class Daemon:
             with self._guard:
                 self._interrupts.remove(give_up)
 
-    def next_step(self) -> Step:
+    def next_step(self, asked: frozenset[Step] = frozenset()) -> Step:
+        alive, wanted = bool(self.live_run()), bool(self.record.targets)
         due = self.due is not None and self.due <= time.monotonic()
-        return next_step(Facts(self.state, bool(self.live_run()), bool(self.record.targets), due))
+        return next_step(
+            Facts(self.state, alive, wanted, due, self._has_ended(), self._start_failed, asked)
+        )
 
     def needs_tending(self, now: float) -> bool:
-        unnoted = any(run.ended and run.role is not Role.WAITING for run in self.runs())
-        return unnoted or (self.due is not None and self.due <= now)
+        return self._has_ended() or (self.due is not None and self.due <= now)
+
+    def _has_ended(self) -> bool:
+        return any(run.ended and run.role is not Role.WAITING for run in self.runs())
+
+    def urgency(self) -> Urgency:
+        held = [run for run in self.runs() if run.ended and run.is_held()]
+        if any(requests_under_way(run.device) for run in held):
+            return Urgency.CALLERS_WAIT
+        is_dead = self.state is not State.STOPPING and not self.live_run()
+        return Urgency.DEATH if held or is_dead else Urgency.ROUTINE
+
+    def prolong_holds(self) -> None:
+        """Keep callers waiting for a heal that waits in the queue."""
+        for run in self.runs():
+            if run.connection:
+                run.connection.prolong()
+
+    def began_draining(self, now: float) -> bool:
+        draining = (run for run in self.earlier if run.role is Role.DRAINING)
+        return any(now - run.started < _RECENT_DRAIN for run in draining)
 
     def look_again(self, seconds: float | None) -> None:
         self.due = None if seconds is None else time.monotonic() + seconds
@@ -204,9 +232,9 @@ class Daemon:
     def saw_exit(self, run: Run, hold: float) -> None:
         """Note that a run has exited. From now on its callers wait for at most `hold` seconds."""
         with self._guard:
-            run.ended = True
             if run.connection:
                 run.connection.close_after(hold)
+            run.ended = True
             if run is self.run:
                 self._interrupt()
 
@@ -215,7 +243,7 @@ class Daemon:
             run, now = self.run, time.monotonic()
             if run and now - run.started > STEADY_AFTER:
                 self.quick_deaths = 0
-            self.run, self.down_since = None, now
+            self.run, self.down_since, self._start_failed = None, now, False
             if run:
                 self.earlier = (*self.earlier, run)
                 self.earlier_ended(run)
@@ -223,6 +251,7 @@ class Daemon:
 
     def start_failed(self, detail: str, max_backoff: float) -> None:
         with self._guard:
+            self._start_failed = True
             self._back_off(Change.START_FAILED, detail, max_backoff)
 
     def earlier_ended(self, run: Run) -> None:
@@ -260,6 +289,21 @@ class Daemon:
             inner, covered = merged(record.inner, inner), merged(record.covered, covered)
             if (inner, covered) != (record.inner, record.covered):
                 self.save(inner=inner, covered=covered)
+
+    def count_restart(self) -> None:
+        self.save(restarts=self.record.restarts + 1)
+
+    def count_replacement(self) -> None:
+        self.save(replacements=self.record.replacements + 1)
+
+    def set_recipe(self, recipe: Recipe) -> None:
+        self.save(recipe=recipe)
+
+    def set_identity(self, key: str, trust: Trust | None) -> None:
+        self.save(key=key, trust=trust)
+
+    def set_release(self, release: str) -> None:
+        self.save(release=release)
 
     def keep_sources(self, since: dict[int, float]) -> None:
         self.dead_since = since
@@ -346,6 +390,29 @@ class Daemon:
             self.save(earlier=stored, **changes)
         self.earlier = earlier
 
+    # What is learnt about one run. `Run` says what each means.
+
+    def killing(self, run: Run, why: str) -> None:
+        run.killed_because = why
+
+    def saw_refusal(self, run: Run) -> None:
+        run.refused = True
+
+    def saw_stopped(self, run: Run, now: float | None) -> None:
+        run.stopped_since = now and (run.stopped_since or now)
+
+    def set_probe(self, run: Run, probe: Probe | None) -> None:
+        run.probe = probe
+
+    def set_healer(self, run: Run, healer: Process) -> None:
+        run.healer = healer
+
+    def saw_swapped_out(self, run: Run) -> None:
+        run.swapped_out = True
+
+    def saw_tenant(self, run: Run) -> None:
+        run.kept_by_tenant = True
+
     # Credentials. They have their own lock: a start may be waiting for a republish's token.
 
     @cached_property
@@ -373,6 +440,17 @@ class Daemon:
             before = others.pop(path, None)
             self.requests = others | {path: request}
         return before is None or before.secrets != request.secrets
+
+    def excuse(self, leaving: Collection[str]) -> None:
+        """Stop waiting for the pods with these UIDs to bring a Secret's new keys."""
+        with self.credentials_lock:
+            for path, target in self.record.targets.items() if leaving else ():
+                if target.pod_uid in leaving and self.credentials.authentication == "secret":
+                    self.credentials.drop(_credentials_id(path))
+
+    def awaits_keys(self) -> bool:
+        with self.credentials_lock:
+            return self.credentials.is_changing
 
     def refresh_driver(self, identities: Identities) -> None:
         with self.credentials_lock:

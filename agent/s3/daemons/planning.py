@@ -13,7 +13,7 @@ from agent.s3.capacity.disk import room_for_cache
 from agent.s3.credentials import Credentials, Identities, Identity, SecretReferences
 from agent.s3.credentials.types import identity_changed
 from agent.s3.daemons.copies import Copy
-from agent.s3.daemons.daemon import Daemon, State
+from agent.s3.daemons.daemon import Daemon
 from agent.s3.daemons.record import Recipe, Record
 from agent.s3.daemons.safeguards import safeguarded
 from agent.s3.model import Command, Policy, VolumeError, VolumeRequest
@@ -92,11 +92,9 @@ class Planner:
         volume = fit(
             plan.volume, default_memory=self.default_memory, budget=self.budget, disk_room=room
         )
-        # One that lingers is idle, and is removed when its memory is needed.
-        used = [d for d in others if d.record.targets or d.state is State.STARTING]
-        promised = sum(_promised(daemon.record.recipe, self.budget) for daemon in used)
+        promised = sum(_promised(daemon.record.recipe, self.budget) for daemon in others)
         inherited = before.buffers.share if before and before.buffers else 0
-        crowd = Crowd(self.budget, promised, len(used), inherited)
+        crowd = Crowd(self.budget, promised, len(others), inherited)
         buffers = None
         if copy:
             backend = BACKENDS[copy.backend]
@@ -173,3 +171,8 @@ def stamped(record: Record, command: Command) -> Record:
     """A newly planned record, with what a later replacement needs to know of it."""
     preflight = list(command.preflight.arguments) if command.preflight else []
     return replace(record, release=__version__, preflight=preflight)
+
+
+def preflight_of(record: Record) -> Command | None:
+    """The run that must pass before the process of this record is trusted, if it has one."""
+    return Command(tuple(record.preflight), record.recipe.environment) if record.preflight else None

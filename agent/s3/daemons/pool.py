@@ -4,6 +4,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 
@@ -15,9 +16,12 @@ from agent.report.findings import Findings
 from agent.s3.capacity.budget import NO_LIMIT, Budget
 from agent.s3.capacity.slots import Seat, refusal
 from agent.s3.daemons.daemon import Daemon, State
+from agent.s3.daemons.lifecycle import Step, Urgency
 from agent.s3.daemons.record import Record, seat_of
 from agent.s3.daemons.removal import destroy
+from agent.s3.daemons.run import Role
 from agent.s3.daemons.users import is_used, sources_under
+from agent.s3.daemons.work import WorkQueue
 from agent.s3.layout import Layout
 
 log = Log(__name__)
@@ -41,7 +45,7 @@ class Pool:
         self, layout: Layout, cgroups: Cgroups, findings: Findings, limit: int, linger: float = 0
     ) -> None:
         self._layout = layout
-        self._cgroups = cgroups
+        self.cgroups = cgroups
         self._findings = findings
         self.budget = Budget(0, NO_LIMIT, limit, capped=True)
         """Its slots. Until it is told of the node's volume limit, it has only `limit`."""
@@ -54,6 +58,7 @@ class Pool:
         """Wakes the supervisor."""
         self.is_outdated: Callable[[Daemon], bool] = lambda _: False
         """Such a daemon keeps its pods, and takes no new one."""
+        self.work = WorkQueue(self.all, lambda: self.changed())
 
     def all(self) -> list[Daemon]:
         return list(self._daemons.values())
@@ -123,15 +128,20 @@ class Pool:
         return daemon.idle_since + linger
 
     def retire_if_unused(self, daemon: Daemon, *, at_once: bool = False) -> bool:
-        """Remove a daemon that no pod has mounted. `at_once` does not let it linger."""
+        """Like `ask_to_retire`, but it waits for the removal. Returns whether there was one."""
+        if removal := self.ask_to_retire(daemon, at_once=at_once):
+            removal.result()
+        return removal is not None
+
+    def ask_to_retire(self, daemon: Daemon, *, at_once: bool = False) -> Future[None] | None:
+        """Have a daemon removed if no pod has it mounted. `at_once` does not let it linger."""
         if not at_once and (self.lingers_until(daemon) or 0) > time.monotonic():
             self.changed()
-            return False
+            return None
         if not daemon.stop_if_unused(lambda: is_used(daemon.id, read_mountinfo())):
-            return False
-        with daemon.turn():  # Whoever has it has been told to give up.
-            self.retire(daemon)
-        return True
+            return None
+        retire = partial(self.retire, daemon)
+        return self.work.ask(daemon, Step.RETIRE, retire, lambda: Urgency.AWAITED)
 
     def retire(self, daemon: Daemon, failure: str = "") -> None:
         """Stop and remove a daemon whose turn the caller has. The collector retries a failure."""
@@ -140,11 +150,12 @@ class Pool:
         daemon.stop(failure)
         process = daemon.run.process if daemon.run else None
         earlier = [run.process for run in daemon.earlier]
+        writable = [] if daemon.record.recipe.read_only else _live_sources(daemon)
         daemon.forget_runs()
         read_log = partial(daemon.output.forward, to_the_end=True)
         try:
             read_log()
-            destroy(daemon.folder, self._cgroups, process, on_exit=read_log)
+            destroy(daemon.folder, self.cgroups, process, read_log, writable=writable)
             for each in earlier:
                 each.wait(1)  # Or it would stay as a zombie.
         except OSError as error:
@@ -160,9 +171,14 @@ class Pool:
     def helper_cgroups(self) -> list[str]:
         """Where probes and heals run. They still work in the agent's own cgroup."""
         with suppress(OSError):
-            return self._cgroups.create(self._layout.helper_cgroup)
+            return self.cgroups.create(self._layout.helper_cgroup)
         return []
 
     def end_helpers(self) -> None:
         with suppress(OSError):  # One that is stuck in FUSE has been killed, and will never act.
-            self._cgroups.remove(self._layout.helper_cgroup, patience=0.2)
+            self.cgroups.remove(self._layout.helper_cgroup, patience=0.2)
+
+
+def _live_sources(daemon: Daemon) -> list[str]:
+    runs = (run for run in daemon.runs() if run.role is not Role.RELAY)
+    return [run.source for run in runs if not run.process.wait(0)]

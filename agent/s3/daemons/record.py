@@ -124,6 +124,8 @@ def decode(data: bytes) -> Record:
             found = repr(document["format"])[:20]
             raise UnreadableRecord(f"it has format {found}, and this release reads {FORMAT}")
         record: Record = _build(Record, document)
+        if not 0 <= record.recipe.gid < 2**32 - 1:
+            raise ValueError(record.recipe.gid)
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise UnreadableRecord("it is damaged") from error
     return record
@@ -136,6 +138,8 @@ def _build(kind: Any, value: Any) -> Any:
     is_class = dataclasses.is_dataclass(kind)
     if type(value) is not (dict if is_class else origin):
         raise TypeError(kind)
+    if isinstance(value, int) and not 0 <= value < 2**63:
+        raise ValueError(value)
     if is_class:
         fields = {entry.name: entry.type for entry in dataclasses.fields(kind)}
         return kind(**{name: _build(fields[name], value[name]) for name in fields.keys() & value})

@@ -1,10 +1,10 @@
 """Removes all trace of a daemon."""
 
+import errno
 import os
-import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from agent.base.logs import Log
@@ -12,6 +12,7 @@ from agent.host import mounts
 from agent.host.cgroups import Cgroups
 from agent.host.files import remove_tree
 from agent.host.processes import Process
+from agent.host.writes import may_be_writing
 from agent.s3.layout import DaemonFolder, daemon_of_unit
 
 log = Log(__name__)
@@ -46,18 +47,26 @@ def destroy(
     cgroups: Cgroups,
     process: Process | None = None,
     on_exit: Callable[[], None] = lambda: None,
+    *,
+    writable: Collection[str] | None = None,
 ) -> None:
     """Remove whatever is left of a daemon that nothing uses. Any step can be repeated.
 
-    It gets time to exit by itself after the last unmount: mount-s3 uploads an empty file, or one
-    that another process closed, after the close has returned. `on_exit` is called after that,
-    while its log is still there.
+    Raises EBUSY, and leaves it running, if an upload does not end soon: mount-s3 sends an empty
+    file, or one that another process closed, after the close has returned. `writable` are the
+    sources on which that can be; the default is all. `on_exit` is called while its log is there.
     """
-    if process and process.is_stopped():
-        process.signal(signal.SIGKILL)
     sources = [folder.source(generation) for generation in folder.generations()]
-    deadline = time.monotonic() + _LAST_UPLOADS_SECONDS
     units = units_of(folder, cgroups)
+    for unit in units:
+        cgroups.resume(unit)
+    deadline = time.monotonic() + _LAST_UPLOADS_SECONDS
+    for source in sources if writable is None else writable:
+        while _is_served(source, units, cgroups) and may_be_writing(source, seal=True):
+            if time.monotonic() > deadline:
+                raise OSError(errno.EBUSY, "a file may still be being written to it")
+            time.sleep(0.02)
+    deadline = time.monotonic() + _LAST_UPLOADS_SECONDS
     alarm = threading.Timer(_LAST_UPLOADS_SECONDS, lambda: list(map(cgroups.kill, units)))
     alarm.start()  # The last unmount itself can wait for the daemon.
     try:
@@ -78,3 +87,7 @@ def destroy(
     for path in (folder.log, folder.path):
         mounts.detach(str(path))
     remove_tree(folder.path)
+
+
+def _is_served(source: str, units: Collection[str], cgroups: Cgroups) -> bool:
+    return mounts.mounted_device(source) is not None and any(map(cgroups.pids, units))

@@ -75,7 +75,7 @@ class Runner:
     def refresh_etc(self, daemon: Daemon) -> None:
         if daemon.record.trust is None and daemon.record.process:  # Before the evidence goes.
             visible, etc = daemon.credentials.visible, daemon.folder.etc
-            daemon.save(trust=guess_trust(visible, etc, self._extra_ca))
+            daemon.set_identity(daemon.record.key, guess_trust(visible, etc, self._extra_ca))
         write_etc(daemon.folder.etc, self._extra_ca)
 
     def trust(self, daemon: Daemon) -> Trust:

@@ -13,6 +13,7 @@ from agent.s3.daemons.daemon import Daemon, State
 from agent.s3.daemons.pool import Pool
 from agent.s3.daemons.run import Role, Run
 from agent.s3.observe.traffic.monitor import Monitor
+from agent.s3.replace.outdated import old_keys
 
 _PREFIX = "csi_node_agent_"
 _BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 10, 30, 120)
@@ -39,6 +40,7 @@ def describe_daemon(daemon: Daemon, traffic: Monitor | None = None) -> dict[str,
         "restarts": record.restarts,
         "replacements": record.replacements,
         "outdated": daemon.outdated,
+        "oldKeys": old_keys(daemon),
         "earlier": [_describe_earlier(r) for r in daemon.earlier if r.role is not Role.WAITING],
         "memoryBytes": memory,
         "memoryLimitBytes": record.recipe.limits.memory,
@@ -141,9 +143,11 @@ class Metrics:
 
     def _collect(self) -> Iterator[Metric]:
         daemons = [describe_daemon(daemon, self._traffic) for daemon in self._pool.all()]
+        old = sum(bool(daemon["oldKeys"]) for daemon in daemons)
         for name, text, value in (
             ("s3_budget_bytes", "Memory for all daemons together.", self._budget.memory),
             ("s3_daemons", "Daemons on this node.", len(daemons) + len(self._pool.strays)),
+            ("s3_daemons_with_old_keys", "Daemons that may still need rotated keys.", old),
             ("s3_daemons_limit", "How many daemons may run.", self._budget.max_daemons),
         ):
             yield GaugeMetricFamily(_PREFIX + name, text, value)

@@ -4,6 +4,7 @@ kubelet takes about 200 ms to get to the publish, and looks at the result only e
 daemon that starts in that time saves the pod one such wait. Nothing is mounted for the pod here.
 """
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from agent.s3.model import VolumeError, VolumeRequest
 from agent.s3.volume.manifests import Found
 
 _IDLE = 600.0
+_TOO_LATE = 5.0
 _REMEMBER_CLAIMS = 600.0
 
 
@@ -47,7 +49,8 @@ class HeadStart:
         self._seen: set[str] | None = None
         self._known: dict[tuple[str, str], float] = {}
         """Until when each claim is left alone. A burst of pods with one claim costs one lookup."""
-        self.loop = Loop("s3-head-start", self._step)
+        # It only saves time, so an API server that hangs must not fail the liveness check.
+        self.loop = Loop("s3-head-start", self._step, stuck_after=math.inf)
 
     def _step(self) -> float:
         if not self._cluster.pods.synced.is_set():
@@ -58,7 +61,7 @@ class HeadStart:
         self._seen, now = set(pods), time.monotonic()
         self._known = {c: at for c, at in self._known.items() if now < at}
         for pod in (pods[uid] for uid in new):
-            if pod["status"].get("phase") == "Pending":
+            if pod["status"].get("phase") == "Pending" and time.monotonic() - now < _TOO_LATE:
                 with suppress(ApiError):  # The publish does all this again, and reports failures.
                     self._prepare(pod)
         return _IDLE

@@ -207,7 +207,7 @@ class Publisher:
             message = f"Volume {request.name} stays mounted as it was: {error}"
             self._events.warning("VolumeNotRefreshed", message, target.pod)
         self._tell_of_dangers(daemon, target.pod)
-        if daemon.remember(path, request) or daemon.outdated:
+        if daemon.remember(path, request):
             self._on_news(daemon)
         if not daemon.answers_on(device):
             raise being_healed(daemon)

@@ -1,17 +1,17 @@
 """Sees a daemon's earlier processes out: replaced ones that drain, and relays."""
 
 import os
-import signal
 import time
 from contextlib import suppress
 
 from agent.base.logs import Log
 from agent.host import mounts
 from agent.host.cgroups import Cgroups
-from agent.host.connection import requests_under_way
 from agent.host.openfiles import Search
+from agent.host.writes import may_be_writing
 from agent.report.events import Events
 from agent.s3.daemons.daemon import Daemon
+from agent.s3.daemons.killing import kill_if_quiet
 from agent.s3.daemons.removal import remove_source, remove_unit
 from agent.s3.daemons.run import Role, Run
 from agent.s3.recovery.losses import Losses
@@ -19,7 +19,6 @@ from agent.s3.recovery.signs import Drain, DrainSigns, judge_drain
 
 log = Log(__name__)
 
-_QUIET_TRIES = 10
 _LONGEST_PAUSE = 30.0
 
 
@@ -68,14 +67,15 @@ class Drainer:
                 continue
             age = time.monotonic() - run.started
             verdict = self._judge(daemon, run, age)
+            read_only = daemon.record.recipe.read_only
             if verdict is Drain.UNUSED and run.swapped_out:
-                remove_source(run.source)  # It exits by itself when the last call has returned.
-                continue
-            if verdict is Drain.RELAY or (
-                verdict is Drain.RELAY_WHEN_QUIET and _pause(daemon, run)
+                if read_only or not may_be_writing(run.source):
+                    remove_source(run.source)  # It then exits by itself.
+                    continue
+            elif verdict in (Drain.RELAY, Drain.RELAY_WHEN_QUIET) and kill_if_quiet(
+                daemon, run, "gave way to a relay", no_calls=verdict is Drain.RELAY_WHEN_QUIET
             ):
                 log.info("a relay takes over from a replaced daemon", volume=daemon.record.volume)
-                run.process.signal(signal.SIGKILL)
             pauses.append(min(max(1, age / 4), _LONGEST_PAUSE))
         return min(pauses, default=None)
 
@@ -92,23 +92,6 @@ class Drainer:
             resends=_kernel() >= (6, 9),
         )
         return judge_drain(signs)
-
-
-def _pause(daemon: Daemon, run: Run) -> bool:
-    """Stop the process at a moment with no request and no writer, if there is one soon.
-
-    mount-s3 uploads some files after their `close` has returned, and that is such a request.
-    """
-    for _ in range(_QUIET_TRIES):
-        if requests_under_way(run.device) == 0:
-            run.process.signal(signal.SIGSTOP)
-            writers = Search(run.device, daemon.pod_uids()).writers()  # Afresh: it must miss none.
-            # Counted last: a file that is closed during the look leaves a request behind.
-            if not writers and requests_under_way(run.device) == 0:
-                return True
-            run.process.signal(signal.SIGCONT)
-        time.sleep(0.01)
-    return False
 
 
 def _kernel() -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from agent.base.logs import Log
 from agent.host.cgroups import Cgroups
@@ -9,7 +10,9 @@ from agent.report.events import Events
 from agent.report.findings import Finding, Findings
 from agent.s3.daemons.daemon import Daemon, Run, State
 from agent.s3.daemons.lifecycle import Step
+from agent.s3.daemons.planning import preflight_of
 from agent.s3.daemons.pool import Pool
+from agent.s3.daemons.record import Record
 from agent.s3.daemons.run import Role
 from agent.s3.daemons.runner import Runner, StartError
 from agent.s3.recovery.draining import Drainer
@@ -42,6 +45,7 @@ class Healer:
         losses: Losses | None = None,
     ) -> None:
         self._pool = pool
+        self.work = pool.work
         self._runner = runner
         self._cgroups = cgroups
         self._events = events
@@ -67,11 +71,13 @@ class Healer:
         elif step is Step.RETIRE:
             self._pool.retire(daemon)
         elif step is Step.RESTART:
-            self._restart(daemon)
+            with suppress(StartError):
+                self.restart(daemon)
         elif step is Step.NOTE_DEATH:
             death = self._note_death(daemon)
             if daemon.next_step() is Step.RESTART:
-                self._restart(daemon, first=death)
+                with suppress(StartError):
+                    self.restart(daemon, first=death)
             else:
                 self._announce(daemon, *death)
 
@@ -137,23 +143,27 @@ class Healer:
         for pod in daemon.pods():
             self._events.warning(reason, message, pod)
 
-    def _restart(self, daemon: Daemon, first: tuple[str, str] | None = None) -> None:
-        """Start a new process, and move the pods to it.
+    def restart(
+        self, daemon: Daemon, successor: Record | None = None, first: tuple[str, str] | None = None
+    ) -> Outcome:
+        """Start a new process for a daemon that is down, and move the pods to it.
 
-        `first` is the Event about the death. Posting it waits, to leave the CPU to the heal.
+        Raises StartError. `first` is the Event about the death. Posting it waits, to leave the CPU
+        to the heal.
         """
         volume = daemon.record.volume
         remount = self._survey(daemon)
         try:
             with self._relays.preparing(daemon) as handovers:
-                run = self._runner.start(daemon)
+                preflight = preflight_of(successor) if successor else None
+                run = self._runner.start(daemon, preflight, successor)
                 try:
                     outcome = self._swap(daemon, run, remount, handovers)
                 finally:
-                    daemon.save(restarts=daemon.record.restarts + 1)
+                    daemon.count_restart()
         except StartError as error:
             self._stay_down(daemon, error)
-            return
+            raise
         finally:
             remount.cancel()
             if first:
@@ -162,6 +172,7 @@ class Healer:
         self._on_heal(seconds)
         log.info("healed", volume=volume, mounts=outcome.replaced, seconds=round(seconds, 3))
         self._losses.after_heal(daemon, outcome.failures)
+        return outcome
 
     def _stay_down(self, daemon: Daemon, error: StartError) -> None:
         daemon.start_failed(str(error), self._max_backoff)

@@ -1,18 +1,14 @@
 """Watches the daemons' memory, and makes one give way before the budget runs out."""
 
-import signal
-import threading
 import time
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from agent.base.logs import Log
 from agent.base.loop import Loop
 from agent.base.units import GIB, format_bytes
 from agent.host.cgroups import Cgroups
-from agent.host.openfiles import Search
 from agent.s3.backends import BACKENDS
 from agent.s3.capacity.buffers import memory_cache, tightened
 from agent.s3.capacity.pressure import (
@@ -25,9 +21,12 @@ from agent.s3.capacity.pressure import (
     giving_way,
 )
 from agent.s3.daemons.daemon import Busy, Daemon
+from agent.s3.daemons.killing import kill_if_quiet, seems_to_write
+from agent.s3.daemons.lifecycle import Step, Urgency
 from agent.s3.daemons.pool import Pool
 from agent.s3.daemons.record import Recipe, Record
 from agent.s3.daemons.run import Run
+from agent.s3.daemons.work import result_of
 from agent.s3.model import Command
 
 log = Log(__name__)
@@ -35,6 +34,7 @@ log = Log(__name__)
 _FASTEST_GROWTH = 2 * GIB  # In a second.
 _SHORTEST_PAUSE = 0.05
 _LONGEST_PAUSE = 2.0
+_WAIT_FOR_TURN = 0.1
 _SURVEY_EVERY = 2.0
 _SURVEY_AFTER_GROWTH = 0.04
 # For the kernel's choice. One point weighs as much as a thousandth of the budget.
@@ -59,8 +59,8 @@ class LowMemory:
     def after_kill(self, daemon: Daemon) -> None:
         """Give a daemon that the budget has killed smaller buffers for its next start."""
         uses, budget = self._at_kill(daemon, daemon.record)
-        if uses:
-            self._tighten(daemon, fair_share(uses, budget))
+        if uses and (smaller := _smaller(daemon.record.recipe, fair_share(uses, budget))):
+            _lower(daemon, smaller)
 
     def _at_kill(self, daemon: Daemon, record: Record) -> tuple[list[Use], int]:
         budget = self._cgroups.budget_in_force() or 0
@@ -97,7 +97,7 @@ class LowMemory:
         uses = self._uses = [self._use(*each) for each in runs.values()]
         # Looking for writers is slow, so it is done only for those that are over their share.
         over = {use.unit for use in giving_way(uses, budget)}
-        uses = [replace(u, writing=u.unit in over and _is_writing(*runs[u.unit])) for u in uses]
+        uses = [replace(u, writing=u.unit in over and _seems_to_write(*runs[u.unit])) for u in uses]
         order = giving_way(uses, budget)
         ranks = {use.unit: _GOES_NEXT if use.writing else _GOES_FIRST for use in order}
         for unit, (_, run) in runs.items() if ranks or self._ranked else ():
@@ -113,12 +113,18 @@ class LowMemory:
 
     def _restart_smaller(self, daemon: Daemon, run: Run, uses: list[Use], budget: int) -> bool:
         """Does nothing unless the connection is held: readers would fail, and perhaps in vain."""
-        with suppress(Busy), daemon.turn(0):  # A replacement may be changing its recipe.
-            unnoticed = run is daemon.run and run.is_held()
-            if unnoticed and self._tighten(daemon, fair_share(uses, budget)):
-                run.killed_because = f"needs smaller buffers to fit in {budget_users(uses, budget)}"
-                run.process.signal(signal.SIGKILL)
+
+        def shrink() -> bool:
+            smaller = _smaller(daemon.record.recipe, fair_share(uses, budget))
+            why = f"needs smaller buffers to fit in {budget_users(uses, budget)}"
+            if smaller and run is daemon.run and run.is_held() and kill_if_quiet(daemon, run, why):
+                _lower(daemon, smaller)
                 return True
+            return False
+
+        asked = self._pool.work.ask(daemon, Step.SHRINK, shrink, lambda: Urgency.DEATH)
+        with suppress(Busy):
+            return result_of(asked, _WAIT_FOR_TURN)
         return False
 
     def _evict_lingering(self, uses: list[Use], runs: dict[str, tuple[Daemon, Run]]) -> bool:
@@ -126,25 +132,16 @@ class LowMemory:
         lingering = self._pool.lingering()
         for use in sorted(uses, key=lambda use: -use.used):
             if (daemon := runs[use.unit][0]) in lingering:
-                retire = partial(self._pool.retire_if_unused, daemon, at_once=True)
-                threading.Thread(target=retire, daemon=True).start()
+                self._pool.ask_to_retire(daemon, at_once=True)
                 return True
         return False
 
-    def _tighten(self, daemon: Daemon, share: int) -> bool:
-        """Lower the buffers in a daemon's recipe.
 
-        Returns whether its next process will be smaller.
-        """
-        try:
-            smaller = _smaller(daemon.record.recipe, share)
-            if smaller and smaller.buffers:
-                daemon.save(recipe=smaller)
-                target = format_bytes(smaller.buffers.target)
-                log.info("buffers lowered", volume=daemon.record.volume, target=target)
-        except OSError:  # It is being removed.
-            return False
-        return smaller is not None
+def _lower(daemon: Daemon, smaller: Recipe) -> None:
+    with suppress(OSError):  # It is being removed.
+        daemon.set_recipe(smaller)
+        target = smaller.buffers and format_bytes(smaller.buffers.target)
+        log.info("buffers lowered", volume=daemon.record.volume, target=target)
 
 
 def _smaller(recipe: Recipe, share: int) -> Recipe | None:
@@ -159,9 +156,8 @@ def _smaller(recipe: Recipe, share: int) -> Recipe | None:
     return replace(recipe, argv=argv, environment=dict(command.environment), buffers=buffers)
 
 
-def _is_writing(daemon: Daemon, run: Run) -> bool:
-    writable = run.recipe is not None and not run.recipe.read_only
-    return writable and bool(Search(run.device, daemon.pod_uids()).writers())
+def _seems_to_write(daemon: Daemon, run: Run) -> bool:
+    return seems_to_write(daemon, run.device)
 
 
 def _rank(run: Run, points: int) -> None:

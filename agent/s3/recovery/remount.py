@@ -69,7 +69,7 @@ class Remount:
         From `impatient_after` seconds on, that is called as soon as the plain mounts are done.
         """
         daemon, started = self._daemon, time.monotonic()
-        run.healer = self._process
+        daemon.set_healer(run, self._process)
         send(self._helper, {"source": run.source})
         output, last_words, done, told = b"", "", False, False
         while not done:
@@ -102,7 +102,7 @@ class Remount:
         found = set()
         for run in self._daemon.earlier:
             if run.device in devices and (run.role is Role.RELAY or run.is_held()):
-                run.kept_by_tenant = True
+                self._daemon.saw_tenant(run)
                 found.add(run.device)
         return found
 
@@ -115,7 +115,7 @@ class Remount:
             if device in still_shown or self._surveyed - since < SETTLE_SECONDS:
                 kept[generation] = since
             elif generation in draining:  # A relay may yet need its source.
-                draining[generation].swapped_out = True
+                daemon.saw_swapped_out(draining[generation])
             else:
                 remove_source(daemon.folder.source(generation))
         daemon.keep_sources(kept)

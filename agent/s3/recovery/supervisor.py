@@ -1,9 +1,7 @@
-"""Watches every daemon from one thread, and hands slow work to a thread per daemon."""
+"""Watches every daemon's processes from one thread, and keeps the work queue moving."""
 
 import os
 import select
-import signal
-import threading
 import time
 from weakref import WeakKeyDictionary
 
@@ -13,6 +11,7 @@ from agent.host.mounts import DISCONNECTED
 from agent.host.probes import Prober
 from agent.report.findings import Finding, Findings
 from agent.s3.daemons.daemon import Daemon, Run, State
+from agent.s3.daemons.killing import kill, kill_if_quiet
 from agent.s3.daemons.pool import Pool
 from agent.s3.daemons.run import Role
 from agent.s3.recovery.healing import Healer
@@ -22,7 +21,7 @@ log = Log(__name__)
 
 _TICK = 3.0
 _IDLE = 60.0
-_RETRY_AFTER_CRASH = 5.0
+_WHILE_WORK_WAITS = 0.25
 
 
 class Supervisor:
@@ -46,11 +45,11 @@ class Supervisor:
         self._hold = hold
         self._lapses: WeakKeyDictionary[Daemon, float] = WeakKeyDictionary()
         self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        self._busy: set[str] = set()
         self._next_tick = 0.0
         self._next_probe = time.monotonic() + probe_interval
         self.loop = Loop("s3-supervisor", self._step, stuck_after=2 * _IDLE)
         pool.changed = lambda: os.eventfd_write(self._wakeup, 1)
+        pool.work.tend = self._tend
 
     def _step(self) -> float:
         now = time.monotonic()
@@ -60,29 +59,29 @@ class Supervisor:
             self._next_tick = now + min(_TICK, self._probe_interval)
             self._inspect(daemons, now)
 
+        for daemon in filter(self._lapsed, daemons):
+            self._pool.ask_to_retire(daemon)
+        until = self._next_tick if daemons else now + _IDLE
+        if self._pool.work.dispatch():
+            until = min(until, now + _WHILE_WORK_WAITS)
+        # One that was due before the dispatch has its step under way, or waiting.
+        until = min([until, *(d.due for d in daemons if d.due is not None and d.due > now)])
+
         poller = select.poll()
         poller.register(self._wakeup, select.POLLIN)
-        until = self._next_tick if daemons else now + _IDLE
-        watched = {}
-        for daemon in daemons:
-            for run in daemon.runs():  # Of a busy daemon too: its callers' wait has a deadline.
-                if not run.ended:
-                    poller.register(run.process.pidfd, select.POLLIN)
-                    watched[run.process.pidfd] = daemon, run
-            if daemon.id not in self._busy:
-                due = now if daemon.needs_tending(now) else daemon.due
-                until = until if due is None else min(until, due)
+        watched = {r.process.pidfd: (d, r) for d in daemons for r in d.runs() if not r.ended}
+        for pidfd in watched:
+            poller.register(pidfd, select.POLLIN)
         ready = {fd for fd, _ in poller.poll(max(0, until - time.monotonic()) * 1000)}
         if self._wakeup in ready:
             os.eventfd_read(self._wakeup)
-        for daemon, run in (watched[fd] for fd in ready & watched.keys()):
-            daemon.saw_exit(run, self._hold)
-
-        now = time.monotonic()
-        for daemon in daemons:
-            if daemon.id not in self._busy and (daemon.needs_tending(now) or self._lapsed(daemon)):
-                self._busy.add(daemon.id)
-                threading.Thread(target=self._tend, args=(daemon,), daemon=True).start()
+        try:
+            for daemon, run in (watched[fd] for fd in ready & watched.keys()):
+                daemon.saw_exit(run, self._hold)
+        except RuntimeError as error:
+            log.warning("no thread could start; trying again", error=error)
+            return _WHILE_WORK_WAITS
+        self._pool.work.dispatch()  # At once: the next pass may begin with an inspection.
         return 0
 
     def _lapsed(self, daemon: Daemon) -> bool:
@@ -97,40 +96,40 @@ class Supervisor:
         return True
 
     def _tend(self, daemon: Daemon) -> None:
-        try:
-            if not self._pool.retire_if_unused(daemon):
-                with daemon.turn():
-                    self._healer.tend(daemon)
-        except Exception:
-            log.exception("heal failed", daemon=daemon.id)
-            time.sleep(_RETRY_AFTER_CRASH)
-            daemon.look_again(0)
-        finally:
-            self._busy.discard(daemon.id)
-            self._pool.changed()
+        if not self._pool.ask_to_retire(daemon):
+            self._healer.tend(daemon)
 
     def _inspect(self, daemons: list[Daemon], now: float) -> None:
         for daemon in daemons:
             for run in daemon.runs():
                 is_new = now - run.started < 2 * _TICK  # The last one's findings are to clear.
-                in_doubt = is_new or run.probe or run.stopped_since or run.process.is_stopped()
+                in_doubt = is_new or run.probe or run.stopped_since or self._is_stopped(run)
                 if in_doubt and run.role is not Role.WAITING:
                     self._act(daemon, run, now)
             daemon.output.forward()
-        runs = [serving for daemon in daemons if (serving := daemon.run)]
+        runs = {daemon: serving for daemon in daemons if (serving := daemon.run)}
         if runs and now >= self._next_probe:
             self._next_probe = now + self._probe_interval
-            probes = self._prober.probe(run.source for run in runs)
-            for run in runs:
-                run.probe = probes[run.source]
+            probes = self._prober.probe(run.source for run in runs.values())
+            for daemon, run in runs.items():
+                daemon.set_probe(run, probes[run.source])
+
+    def _is_stopped(self, run: Run) -> bool:
+        """A relay gets no probe that would show it to be frozen, so its cgroup is read."""
+        is_frozen = run.role is Role.RELAY and self._pool.cgroups.is_frozen(run.unit)
+        return is_frozen or run.process.is_stopped()
 
     def _act(self, daemon: Daemon, run: Run, now: float) -> None:
         answered = run.probe is not None and run.probe.done.is_set()  # First: it may come now.
+        daemon.saw_stopped(run, now if self._is_stopped(run) else None)
         signs = _signs(run, now)
         verdict = judge(signs, slow_after=self._probe_interval, replace_after=self._replace_after)
-        if verdict in (Health.STOPPED, Health.DISCONNECTED, Health.SILENT):
-            run.killed_because = verdict.value
-            run.process.signal(signal.SIGKILL)
+        if verdict is Health.STOPPED:
+            if not kill_if_quiet(daemon, run, verdict.value):
+                log.warning("a stopped process may be writing, and is resumed", daemon=daemon.id)
+            self._pool.cgroups.resume(run.unit)  # On cgroup v1 even a kill waits for the thaw.
+        elif verdict in (Health.DISCONNECTED, Health.SILENT):
+            kill(daemon, run, verdict.value)
         if run is not daemon.run:
             return
         if verdict in (Health.SLOW, Health.FINE):
@@ -141,12 +140,10 @@ class Supervisor:
             unchecked = [_unchecked(daemon, run)] if verdict is Health.UNCHECKED else []
             self._findings.set(f"s3/probe/{daemon.id}", unchecked)
         if verdict is Health.FINE and answered:
-            run.probe = None
+            daemon.set_probe(run, None)
 
 
 def _signs(run: Run, now: float) -> Signs:
-    stopped = run.process.is_stopped()
-    run.stopped_since = (run.stopped_since or now) if stopped else None
     probe = run.probe
     disconnected = probe is not None and probe.errno in DISCONNECTED
     return Signs(

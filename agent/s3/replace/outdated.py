@@ -1,20 +1,27 @@
 """Whether a daemon is outdated, whether that is acted on unasked, and what would succeed it."""
 
-from collections.abc import Callable
+import math
+import time
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from agent import __version__
+from agent.s3.credentials.sources import PROFILE
 from agent.s3.credentials.types import KEYS_FILE
 from agent.s3.daemons.copies import Copy
 from agent.s3.daemons.daemon import Daemon
-from agent.s3.daemons.etc import digest
+from agent.s3.daemons.etc import digest, read_trust
 from agent.s3.daemons.planning import Plan, Planner, stamped
 from agent.s3.daemons.record import Record, Trust
+from agent.s3.daemons.run import Role
 from agent.s3.daemons.safeguards import safeguarded
 from agent.s3.model import IdentityUnavailable, VolumeError
 from agent.s3.replace.swap import NotReplaced
 from agent.s3.volume import Authentication, parse_volume
+
+_KEYS_CACHED = 15 * 60 + 30
+"""With time for the requests that were signed just before."""
 
 
 class Cause(Enum):
@@ -36,14 +43,18 @@ class Outdated:
     """What it would change to. A second change is a new reason, and is tried at once."""
 
 
-def is_replaced_unasked(cause: Cause, policy: str, *, read_only: bool, refused: bool) -> bool:
+def is_replaced_unasked(
+    cause: Cause, policy: str, *, read_only: bool, refused: bool, keeps_folders: bool = False
+) -> bool:
     """Whether an outdated daemon is replaced without a request.
 
     `policy` is --replace-outdated. It does not keep a daemon on a withdrawn identity.
+    `keeps_folders` says that its empty folders are in the store, so new keys cost a writer nothing.
     """
     if cause is Cause.TRUST or (cause is Cause.KEYS and refused):
         return True
-    return policy == "all" or (policy == "read-only" and read_only)
+    harmless = read_only or (cause is Cause.KEYS and keeps_folders)
+    return policy == "all" or (policy == "read-only" and harmless)
 
 
 def by_files(then: Trust | None, now: Trust) -> Outdated | None:
@@ -52,7 +63,8 @@ def by_files(then: Trust | None, now: Trust) -> Outdated | None:
     if (bool(then.keys), then.has_own_identity) != (bool(now.keys), now.has_own_identity):
         return Outdated(Cause.TRUST, "its identity has changed", needs_plan=True, towards=now)
     if (then.volume_ca, then.agent_ca) != (now.volume_ca, now.agent_ca):
-        return Outdated(Cause.TRUST, "its CA certificates have changed", towards=now)
+        names_it = bool(then.volume_ca) != bool(now.volume_ca)  # Its command does, or does not.
+        return Outdated(Cause.TRUST, "its CA certificates have changed", names_it, towards=now)
     if then.keys != now.keys:
         return Outdated(Cause.KEYS, "its keys have changed", towards=now)
     return None
@@ -71,6 +83,38 @@ def by_release(record: Record, copy: Copy | None) -> Outdated | None:
     return Outdated(Cause.RELEASE, words, needs_plan=True)
 
 
+def old_keys(daemon: Daemon) -> str:
+    """Why revoking the keys that the daemon's Secret had before could fail a call, or nothing."""
+    record = daemon.record
+    if not record.targets or not record.trust or not record.trust.keys:
+        return ""
+    try:
+        if daemon.awaits_keys():
+            return "some of its pods have yet to bring the new keys"
+        wait = _seconds_until_reread(daemon)
+        changed = record.trust.keys != read_trust(daemon.credentials.visible, None).keys
+    except OSError:  # It is being removed.
+        return ""
+    if changed and wait > 0:
+        unaided = (
+            f"it takes the new keys within {math.ceil(wait / 60)} min" if wait < math.inf else ""
+        )
+        return unaided or "it has the old keys until it is replaced"
+    is_draining = any(run.role is Role.DRAINING for run in daemon.earlier)
+    return "a replaced daemon still serves open files" if is_draining and wait > 0 else ""
+
+
+def _seconds_until_reread(daemon: Daemon) -> float:
+    """How long the daemon may go on signing with what its keys file held before.
+
+    mount-s3 reads the file again every 15 minutes, unless it assumes a role with those keys.
+    """
+    recipe = daemon.record.recipe
+    if recipe.backend != "mountpoint" or recipe.environment.get("AWS_PROFILE") != PROFILE:
+        return math.inf
+    return (daemon.credentials.visible / KEYS_FILE).stat().st_mtime + _KEYS_CACHED - time.time()
+
+
 class Assessor:
     """Judges whether a daemon is outdated, and plans its successor.
 
@@ -78,8 +122,14 @@ class Assessor:
     """
 
     def __init__(
-        self, planner: Planner, copy: Callable[[], Copy | None], trust: Callable[[Daemon], Trust]
+        self,
+        planner: Planner,
+        copy: Callable[[], Copy | None],
+        trust: Callable[[Daemon], Trust],
+        leaving: Callable[[], Collection[str]] = frozenset,
     ) -> None:
+        """`leaving` gives the UIDs of the Terminating pods, which kubelet publishes no more."""
+        self._leaving = leaving
         self._planner = planner
         self._copy = copy
         self._trust = trust
@@ -89,11 +139,16 @@ class Assessor:
 
     def assess(self, daemon: Daemon) -> Outdated | None:
         """The most pressing reason why a daemon is outdated, or None. It asks no server."""
-        record = daemon.record
+        daemon.excuse(self._leaving())
+        then, now = daemon.record.trust, self._trust(daemon)
+        rotated = then and then.keys and now.keys not in ("", then.keys)
+        if then and rotated and _seconds_until_reread(daemon) <= 0:
+            then = replace(then, keys=now.keys)
+            daemon.set_identity(_without_identity(daemon.record.key), then)
         return (
-            by_files(record.trust, self._trust(daemon))
+            by_files(then, now)
             or self._by_identity(daemon)
-            or self._by_recipe(record)
+            or self._by_recipe(daemon.record)
         )
 
     def _by_recipe(self, record: Record) -> Outdated | None:
@@ -119,7 +174,7 @@ class Assessor:
             if role in plan.identity.provider or KEYS_FILE in plan.identity.files:
                 return None
         elif record.key.endswith(":") and plan.identity.environment.items() <= environment.items():
-            daemon.save(key=plan.key)
+            daemon.set_identity(plan.key, record.trust)
             return None
         return Outdated(Cause.TRUST, "its identity has changed", needs_plan=True, towards=plan.key)
 
@@ -155,8 +210,7 @@ class Assessor:
             recipe = replace(recipe, version=copy.version, copy=copy.digest, argv=argv)
             recipe = safeguarded(recipe, self._planner.policy, copy)
         same = record.trust is None or record.trust.keys == self._trust(daemon).keys
-        # The identity's half of the key is filled in at the next publish.
-        key = record.key if same else f"{record.key.partition(':')[0]}:"
+        key = record.key if same else _without_identity(record.key)
         return replace(record, key=key, recipe=recipe)
 
     def _plan(self, daemon: Daemon) -> Plan | None:
@@ -180,3 +234,8 @@ class Assessor:
         # A Secret's new keys are used only once every pod has brought them.
         keys = digest(plan.identity.files.get(KEYS_FILE, "").encode())
         return plan if keys == self._trust(daemon).keys else None
+
+
+def _without_identity(key: str) -> str:
+    """A sharing key whose second half is filled in at the next publish."""
+    return f"{key.partition(':')[0]}:"

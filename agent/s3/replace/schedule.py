@@ -1,13 +1,12 @@
-"""Replaces daemons: the outdated ones unasked, and any on request."""
+"""When a daemon's replacement is asked for: an outdated one's unasked, and any on request."""
 
 import errno
-import re
 import secrets
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from agent.base.logs import Log
@@ -15,26 +14,21 @@ from agent.base.loop import Loop
 from agent.host.probes import Probe, Prober
 from agent.report.control import ControlError
 from agent.report.findings import Finding, Findings
-from agent.s3.daemons.daemon import Daemon, State
+from agent.s3.daemons.daemon import Busy, Daemon, State
+from agent.s3.daemons.lifecycle import REPLACEMENTS_AT_ONCE, Urgency
 from agent.s3.daemons.pool import Pool
-from agent.s3.daemons.run import Role
+from agent.s3.recovery.remount import Outcome
 from agent.s3.replace.outdated import Assessor, Cause, Outdated, is_replaced_unasked
 from agent.s3.replace.swap import NotReplaced, Replacer
 
 log = Log(__name__)
 
-AT_ONCE = 3
-"""How many daemons an upgrade replaces or drains at a time. Each has two processes meanwhile."""
+AT_ONCE = REPLACEMENTS_AT_ONCE
 
 _IDLE, _BUSY = 60.0, 1.0
-_RECENT_DRAIN = 10.0
 _PROBE_AFTER = (0, 10, 20)
 _FIRST_RETRY, _LONGEST_RETRY = 10.0, 600.0
 _WAIT_FOR_PUBLISH = 120.0
-_REFUSAL = re.compile(
-    r"\b403\b|Forbidden|AccessDenied|InvalidAccessKeyId|SignatureDoesNotMatch|ExpiredToken"
-    r"|InvalidToken|No signing credentials"
-)
 
 
 @dataclass
@@ -48,8 +42,8 @@ class _Case:
     retry_at: float = 0
     failures: int = 0
 
-    def hear(self, line: str) -> None:
-        self.refused = self.refused or bool(_REFUSAL.search(line))
+    def urgency(self) -> Urgency:
+        return Urgency.REFUSED if self.refused else Urgency.ROUTINE
 
 
 class Schedule:
@@ -61,7 +55,9 @@ class Schedule:
         prober: Prober,
         findings: Findings,
         policy: str,
+        is_refused: Callable[[Daemon], bool] = lambda _: False,
     ) -> None:
+        self._is_refused = is_refused
         self._pool = pool
         self._assessor = succession
         self._replacer = replacer
@@ -69,8 +65,8 @@ class Schedule:
         self._findings = findings
         self._policy = policy
         self._cases: dict[str, _Case] = {}
-        self._listening: set[str] = set()
-        self._under_way: set[str] = set()
+        self._asked: dict[str, Future[Outcome]] = {}
+        """The unasked replacements that wait in the queue, or run."""
         self._assessed: dict[str, float] = {}
         """When each daemon was last assessed, unless there has been news of it since."""
         self.loop = Loop("s3-rollout", self._step)
@@ -87,23 +83,16 @@ class Schedule:
         daemons, pause = self._serving(), _IDLE
         ids = {daemon.id for daemon in daemons}
         self._cases = {name: case for name, case in self._cases.copy().items() if name in ids}
-        self._listening &= {daemon.id for daemon in self._pool.all()}
         for name, at in self._assessed.copy().items():
             if name not in ids or time.monotonic() - at >= _IDLE:
                 self._assessed.pop(name, None)
         for daemon in daemons:
-            settled = daemon.id in self._assessed and not self._may_act_on(daemon)
-            if not settled and daemon.id not in self._under_way and (case := self._assess(daemon)):
-                pause = min(pause, self._pursue(daemon, case, daemons))
+            case = self._cases.get(daemon.id)
+            if daemon.id not in self._assessed and daemon.id not in self._asked:
+                case = self._assess(daemon)
+            if case:
+                pause = min(pause, self._pursue(daemon, case))
         return pause
-
-    def _may_act_on(self, daemon: Daemon) -> bool:
-        """After an upgrade most daemons are outdated, and only wait for a request."""
-        case, read_only = self._cases.get(daemon.id), daemon.record.recipe.read_only
-        return case is not None and (
-            case.outdated.cause is not Cause.RELEASE
-            or is_replaced_unasked(Cause.RELEASE, self._policy, read_only=read_only, refused=False)
-        )
 
     def _serving(self) -> list[Daemon]:
         waiting = (State.STARTING, State.STOPPING)
@@ -125,68 +114,60 @@ class Schedule:
             case = self._cases[daemon.id] = _Case(outdated)
         return case
 
-    def _pursue(self, daemon: Daemon, case: _Case, daemons: list[Daemon]) -> float:
-        """Start the daemon's replacement if it is time to. Returns when to look again."""
-        outdated, now = case.outdated, time.monotonic()
+    def _pursue(self, daemon: Daemon, case: _Case) -> float:
+        """Ask for the daemon's replacement if it is time to. Returns when to look again."""
+        outdated, now, recipe = case.outdated, time.monotonic(), daemon.record.recipe
         pause = self._watch_for_refusal(daemon, case) if outdated.cause is Cause.KEYS else _IDLE
-        read_only = daemon.record.recipe.read_only
-        if not is_replaced_unasked(
-            outdated.cause, self._policy, read_only=read_only, refused=case.refused
+        if daemon.id in self._asked or not is_replaced_unasked(
+            outdated.cause,
+            self._policy,
+            read_only=recipe.read_only,
+            refused=case.refused,
+            keeps_folders=recipe.backend == "rclone",
         ):
             return pause
         if outdated.needs_plan and not daemon.requests:
             return _IDLE  # The publish wakes us.
         if now < case.retry_at:
             return min(_IDLE, case.retry_at - now)
-        draining = {
-            other.id
-            for other in daemons
-            for run in other.earlier
-            if run.role is Role.DRAINING and now - run.started < _RECENT_DRAIN
-        }
-        if outdated.cause is Cause.RELEASE and len(draining | self._under_way) >= AT_ONCE:
-            return _BUSY
-        self._under_way.add(daemon.id)
-        threading.Thread(target=self._replace_unasked, args=(daemon, case), daemon=True).start()
-        return _IDLE
+        successor = partial(self._assessor.successor, daemon)
+        asked = self._replacer.ask(daemon, successor, outdated.words, case.urgency)
+        self._asked[daemon.id] = asked
+        asked.add_done_callback(partial(self._after_unasked, daemon, case))
+        return pause
 
     def _watch_for_refusal(self, daemon: Daemon, case: _Case) -> float:
-        """Listen to its output, and look up an absent name three times, for an idle volume."""
-        if daemon.id not in self._listening:
-            self._listening.add(daemon.id)
-            daemon.output.listeners.append(lambda line: self._hear(daemon, line))
+        """Note whether the store refuses its keys. An idle volume is made to ask, three times."""
         age, run = time.monotonic() - case.since, daemon.run
         answers = {probe.errno for probe in case.probes if probe.done.is_set()}
         is_mute = "--no-log" in daemon.record.recipe.argv
-        if is_mute or not run or answers & {errno.EIO, errno.EACCES, errno.EPERM}:
+        fails = self._is_refused(daemon) or answers & {errno.EIO, errno.EACCES, errno.EPERM}
+        if is_mute or not run or fails:
             case.refused = True
         elif len(case.probes) < sum(age >= after for after in _PROBE_AFTER):
             name = f"{run.source}/.csi-node-agent-{secrets.token_hex(8)}"
             case.probes.append(self._prober.probe([name])[name])
         return _BUSY if age < _PROBE_AFTER[-1] + 10 else _IDLE
 
-    def _hear(self, daemon: Daemon, line: str) -> None:
-        if (case := self._cases.get(daemon.id)) and not case.refused:
-            case.hear(line)
-            if case.refused:
-                self.loop.wake()
-
-    def _replace_unasked(self, daemon: Daemon, case: _Case) -> None:
+    def _after_unasked(self, daemon: Daemon, case: _Case, asked: Future[Outcome]) -> None:
         try:
-            self._replace(daemon, case.outdated.words, refused=case.refused)
+            asked.result()
+            self._after_replacement(daemon)
             if case.outdated.cause is Cause.RELEASE and daemon.outdated == case.outdated.words:
                 case.retry_at = float("inf")  # Another would not cure it either.
             else:
                 self._cases.pop(daemon.id, None)
         except Exception as error:
-            if not isinstance(error, NotReplaced):
+            if not isinstance(error, NotReplaced | Busy | CancelledError | FileNotFoundError):
                 log.exception("replacement failed", daemon=daemon.id)
             delay = min(_FIRST_RETRY * 2 ** min(case.failures, 10), _LONGEST_RETRY)
             case.retry_at, case.failures = time.monotonic() + delay, case.failures + 1
-            self._report(daemon, case.outdated, error)
+            if not asked.cancelled():
+                self._report(daemon, case.outdated, error)
         finally:
-            self._under_way.discard(daemon.id)
-            self.reassess(daemon)
+            self._assessed.pop(daemon.id, None)
+            del self._asked[daemon.id]
+            self.loop.wake()
 
     def _report(self, daemon: Daemon, outdated: Outdated, error: Exception) -> None:
         volume = daemon.record.volume
@@ -195,15 +176,10 @@ class Schedule:
         found = [Finding("ReplacementFailed", volume, evidence, step, pod) for pod in daemon.pods()]
         self._findings.set(f"s3/replace/{daemon.id}", found if daemon in self._serving() else ())
 
-    def _replace(self, daemon: Daemon, why: str, *, refused: bool = False) -> dict[str, str]:
-        """Replace one daemon. Returns, by target, why its pod still has the old mount."""
-        outcome = self._replacer.replace(
-            daemon, lambda: self._assessor.successor(daemon), why, refused=refused
-        )
+    def _after_replacement(self, daemon: Daemon) -> None:
         self._findings.set(f"s3/replace/{daemon.id}", ())
         outdated = self._assessor.assess(daemon)
         daemon.set_outdated(outdated.words if outdated else "")
-        return outcome.failures
 
     def command(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Answer `csi-node-agent replace`, once each of the daemons is swapped or has failed."""
@@ -227,11 +203,16 @@ class Schedule:
         outdated, before = self._assessor.assess(daemon), daemon.record.replacements
         if outdated and outdated.needs_plan:
             _wait(lambda: bool(daemon.requests or not daemon.record.targets), deadline)
-            _wait(lambda: daemon.id not in self._under_way, deadline)
+        if (asked := self._asked.get(daemon.id)) and not asked.cancel():
+            _wait(asked.done, deadline)
         problem, left = "", dict[str, str]()
         try:
             if daemon.record.replacements == before:  # Otherwise it has just been done unasked.
-                left = self._replace(daemon, "an operator asked for one")
+                successor = partial(self._assessor.successor, daemon)
+                outcome = self._replacer.replace(daemon, successor, "an operator asked for one")
+                left = outcome.failures
+                self._after_replacement(daemon)
+                self.reassess(daemon)
         except (NotReplaced, OSError) as error:
             problem = str(error)
         record, run = daemon.record, daemon.run

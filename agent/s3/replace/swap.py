@@ -1,34 +1,34 @@
 """Moves a daemon's pods to a new process while the old one still serves."""
 
+import itertools
 import os
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 
 from agent.base.logs import Log
 from agent.host import mounts
-from agent.host.openfiles import Search
 from agent.report.events import Events
 from agent.s3.daemons.daemon import Busy, Daemon, State
+from agent.s3.daemons.killing import seems_to_write
+from agent.s3.daemons.lifecycle import Step, Urgency
+from agent.s3.daemons.planning import preflight_of
 from agent.s3.daemons.record import Record
 from agent.s3.daemons.run import MOST_EARLIER
 from agent.s3.daemons.runner import Runner, StartError
-from agent.s3.model import Command
+from agent.s3.daemons.work import TryAgain, result_of
 from agent.s3.recovery.healing import Healer
 from agent.s3.recovery.remount import Outcome
 
 log = Log(__name__)
 
 _TURN_SECONDS = 100.0
+_MOST_TRIES = 3
 _WAIT_FOR_WRITERS = 5.0
-_WAIT_FOR_HEAL = 10.0
 
 
 class NotReplaced(Exception):
     """The daemon was not replaced, and nothing has changed. The message says why."""
-
-
-class _OldOneDied(NotReplaced):
-    """The start was called off, so that the heal need not wait for it."""
 
 
 class Replacer:
@@ -43,63 +43,71 @@ class Replacer:
     def replace(
         self, daemon: Daemon, successor: Callable[[], Record], why: str, *, refused: bool = False
     ) -> Outcome:
-        """Start a new process and move the pods to it.
-
-        Returns after the swap. `refused` says that the store refuses the old process's keys.
-        """
+        """Like `ask`, but it returns after the swap. Raises NotReplaced."""
+        urgency = Urgency.REFUSED if refused else Urgency.AWAITED
         try:
-            outcome = self._replace_in_turn(daemon, successor, refused)
-        except _OldOneDied:
-            deadline = time.monotonic() + _WAIT_FOR_HEAL
-            while not daemon.live_run() and time.monotonic() < deadline:
-                time.sleep(0.05)
-            outcome = self._replace_in_turn(daemon, successor, refused)
+            return result_of(self.ask(daemon, successor, why, lambda: urgency), _TURN_SECONDS)
+        except Busy as error:
+            raise NotReplaced(str(error)) from error
+
+    def ask(
+        self,
+        daemon: Daemon,
+        successor: Callable[[], Record],
+        why: str,
+        urgency: Callable[[], Urgency],
+    ) -> Future[Outcome]:
+        """Have a new process started, and the pods moved to it."""
+        tries = itertools.count(1)
+
+        def work() -> Outcome:
+            old = daemon.run
+            try:
+                outcome = self._replace(daemon, successor, urgency() is Urgency.REFUSED)
+            except StartError as error:
+                if old and old.ended and next(tries) < _MOST_TRIES:  # The heal comes first.
+                    raise TryAgain from error
+                raise NotReplaced(str(error)) from error
+            self._tell(daemon, outcome, why)
+            return outcome
+
+        return self._healer.work.ask(daemon, Step.REPLACE, work, urgency)
+
+    def _replace(self, daemon: Daemon, successor: Callable[[], Record], refused: bool) -> Outcome:
+        if len(daemon.earlier) >= MOST_EARLIER:
+            raise NotReplaced(f"{MOST_EARLIER} of its earlier processes still have open files")
+        record, old = successor(), daemon.run
+        if daemon.state is State.DOWN:
+            outcome = self._healer.restart(daemon, record)
+            daemon.count_replacement()
+            return outcome
+        if not old or old.process.wait(0):  # It has died since this step was chosen.
+            raise TryAgain
+        run = self._runner.start(daemon, preflight_of(record), record)
+        daemon.look_again(0)  # Should anything below fail, the next step finishes the swap.
+        self._changed()
+        if refused:
+            daemon.saw_refusal(old)
+        else:
+            _wait_for_writers(daemon, old.device)
+        try:
+            return self._healer.remount(daemon, run)
+        finally:
+            daemon.count_replacement()
+
+    def _tell(self, daemon: Daemon, outcome: Outcome, why: str) -> None:
         record = daemon.record
         log.info("daemon replaced", volume=record.volume, daemon=daemon.id, reason=why)
         message = f"Volume {record.volume} has a new daemon ({record.recipe.version}), as {why}."
         for path, target in record.targets.items():
             if path not in outcome.failures:
                 self._events.normal("MountReplaced", message, target.pod)
-        return outcome
-
-    def _replace_in_turn(
-        self, daemon: Daemon, successor: Callable[[], Record], refused: bool
-    ) -> Outcome:
-        old = None
-        try:
-            with daemon.turn(_TURN_SECONDS):
-                old = daemon.live_run()
-                return self._replace(daemon, successor, refused)
-        except (Busy, StartError) as error:
-            if old and old.ended:
-                raise _OldOneDied("its daemon died meanwhile, and is being healed") from error
-            raise NotReplaced(str(error)) from error
-        finally:
-            self._changed()
-
-    def _replace(self, daemon: Daemon, successor: Callable[[], Record], refused: bool) -> Outcome:
-        if daemon.state in (State.STARTING, State.STOPPING):
-            raise NotReplaced(f"its daemon is {daemon.state}")
-        if len(daemon.earlier) >= MOST_EARLIER:
-            raise NotReplaced(f"{MOST_EARLIER} of its earlier processes still have open files")
-        record, old = successor(), daemon.run
-        preflight = Command(tuple(record.preflight), record.recipe.environment)
-        run = self._runner.start(daemon, preflight if record.preflight else None, record)
-        daemon.look_again(0)  # Should anything below fail, the supervisor finishes the swap.
-        self._changed()
-        if old and refused:
-            old.refused = True
-        elif old:
-            _wait_for_writers(daemon, old.device)
-        try:
-            return self._healer.remount(daemon, run)
-        finally:
-            daemon.save(replacements=daemon.record.replacements + 1)
 
 
 def take_over(daemon: Daemon, target: str, healer: Healer) -> None:
     """Swap the mount that another driver or agent made at one of the daemon's targets."""
-    with daemon.turn(_TURN_SECONDS):
+
+    def work() -> None:
         run, device = daemon.live_run(), mounts.mounted_device(target)
         if not run or device is None or device == run.device:
             return
@@ -111,13 +119,15 @@ def take_over(daemon: Daemon, target: str, healer: Healer) -> None:
         _wait_for_writers(daemon, device)
         healer.remount(daemon, run)
 
+    result_of(healer.work.ask(daemon, Step.TAKE_OVER, work, lambda: Urgency.AWAITED), _TURN_SECONDS)
+
 
 def _wait_for_writers(daemon: Daemon, device: int) -> None:
     """Give uploads a moment to finish. One that is under way does not show on the new mount."""
-    search, deadline = Search(device, daemon.pod_uids()), time.monotonic() + _WAIT_FOR_WRITERS
-    while not daemon.record.recipe.read_only and time.monotonic() < deadline:
+    deadline = time.monotonic() + _WAIT_FOR_WRITERS
+    while time.monotonic() < deadline:
         if any(run.ended for run in daemon.runs() if run.device == device or run is daemon.run):
             return
-        if not search.writers():
+        if not seems_to_write(daemon, device):
             return
         time.sleep(0.05)
