@@ -23,8 +23,8 @@ def kill_if_quiet(daemon: Daemon, run: Run, why: str, *, no_calls: bool = False)
     if read_only and not no_calls:
         kill(daemon, run, why)
         return True
-    # A relay's mount has no source left to ask about.
-    for _ in range(0 if run.role is Role.RELAY else _TRIES):
+    # A relay's mount has no source left to ask about. One that has been resumed is well again.
+    for _ in range(0 if run.role is Role.RELAY else 1 if run.stopped_since else _TRIES):
         if requests_under_way(run.device) == 0:
             run.process.signal(signal.SIGSTOP)  # So that the answer holds until the kill.
             time.sleep(_SETTLE_SECONDS)  # A busy caller shows itself, and meets no check.

@@ -77,8 +77,14 @@ class Handover:
         with _connected(daemon, dead.generation, serving) as (relay, mount):
             if not dead.connection.hand_over(relay, mount):
                 return
-        run = Run(self._process, dead.source, dead.device, role=Role.RELAY)
-        run.generation, run.unit = dead.generation, self._unit
+        run = Run(
+            self._process,
+            dead.source,
+            dead.device,
+            role=Role.RELAY,
+            generation=dead.generation,
+            unit=self._unit,
+        )
         daemon.relayed(run)
         send(self._helper, {"covered": daemon.covered()})
         self._is_over = True

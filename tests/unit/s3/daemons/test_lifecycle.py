@@ -1,29 +1,21 @@
 """A daemon as a state machine: the pure rules, and the one object that applies them."""
 
-import shutil
-import tempfile
+import dataclasses
+import random
+import re
 import threading
-from dataclasses import replace
-from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from agent import __version__
-from agent.host.processes import ProcessId
-from agent.s3.credentials import Credentials
-from agent.s3.daemons.copies import Copy
-from agent.s3.daemons.daemon import Busy, Daemon, NotServing
+from agent.s3.daemons.daemon import Busy, NotServing
 from agent.s3.daemons.lifecycle import SERVING, Change, Facts, State, Step, advance, next_step
-from agent.s3.daemons.record import Target, Trust, decode
+from agent.s3.daemons.record import decode
 from agent.s3.daemons.run import Role, Run
-from agent.s3.layout import DaemonFolder
 from agent.s3.recovery.signs import Drain, DrainSigns, judge_drain
-from agent.s3.replace.outdated import Cause, by_files, by_release, is_replaced_unasked
-
-RECORD = decode((Path(__file__).parent / "data/record-format-1.json").read_bytes())
+from hack.paths import REPO
+from tests.support.fake_daemons import FakeProcess, attach, die, new_daemon, start
 
 
 @pytest.mark.parametrize(
@@ -59,66 +51,83 @@ def test_next_step(facts, step):
     assert next_step(facts) is step
 
 
-class FakeProcess:
-    def __init__(self, pid):
-        self.id, self.alive = ProcessId(pid, 1, "boot"), True
-
-    def wait(self, _):
-        return not self.alive
-
-
-def new_daemon(folder):
-    daemon = Daemon(DaemonFolder(folder, folder / "cache"), replace(RECORD, targets={}))
-    daemon.offer = lambda *_: None  # The credentials' folder needs root.
-    daemon.credentials = type("NoCredentials", (), {"drop": lambda *_: None})()
-    daemon.save()
-    return daemon
+@given(st.builds(Facts, asked=st.frozensets(st.sampled_from(Step)), ended=..., start_failed=...))
+def test_no_request_overtakes_a_death_or_outlives_the_stop(facts):
+    step = next_step(facts)
+    if step in (Step.SHRINK, Step.TAKE_OVER, Step.REPLACE, Step.TIDY):
+        assert step in facts.asked
+        assert facts.state not in (State.STARTING, State.STOPPING)
+        is_last_hope = (step, facts.state, facts.start_failed) == (Step.REPLACE, State.DOWN, True)
+        assert (facts.alive and not facts.ended and not facts.due) or is_last_hope
+    if facts.state in SERVING and facts.wanted and not facts.alive:
+        assert step is Step.NOTE_DEATH
 
 
-def attach(daemon, path):
-    with daemon.attach(path, Target("uid", None, False), Credentials("driver", {}, (), 0)) as run:
-        return run
+REQUESTS = (Step.SHRINK, Step.TAKE_OVER, Step.REPLACE, Step.TIDY)
 
 
-class Life(RuleBasedStateMachine):
-    """Whatever the order of events, the record on disk tells the next agent the truth."""
+class Life:
+    """Whatever the order of events and requests, the record tells the next agent the truth.
 
-    def __init__(self):
-        super().__init__()
-        self.folder = Path(tempfile.mkdtemp())
-        self.daemon, self.targets, self.stopped = new_daemon(self.folder), set(), False
-        self.start()
+    `step` does to the daemon what the real work would, with fake processes.
+    """
 
-    def teardown(self):
-        shutil.rmtree(self.folder)
+    def __init__(self, folder, dice, reached):
+        self.dice, self.reached = dice, reached
+        self.daemon, self.targets, self.stopped = new_daemon(folder), set(), False
+        self.asked = set()
+        start(self.daemon)
+        self.publish()
 
-    @rule()
-    def start(self):
-        number, before = self.daemon.record.generation + 1, self.daemon.run
-        source = self.daemon.folder.source(number)
-        self.daemon.began(Run(FakeProcess(number), source, number, generation=number))
-        assert before is None or before.role is Role.DRAINING
+    def a_process_ends(self):
+        if live := [run for run in self.daemon.runs() if run.process.alive]:
+            die(self.daemon, self.dice.choice(live))
+            assert self.daemon.needs_tending(0)
+            assert self.daemon.next_step(frozenset(self.asked)) not in REQUESTS[:2]
 
-    @precondition(lambda self: self.daemon.run)
-    @rule()
-    def die(self):
-        self.daemon.run.process.alive = False
-        self.daemon.saw_exit(self.daemon.run, 10)
-        assert self.daemon.needs_tending(0)
-        self.daemon.died("killed", 30)
-        self.daemon.start_failed("and does not start", 30)
+    def the_holds_run_out(self):
+        for run in self.daemon.runs():
+            if run.ended:
+                run.let_go()
 
-    @precondition(lambda self: self.daemon.earlier)
-    @rule()
-    def finish_draining(self):
-        self.daemon.earlier_ended(self.daemon.earlier[0])
+    def ask(self):
+        self.asked.add(self.dice.choice(REQUESTS))
 
-    @rule(responsive=st.booleans())
-    def probe(self, responsive):
-        self.daemon.set_responsive(responsive)
+    def step(self):
+        daemon, starts = self.daemon, self.dice.random() < 0.7
+        step = daemon.next_step(frozenset(self.asked))
+        self.reached.add(step)
+        self.asked.discard(step)
+        for run in daemon.earlier if step is not Step.NOTHING else ():
+            if run.ended:
+                daemon.earlier_ended(run)
+        if step is Step.NOTE_DEATH:
+            daemon.died("killed", 0)
+        elif step is Step.SHRINK:
+            die(daemon)
+        elif step is Step.RETIRE:
+            daemon.stop()
+            self.stopped = True
+        elif step in (Step.RESTART, Step.REPLACE) and not starts:
+            daemon.start_failed("it does not start", 0)
+        elif step in (Step.RESTART, Step.REPLACE):
+            before = daemon.run
+            start(daemon)
+            assert before is None or before.role is Role.DRAINING
+        if daemon.live_run() and step in (Step.RESTART, Step.REPLACE, Step.SETTLE):
+            for run in (run for run in daemon.earlier if run.role is Role.WAITING):
+                relay = Run(FakeProcess(-run.device % 999), run.source, run.device, role=Role.RELAY)
+                relay.generation = run.generation
+                daemon.relayed(relay)
+            daemon.look_again(None)
 
-    @rule(path=st.sampled_from("abc"))
-    def publish(self, path):
+    def probe(self):
+        self.daemon.set_responsive(self.dice.random() < 0.5)
+
+    def publish(self):
+        path = self.dice.choice("abc")
+        if self.daemon.state in SERVING and not self.daemon.live_run():
+            return  # It would wait for the heal.
         if self.daemon.state in SERVING:
             assert attach(self.daemon, path) is self.daemon.run
             self.targets.add(path)
@@ -126,28 +135,45 @@ class Life(RuleBasedStateMachine):
             with pytest.raises(NotServing):
                 attach(self.daemon, path)
 
-    @rule(path=st.sampled_from("abc"), mounted=st.booleans())
-    def unpublish(self, path, mounted):
+    def unpublish(self):
+        path, mounted = self.dice.choice("abc"), self.dice.random() < 0.8
         self.daemon.detach(path)
-        self.targets.discard(path)
+        if not self.stopped:
+            self.targets.discard(path)
         stops = not (self.targets or mounted or self.stopped)
         assert self.daemon.stop_if_unused(lambda: mounted) == stops
         self.stopped |= stops
 
-    @invariant()
     def state_and_record_agree(self):
         daemon, stored = self.daemon, decode(self.daemon.folder.record.read_bytes())
         assert stored == daemon.record
         assert set(stored.targets) == self.targets
-        assert [e.process for e in stored.earlier] == [run.process.id for run in daemon.earlier]
+        kept = [
+            (run.role, run.process.id) for run in daemon.earlier if run.role is not Role.WAITING
+        ]
+        assert [(entry.role, entry.process) for entry in stored.earlier] == kept
+        assert len({run.generation for run in daemon.runs()}) == len(daemon.runs())
+        assert all(run.ended for run in daemon.earlier if run.role is Role.WAITING)
         assert (daemon.state is State.STOPPING) == self.stopped
         assert self.stopped or (daemon.state in SERVING) == (daemon.run is not None)
         assert daemon.state is not State.DOWN or daemon.due is not None
         assert daemon.run is None or stored.process == daemon.run.process.id
 
 
-TestLife = Life.TestCase
-TestLife.settings = settings(max_examples=40, stateful_step_count=20)
+def test_any_order_of_events_and_requests(tmp_path, monkeypatch):
+    module = "agent.s3.daemons.daemon"
+    monkeypatch.setattr(f"{module}.mounted_device", lambda source: int(source.split("-")[-1]))
+    monkeypatch.setattr(f"{module}._WAIT_FOR_HEAL", 0)
+    weights = {"step": 10, "a_process_ends": 3, "ask": 4, "publish": 2}
+    weights |= {"unpublish": 1, "probe": 1, "the_holds_run_out": 1}
+    reached = set()
+    for seed in range(25):
+        life = Life(tmp_path / str(seed), dice := random.Random(seed), reached)
+        for name in dice.choices(list(weights), list(weights.values()), k=60):
+            getattr(life, name)()
+            life.state_and_record_agree()
+            reached.update(run.role for run in life.daemon.runs())
+    assert reached == {*Step, *Role}
 
 
 def test_slow_work_holds_up_no_target_and_is_interrupted_by_the_stop(tmp_path):
@@ -177,46 +203,13 @@ def test_a_relay_never_takes_over_from_a_daemon_that_has_a_writer(signs):
         assert signs.refused or signs.resends
 
 
-@pytest.mark.parametrize(
-    ("cause", "policy", "read_only", "refused", "unasked"),
-    [
-        (Cause.RELEASE, "read-only", True, False, True),
-        (Cause.RELEASE, "read-only", False, True, False),
-        (Cause.RELEASE, "all", False, False, True),
-        (Cause.RELEASE, "never", True, False, False),
-        (Cause.KEYS, "read-only", False, False, False),
-        (Cause.KEYS, "never", False, True, True),
-        (Cause.TRUST, "never", False, False, True),
-    ],
-)
-def test_what_is_replaced_unasked(cause, policy, read_only, refused, unasked):
-    assert is_replaced_unasked(cause, policy, read_only=read_only, refused=refused) is unasked
+def test_only_the_daemon_writes_a_run_or_the_record_and_only_one_place_kills_one():
+    fields = "|".join(field.name for field in dataclasses.fields(Run))
+    sources = {path.name: path.read_text() for path in (REPO / "agent/s3").rglob("*.py")}
 
+    def files_with(pattern):
+        return {name for name, text in sources.items() if re.search(pattern, text)}
 
-@pytest.mark.parametrize(
-    ("now", "cause"),
-    [
-        pytest.param(Trust("keys", "", ""), None, id="unchanged"),
-        pytest.param(Trust("other", "", ""), Cause.KEYS, id="rotated"),
-        pytest.param(Trust("", "", ""), Cause.TRUST, id="keys-gave-way-to-a-role"),
-        pytest.param(Trust("keys", "", "", has_token=True), None, id="keys-outrank-a-new-role"),
-        pytest.param(Trust("other", "", "ca"), Cause.TRUST, id="a-ca-outranks-keys"),
-    ],
-)
-def test_changed_files(now, cause):
-    outdated = by_files(Trust("keys", "", ""), now)
-    assert (outdated and outdated.cause) is cause
-
-
-def test_keys_that_change_again_are_a_new_reason():
-    then = Trust("revoked", "", "")
-    assert by_files(then, Trust("mistyped", "", "")) != by_files(then, Trust("good", "", ""))
-
-
-def test_another_backend_build_or_release_is_outdated():
-    recipe, current = RECORD.recipe, replace(RECORD, release=__version__)
-    copy = Copy(recipe.backend, recipe.copy, "", recipe.version, "")
-    assert by_release(current, copy) is None
-    assert "release 0.1.0" in by_release(RECORD, copy).words
-    assert "the agent has 9.9" in by_release(current, replace(copy, version="9.9")).words
-    assert "another build" in by_release(current, replace(copy, digest="other")).words
+    assert files_with(rf"\b(run|old|before)\.({fields})(, [\w.]+)* = ") == {"daemon.py"}
+    assert files_with(r"daemon\.save\(\w") == set()
+    assert files_with(r"run\.process\.signal\(") == {"killing.py"}

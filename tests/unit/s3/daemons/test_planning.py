@@ -1,10 +1,15 @@
 """What a volume asks for, cut to what the node has."""
 
+from dataclasses import replace
+
 import pytest
 
 from agent.base.units import GIB, MIB
 from agent.s3.capacity.budget import cuts, disk_cache_room, fit
-from agent.s3.model import Resources
+from agent.s3.daemons.copies import Copy
+from agent.s3.daemons.planning import Plan, Planner
+from agent.s3.model import Policy, Resources
+from tests.support.fake_daemons import RECORD, new_daemon, start
 from tests.support.volumes import volume
 
 MEMORY = "mountpointContainerResourcesLimitsMemory"
@@ -44,3 +49,15 @@ def test_a_memory_cache_is_cut_to_the_volumes_own_limit_with_one_warning():
 @pytest.mark.parametrize(("free", "room"), [(100, 85), (20, 5), (16, 1), (0, 0)])
 def test_a_disk_cache_stays_clear_of_kubelets_eviction(free, room):
     assert disk_cache_room(total=100 * GIB, free=free * GIB) == room * GIB
+
+
+def test_daemons_that_linger_count_so_that_the_budget_is_never_promised_twice(tmp_path):
+    daemons, budget = [], 16 * GIB
+    planner = Planner(Policy(), None, budget // 3, budget, tmp_path, neighbours=lambda: daemons)
+    copy = Copy("mountpoint", "digest", "mount-s3", "1.24.0", "--memory-target")
+    for job in range(10):  # Each has ended before the next, and left its daemon with no target.
+        plan = planner.fitted(Plan(None, volume(), None), copy)
+        daemons.append(daemon := new_daemon(tmp_path / str(job)))
+        start(daemon)
+        daemon.set_recipe(replace(RECORD.recipe, buffers=plan.buffers, cache=""))
+    assert sum(daemon.record.recipe.buffers.share for daemon in daemons) <= budget
