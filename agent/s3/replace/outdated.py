@@ -145,11 +145,7 @@ class Assessor:
         if then and rotated and _seconds_until_reread(daemon) <= 0:
             then = replace(then, keys=now.keys)
             daemon.set_identity(_without_identity(daemon.record.key), then)
-        return (
-            by_files(then, now)
-            or self._by_identity(daemon)
-            or self._by_recipe(daemon.record)
-        )
+        return by_files(then, now) or self._by_identity(daemon) or self._by_recipe(daemon.record)
 
     def _by_recipe(self, record: Record) -> Outdated | None:
         copy, recipe = self._copy(), record.recipe
