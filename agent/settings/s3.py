@@ -230,7 +230,7 @@ class S3Settings:
     )
     max_daemons: int | None = option(
         "--max-daemons",
-        "Refuse to start more daemons than this. Default: twice the volume limit.",
+        "How many daemons may run, besides outdated ones. Default: twice the volume limit.",
         values.positive_int,
         metavar="N",
     )
