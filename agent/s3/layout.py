@@ -25,6 +25,7 @@ from pathlib import Path
 
 from agent.host.files import names_in
 
+_BACKENDS = "backends"
 _SOURCE = re.compile(r"source-([0-9]{1,18})")
 _SOURCE_PATH = re.compile(rf"/daemons/([^/]+)/{_SOURCE.pattern}$")
 _TARGET = re.compile(r".*/pods/([^/]+)/volumes/kubernetes\.io~csi/([^/]+)/mount", re.DOTALL)
@@ -77,6 +78,10 @@ class DaemonFolder:
     def source(self, generation: int) -> str:
         return f"{self.path}/source-{generation}"
 
+    def copy(self, digest: str) -> Path:
+        """The copy of a backend that one of its recipes names."""
+        return self.path.parent.with_name(_BACKENDS) / digest
+
     def relay_socket(self, generation: int) -> Path:
         return self.path / f"relay-{generation}.sock"
 
@@ -98,7 +103,7 @@ class Layout:
         self.socket = kubelet_dir / "plugins" / driver_name / "csi.sock"
         """By the path that kubelet knows. The rest are free of symlinks, like the mount table."""
         self.root = Path(os.path.realpath(self.socket.parent))
-        self.backends = self.root / "backends"
+        self.backends = self.root / _BACKENDS
         self.caches = self.root / "cache"
         self.daemons = self.root / "daemons"
         self.inherited = self.root / "mnt"

@@ -68,9 +68,8 @@ def install(layout: Layout, backend: str, extras: Sequence[Path]) -> Copy:
     return Copy(backend, folder.name, program, about["version"], about["help"], bool(guard))
 
 
-def guard_works(layout: Layout, digest: str) -> bool:
-    """Whether that copy has the rename guard, and it has not failed its latest self-test."""
-    folder = layout.backends / digest
+def guard_works(folder: Path) -> bool:
+    """Whether the copy there has the rename guard, and it has not failed its latest self-test."""
     return (folder / f"root{RENAME_GUARD}").exists() and not (folder / _GUARD_FAILED).exists()
 
 

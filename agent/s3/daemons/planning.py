@@ -47,8 +47,6 @@ class Planner:
     cache_dir: Path | None = None
     neighbours: Callable[[], list[Daemon]] = list
     """The daemons that have a claim on the node's memory and disk."""
-    guard_works: Callable[[str], bool] = lambda _: True
-    """Whether the copy of that name has a rename guard that works."""
 
     def admit(self, request: VolumeRequest) -> Plan:
         """The plan for a new target. Unlike `plan`, it may ask the API server about the volume."""

@@ -3,10 +3,11 @@
 It goes by the recipe alone, so it also holds for a daemon that an earlier release started.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
-from agent.s3.daemons.copies import RENAME_GUARD, Copy
+from agent.s3.daemons.copies import RENAME_GUARD, Copy, guard_works
 from agent.s3.daemons.record import Recipe
 from agent.s3.model import Policy
 from agent.s3.volume.stores import APPEND, RENAME, is_trusted_to
@@ -29,13 +30,10 @@ def safeguarded(recipe: Recipe, policy: Policy, copy: Copy) -> Recipe:
     return replace(recipe, argv=argv, environment=environment)
 
 
-def dangers(recipe: Recipe, policy: Policy, guard_works: Callable[[str], bool]) -> Iterator[str]:
-    """How a program could destroy data through this daemon, in words for its pods.
-
-    `guard_works` says whether the copy of that name has a rename guard that works.
-    """
+def dangers(recipe: Recipe, policy: Policy, copy_folder: Path) -> Iterator[str]:
+    """How a program could destroy data through this daemon, in words for its pods."""
     cure = "Restart the pod, or ask the operator to run `csi-node-agent replace --outdated`"
-    is_guarded = _PRELOAD in recipe.environment and guard_works(recipe.copy)
+    is_guarded = _PRELOAD in recipe.environment and guard_works(copy_folder)
     if _must_not(RENAME, recipe, policy) and not is_guarded:
         yield (
             "renaming a file can report success and leave an empty one, as its daemon has no "

@@ -176,7 +176,8 @@ class Publisher:
 
     def _tell_of_dangers(self, daemon: Daemon, pod: PodRef | None) -> None:
         record = daemon.record
-        for danger in dangers(record.recipe, self._planner.policy, self._planner.guard_works):
+        copy = daemon.folder.copy(record.recipe.copy)
+        for danger in dangers(record.recipe, self._planner.policy, copy):
             self._events.warning("WritesUnguarded", f"Volume {record.volume}: {danger}.", pod)
 
     def _tell_of_slow_start(self, volume: str, pod: PodRef | None, why: str) -> None:

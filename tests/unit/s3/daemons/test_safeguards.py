@@ -5,7 +5,7 @@ from itertools import product
 import pytest
 
 from agent.host.cgroups import Limits
-from agent.s3.daemons.copies import Copy
+from agent.s3.daemons.copies import RENAME_GUARD, Copy
 from agent.s3.daemons.record import Recipe
 from agent.s3.daemons.safeguards import dangers, safeguarded
 from agent.s3.model import Policy
@@ -32,16 +32,18 @@ def copy(backend="mountpoint"):
         pytest.param(recipe(STORE, declared="append,rename"), id="declared"),
     ],
 )
-def test_a_daemon_that_can_do_no_harm_is_left_as_it_is(harmless):
+def test_a_daemon_that_can_do_no_harm_is_left_as_it_is(harmless, tmp_path):
     assert safeguarded(harmless, Policy(), copy(harmless.backend)) == harmless
-    assert not list(dangers(harmless, Policy(), lambda _: False))
+    assert not list(dangers(harmless, Policy(), tmp_path))
 
 
-def test_a_daemon_is_warned_about_exactly_while_a_replacement_would_change_it():
+def test_a_daemon_is_warned_about_exactly_while_a_replacement_would_change_it(tmp_path):
+    (tmp_path / "root").mkdir()
+    (tmp_path / f"root{RENAME_GUARD}").touch()
     for declared, cluster in product(("", "none", "rename", "append"), ((), ("rename",))):
         before, policy = recipe(STORE, declared=declared), Policy(store_supports=frozenset(cluster))
         after = safeguarded(before, policy, copy())
         changes = (after.argv != before.argv) + (after.environment != before.environment)
-        assert len(list(dangers(before, policy, lambda _: True))) == changes > 0
-        assert not list(dangers(after, policy, lambda _: True))
+        assert len(list(dangers(before, policy, tmp_path))) == changes > 0
+        assert not list(dangers(after, policy, tmp_path))
         assert safeguarded(after, policy, copy()) == after
