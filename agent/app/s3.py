@@ -60,6 +60,7 @@ def start(context: Context) -> OwnDriver | None:
     runner.explain_kill = low_memory.explain_kill
     runner.reporting = traffic.reporting
     prober = Prober(pool.helper_cgroups)
+    losses = Losses(events, findings, metrics.lost)
     healer = Healer(
         pool,
         runner,
@@ -73,7 +74,7 @@ def start(context: Context) -> OwnDriver | None:
         on_oom=low_memory.after_kill,
         hold=life.hold,
         drain=life.drain,
-        losses=Losses(events),
+        losses=losses,
     )
     supervisor = Supervisor(
         pool,
@@ -85,6 +86,7 @@ def start(context: Context) -> OwnDriver | None:
         hold=life.hold,
     )
     collector = Collector(layout, pool, runner, cgroups, findings)
+    collector.on_adopted = losses.after_adoption
     references = SecretReferences(cluster.api)
     ceiling = volumes.memory_limit or budget.default_limit
     planner = Planner(
@@ -123,6 +125,7 @@ def start(context: Context) -> OwnDriver | None:
         on_news=schedule.reassess,
         failures=failures,
     )
+    publisher.on_leaving = losses.before_leaving
     upkeep = Upkeep(pool, cgroups, collector, publisher, identities, readiness, schedule.reassess)
     tokens = TokenWatch(pool, cluster.pods.items, findings)
     cluster.pods.subscribe(tokens.loop.wake)
@@ -167,6 +170,7 @@ def start(context: Context) -> OwnDriver | None:
     context.commands["replace"] = schedule.command
     context.ready.add("s3-driver", readiness.problem)
     context.on_exit.append(driver.stop)
+    context.run_loop(losses.loop)
     context.run_loop(supervisor.loop)
     context.run_loop(driver.loop)
     context.run_loop(low_memory.loop)

@@ -121,6 +121,11 @@ class Metrics:
         )
         for cause in ("exited", "oom", "replaced"):  # So that the first one shows as an increase.
             self._deaths.labels(cause)
+        self._lost = Counter(
+            _PREFIX + "s3_uploads_lost",
+            "Files that were being written when a daemon or a relay died.",
+            registry=registry,
+        )
         self._heal_seconds = Histogram(
             _PREFIX + "s3_heal_duration_seconds",
             "From a daemon's death to its pods' mounts being replaced.",
@@ -137,6 +142,9 @@ class Metrics:
 
     def died(self, cause: str) -> None:
         self._deaths.labels(cause).inc()
+
+    def lost(self, files: int) -> None:
+        self._lost.inc(files)
 
     def healed(self, seconds: float) -> None:
         self._heal_seconds.observe(seconds)
