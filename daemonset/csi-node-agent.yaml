@@ -236,12 +236,12 @@ kind: CSIDriver
 metadata:
   name: "s3.csi-node-agent"
   labels:
-    app.kubernetes.io/name: "csi-node-agent"
-    app.kubernetes.io/instance: "csi-node-agent"
-    app.kubernetes.io/version: "0.3.0"
     app.kubernetes.io/component: agent
-    app.kubernetes.io/part-of: csi-node-agent
+    app.kubernetes.io/instance: csi-node-agent
     app.kubernetes.io/managed-by: Helm
+    app.kubernetes.io/name: csi-node-agent
+    app.kubernetes.io/part-of: csi-node-agent
+    app.kubernetes.io/version: 0.3.0
 spec:
   attachRequired: false
   # kubelet then names the pod and its service account, so a volume's author cannot forge them.

@@ -4,7 +4,6 @@ description: Holds nodes until their storage works, serves S3 volumes in-node, a
 type: application
 version: 0.3.0
 appVersion: "0.3.0"
-kubeVersion: ">=1.30.0-0"
 keywords: [csi, storage, s3, mountpoint, taint]
 annotations:
   artifacthub.io/license: Apache-2.0

@@ -1,5 +1,8 @@
+# For a parent chart's `condition: csi-node-agent.enabled`.
+enabled: true
+
 image:
-  # No image is published. Build the Dockerfile, push it, and name your registry here.
+  # A released chart names its own image. From a checkout, build the Dockerfile and name yours.
   repository: localhost/csi-node-agent
   # Empty means the chart's appVersion.
   tag: ""
@@ -11,6 +14,8 @@ imagePullSecrets: []
 
 nameOverride: ""
 fullnameOverride: ""
+# Labels for every object and pod. They cannot replace the chart's own.
+commonLabels: {}
 
 # kubelet's --root-dir. It is mounted at the same path in the pod.
 kubeletDir: /var/lib/kubelet
@@ -99,6 +104,7 @@ s3:
     # A cluster has one CSIDriver object for each driver name. Set this to false in every
     # release but one, or if something else owns the object.
     create: true
+    labels: {}
     # Have kubelet pass pods' tokens as secrets, not as volume context. Needs Kubernetes 1.35.
     tokenInSecrets: false
     # Have the scheduler keep pods with S3 volumes off nodes where the driver is not registered.

@@ -47,9 +47,16 @@ def render():
     """Takes values as a dictionary or as YAML text. Raises CommandError if helm refuses them."""
     helm = tool("helm")
 
-    def render(values=None, *, name="csi-node-agent", namespace="kube-system", version=KUBERNETES):
+    def render(
+        values=None,
+        *flags,
+        name="csi-node-agent",
+        namespace="kube-system",
+        version=KUBERNETES,
+        chart="daemonset/chart",
+    ):
         text = values if isinstance(values, str) else json.dumps(values or {})
-        command = [helm, "template", name, "daemonset/chart", "-n", namespace, "--values=-"]
+        command = [helm, "template", name, chart, "-n", namespace, "--values=-", *flags]
         return Release(run([*command, f"--kube-version={version}"], input=text, cwd=REPO).stdout)
 
     return render

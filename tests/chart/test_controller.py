@@ -70,7 +70,7 @@ def test_it_reads_only_the_secrets_that_are_named(render):
     classes = [
         storage_class("admin", "storage"),
         storage_class("own", "${pvc.namespace}"),
-        storage_class("${pvc.name}", "storage"),
+        storage_class("${pvc.name}", "vault"),
     ]
     controller = {"enabled": True, "secrets": [{"namespace": "vault", "name": "*"}]}
     release = render({"controller": controller, "storageClasses": classes})
@@ -80,6 +80,14 @@ def test_it_reads_only_the_secrets_that_are_named(render):
         ("", "own"),
         ("vault", ""),
     }
+
+
+@pytest.mark.parametrize("listed", [[], [{"namespace": "other", "name": "*"}]])
+def test_a_secret_named_after_the_claim_must_be_listed(render, listed):
+    parameters = {"bucket": "b", f"{SECRET}-name": "${pvc.name}", f"{SECRET}-namespace": "keys"}
+    classes = [{"name": "s3", "parameters": parameters}]
+    with pytest.raises(CommandError, match=r"class s3 has the Secret .* controller\.secrets"):
+        render({"controller": {"enabled": True, "secrets": listed}, "storageClasses": classes})
 
 
 def test_it_judges_volumes_with_the_agents_settings(render, monkeypatch, tmp_path):

@@ -72,7 +72,11 @@ def test_every_flag_that_the_chart_can_render_reaches_its_setting(render, settin
                 },
                 "caBundle": CERTIFICATE,
                 "allowOptions": ["bind", "--cache-xz"],
-                "inlineVolumes": {"enabled": True, "endpoints": ["https://s3.example.com"]},
+                "inlineVolumes": {
+                    "enabled": True,
+                    "endpoints": ["https://s3.example.com"],
+                    "stagingSize": "1Gi",
+                },
             },
             "repair": {"mode": "dry-run", "grace": "1h30m"},
             "stuckAfter": 45,

@@ -49,6 +49,14 @@ namespace. They are those of controller.secrets, and those that the chart's clas
 {{- $namespace := get $class.parameters (printf "%s-namespace" .) | toString -}}
 {{- if and $name $namespace (not (contains "${" $name)) -}}
 {{- $secrets = append $secrets (dict "name" $name "namespace" (contains "${" $namespace | ternary "" $namespace)) -}}
+{{- else if and $name $namespace -}}
+{{- $listed := false -}}
+{{- range $.Values.controller.secrets -}}
+{{- $listed = or $listed (not .namespace) (eq (toString .namespace) $namespace) (contains "${" $namespace) -}}
+{{- end -}}
+{{- if not $listed -}}
+{{- fail (printf "storageClasses: class %s has the Secret %s, and a role cannot follow a variable. List those Secrets in controller.secrets, where the name \"*\" means all in a namespace" $class.name $name) -}}
+{{- end -}}
 {{- end -}}
 {{- end -}}
 {{- end -}}

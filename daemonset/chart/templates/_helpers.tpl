@@ -1,5 +1,6 @@
+{{/* A parent chart's alias becomes the chart's name, and may be written like csiAgent. */}}
 {{- define "csi-node-agent.name" -}}
-{{- .Values.nameOverride | default .Chart.Name | trunc 63 | trimSuffix "-" -}}
+{{- .Values.nameOverride | default (.Chart.Name | lower | replace "_" "-") | trunc 63 | trimSuffix "-" -}}
 {{- end -}}
 
 {{/* A long name ends in a hash, so that two releases cannot be cut to the same one. */}}
@@ -24,6 +25,16 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end -}}
 
 {{- define "csi-node-agent.labels" -}}
+{{- $own := include "csi-node-agent.ownLabels" . -}}
+{{- $own -}}
+{{- range $key, $value := .Values.commonLabels }}
+{{- if not (hasKey (fromYaml $own) $key) }}
+{{ toJson $key }}: {{ toJson $value }}
+{{- end }}
+{{- end }}
+{{- end -}}
+
+{{- define "csi-node-agent.ownLabels" -}}
 {{ include "csi-node-agent.selectorLabels" . }}
 app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/component: agent

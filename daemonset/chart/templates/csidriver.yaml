@@ -10,7 +10,7 @@ kind: CSIDriver
 metadata:
   name: {{ quote .Values.s3.driverName }}
   labels:
-    {{- include "csi-node-agent.labels" . | nindent 4 }}
+    {{- merge (include "csi-node-agent.labels" . | fromYaml) (.Values.s3.csiDriver.labels | default dict) | toYaml | nindent 4 }}
 spec:
   attachRequired: false
   # kubelet then names the pod and its service account, so a volume's author cannot forge them.
