@@ -8,6 +8,9 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
+from datetime import datetime
+
+import psutil
 
 from agent.drain.facts import Facts, shorten, some
 from agent.drain.pods import terminating_finding
@@ -23,6 +26,7 @@ Probe = Callable[[Collection[str]], Mapping[str, int | None]]
 
 _SUBPATH_ERROR = re.compile(r'subPath.* for volumeMount "([^"]+)"')
 _MOUNT_ERROR = re.compile(r"mount|volume", re.IGNORECASE)
+_LONGEST_BACKOFF = 150.0
 _STALE = (errno.ENOENT, errno.ESTALE, errno.ENOTDIR, *DISCONNECTED)
 
 
@@ -66,7 +70,7 @@ def wait_findings(sight: Sight, pod: Pod, item: Json, uses: list[Use]) -> Iterat
         return
     for use in uses if awaits_volumes(item) else ():
         if use.label not in explained and not target_of(facts, pod, use):
-            evidence, next_step = _why_not_mounted(sight, pod, use)
+            evidence, next_step = _why_not_mounted(sight, pod, item, use)
             evidence = f"Volume {use.label} is not mounted: {evidence}."
             yield Finding("VolumeNotMounted", use.label, evidence, next_step, pod.ref)
     if not pod.running:
@@ -128,7 +132,7 @@ def stale_subpaths(sight: Sight, pods: Collection[Pod]) -> Iterator[Finding]:
             )
 
 
-def _why_not_mounted(sight: Sight, pod: Pod, use: Use) -> tuple[str, str]:
+def _why_not_mounted(sight: Sight, pod: Pod, item: Json, use: Use) -> tuple[str, str]:
     """The evidence and the next step, for the first thing that kubelet needs and lacks."""
     node, volume = sight.facts.snapshot.node, use.volume
     if not volume.settled:
@@ -146,15 +150,25 @@ def _why_not_mounted(sight: Sight, pod: Pod, use: Use) -> tuple[str, str]:
         if other.reason == "PublishFailed" and same_pv:
             evidence = f"kubelet backs off for all pods of a volume, and it fails for {other.pod}"
             return f"{evidence}. {other.evidence.rstrip('.')}", other.next_step
-    if use.driver == sight.own_driver:
+    restarted = use.driver == sight.own_driver and _may_have_missed_a_call(sight, item)
+    if restarted:
+        evidence = "the agent has just started, and does not know of kubelet's earlier calls"
+    elif use.driver == sight.own_driver:
         evidence = "kubelet has not called the driver yet, or its first call is still running"
     else:
         evidence = f"driver {use.driver} has not done so, and only kubelet sees its errors"
     describe = f"`kubectl -n {pod.ref.namespace} describe pod {pod.ref.name}`"
-    if use.secrets:
+    if use.secrets and not restarted:
         secrets = f"Check that Secret {some(use.secrets)} exists"
         return evidence, f"{secrets}: kubelet reads it before it calls the driver. See {describe}."
     return evidence, f"kubelet tries at least every 2 minutes. If it lasts, see {describe}."
+
+
+def _may_have_missed_a_call(sight: Sight, item: Json) -> bool:
+    """Whether the pod is older than this agent, and kubelet may not have tried again since."""
+    started, created = psutil.Process().create_time(), item["metadata"].get("creationTimestamp")
+    is_older = bool(created) and datetime.fromisoformat(created).timestamp() < started
+    return is_older and sight.facts.now - started < _LONGEST_BACKOFF
 
 
 def _container_errors(item: Json) -> Iterator[tuple[Json, str]]:

@@ -1,6 +1,7 @@
 """`explain POD` names what keeps a pod from its volume."""
 
 import errno
+import time
 
 import pytest
 
@@ -85,6 +86,15 @@ def test_a_pod_whose_volume_is_not_mounted_has_a_finding(rig, pod, name, change,
     text = explain(rig, name, **options)
     assert words in text
     assert "No findings" not in text
+
+
+@pytest.mark.parametrize(("agents_age", "names_it"), [(5, False), (600, True)])
+def test_a_new_agent_does_not_guess_at_the_secret(rig, pod, monkeypatch, agents_age, names_it):
+    monkeypatch.setattr("psutil.Process.create_time", lambda _: time.time() - agents_age)
+    pod["metadata"]["creationTimestamp"] = "2020-01-01T00:00:00Z"
+    pv_of(rig)["csi"].update(nodePublishSecretRef={"name": "keys"})
+    text = explain(rig)
+    assert ("Secret" in text, "has just started" in text) == (names_it, not names_it)
 
 
 def test_an_inline_volume_that_kubelet_has_no_record_of_is_listed(rig, pod):
