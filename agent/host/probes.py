@@ -28,7 +28,8 @@ class Prober:
     def probe(self, paths: Iterable[str]) -> dict[str, Probe]:
         """Start a probe of each path, and return at once.
 
-        A path that has not answered its last probe gets that one again.
+        A path that has not answered its last probe gets that one again. One that ends in `/` is
+        listed, and gives ENODATA if it is empty.
         """
         with self._lock:
             probes = {path: self._outstanding.get(path) or Probe() for path in paths}

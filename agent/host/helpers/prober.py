@@ -4,6 +4,7 @@ It runs every minute on every node, so it does without `threading` and its impor
 """
 
 import _thread
+import errno
 import os
 
 from agent.host.helpers import join_cgroups, read_job
@@ -30,8 +31,16 @@ def main() -> None:
     os._exit(0)
 
 
+def _list(folder: str) -> int:
+    try:
+        with os.scandir(folder) as entries:
+            return 0 if next(entries, None) else errno.ENODATA
+    except OSError as error:
+        return error.errno or errno.EIO
+
+
 def _probe(index: int, path: str, unanswered: _thread.LockType) -> None:
     try:
-        os.write(1, b"%d %d\n" % (index, ping(path)))
+        os.write(1, b"%d %d\n" % (index, _list(path) if path.endswith("/") else ping(path)))
     finally:
         unanswered.release()

@@ -8,6 +8,7 @@
 
 #include <errno.h>
 #include <linux/fuse.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -20,6 +21,21 @@ static int is_fuse(int fd)
     return fstat(fd, &file) == 0 && S_ISCHR(file.st_mode) && file.st_rdev == makedev(10, 229);
 }
 
+/* Logs the refusal as mount-s3 would, so that the agent tells the pod. */
+static void tell(const struct fuse_in_header *request, const char *message, size_t size)
+{
+    size_t at = sizeof *request + (request->opcode == FUSE_RENAME ? sizeof(struct fuse_rename_in)
+                                                                  : sizeof(struct fuse_rename2_in));
+    char name[256] = "";
+    for (size_t i = 0; i < sizeof name - 1 && at + i < size && message[at + i]; i++) {
+        unsigned char c = message[at + i];
+        name[i] = c < ' ' || c == '"' || c == '\\' ? '?' : c;
+    }
+    dprintf(STDERR_FILENO,
+            "- WARN rename{name=\"%s\" pid=%u}: guard: rename failed: rename is not supported\n",
+            name, request->pid);
+}
+
 ssize_t read(int fd, void *buffer, size_t size)
 {
     for (;;) {
@@ -30,6 +46,7 @@ ssize_t read(int fd, void *buffer, size_t size)
         memcpy(&request, buffer, sizeof request);
         if ((request.opcode != FUSE_RENAME && request.opcode != FUSE_RENAME2) || !is_fuse(fd))
             return count;
+        tell(&request, buffer, count);
         struct fuse_out_header reply = {sizeof reply, -EXDEV, request.unique};
         /* This fails only if nobody waits for the reply any more. */
         syscall(SYS_write, fd, &reply, sizeof reply);

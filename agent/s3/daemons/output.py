@@ -1,8 +1,10 @@
 """A daemon's output: a file, so that it needs no agent, on a tmpfs, so that it is bounded."""
 
 import os
+import re
 import threading
-from collections import deque
+import time
+from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +18,9 @@ LOG_BYTES = 1 << 20
 _TRUNCATE_PAST = LOG_BYTES // 4
 _BYTES_PER_PASS = 32 << 10
 _LINE_LIMIT = 2000
+_LEVEL = re.compile(r"(?:\S+ +|[\d/]+ [\d:]+ )(WARN|ERROR|CRITICAL)")
+_MOST_LINES = 50
+_WINDOW_SECONDS = 600.0
 
 
 class Output:
@@ -27,6 +32,8 @@ class Output:
         self._lock = threading.Lock()
         self._recent: deque[str] = deque(maxlen=40)
         self._offset = 0
+        self._logged: Counter[str] = Counter()
+        self._window_ends = 0.0
         self.listeners: list[Callable[[str], None]] = []
         """Each gets every line that is forwarded, with no secret in it."""
         with suppress(OSError, ValueError):
@@ -58,7 +65,8 @@ class Output:
             if to_the_end:
                 lines, unfinished = [*lines, unfinished], b""
             if start > self._offset:
-                log.warning("daemon output dropped", **self._tags, bytes=start - self._offset)
+                if self._may_log("dropped"):
+                    log.warning("daemon output dropped", **self._tags, bytes=start - self._offset)
                 del lines[:1]  # Half of a secret would get past redaction.
             self._offset = 0 if full else size - len(unfinished)
             with suppress(OSError):
@@ -66,6 +74,23 @@ class Output:
             for raw in filter(bytes.strip, lines):
                 line = self._redact(raw.decode(errors="replace"))
                 self._recent.append(line[:_LINE_LIMIT])
-                log.info("daemon output", **self._tags, line=line[:_LINE_LIMIT])
+                self._log(line[:_LINE_LIMIT])
                 for listener in self.listeners:
                     listener(line)
+
+    def _log(self, line: str) -> None:
+        if not (level := _LEVEL.match(line)):
+            log.info("daemon output", **self._tags, line=line)
+        elif self._may_log(level[1]):
+            write = log.warning if level[1] == "WARN" else log.error
+            write("daemon output", **self._tags, line=line)
+
+    def _may_log(self, kind: str) -> bool:
+        """Bounds each kind of warning, as a pod's program can cause one with every call."""
+        if (now := time.monotonic()) >= self._window_ends:
+            self._logged, self._window_ends = Counter(), now + _WINDOW_SECONDS
+        self._logged[kind] += 1
+        if self._logged[kind] == _MOST_LINES + 1:
+            seconds = round(self._window_ends - now)
+            log.warning("daemon output muted", **self._tags, kind=kind, seconds=seconds)
+        return self._logged[kind] <= _MOST_LINES

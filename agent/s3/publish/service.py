@@ -104,6 +104,8 @@ class Service:
             if self._traffic:
                 self._traffic.failed_publishes.add(INLINE if is_inline(volume) else name)
             raise
+        if self._traffic:
+            self._traffic.published(path)
         return pb.NodePublishVolumeResponse()
 
     def _unpublish(self, request: pb.NodeUnpublishVolumeRequest) -> pb.NodeUnpublishVolumeResponse:

@@ -1,6 +1,8 @@
 """Follows every daemon's I/O and posts what is wrong with it."""
 
+import errno
 import hashlib
+import re
 import secrets
 import threading
 from collections.abc import Callable, Iterator
@@ -11,16 +13,20 @@ from prometheus_client.core import Metric
 from agent.base.loop import Loop
 from agent.host.connection import requests_under_way
 from agent.host.files import write_atomic
+from agent.host.probes import Probe, Prober
 from agent.report.findings import Finding, Findings
 from agent.s3.daemons.daemon import Daemon, State
 from agent.s3.daemons.pool import Pool
 from agent.s3.daemons.record import is_inline_record
 from agent.s3.model import Reporting
 from agent.s3.observe.traffic.export import FailedPublishes, traffic_metrics
+from agent.s3.observe.traffic.notices import Notices, refusal_findings
 from agent.s3.observe.traffic.receiver import HOST, TOKEN_HEADER, Receiver, Sink
+from agent.s3.observe.traffic.refusals import refusal_in
 from agent.s3.observe.traffic.watch import LONGEST_INTERVAL, Watch
 
 _SAMPLES_IN_AN_INTERVAL = 3
+_PREFIX = re.compile(r"(?:--prefix=|:s3:[^/]*/)(.+)", re.DOTALL)
 
 
 class Monitor:
@@ -38,6 +44,10 @@ class Monitor:
         self._watches: dict[str, Watch] = {}
         self._tokens: dict[bytes, str] = {}
         """Daemons' IDs by their tokens' digests, so that a lookup's time gives no token away."""
+        self._notices = Notices(findings)
+        self._prober = Prober(pool.helper_cgroups)
+        self._listings: dict[str, Probe] = {}
+        """By daemon, until its answer has been used."""
         self.failed_publishes = FailedPublishes()
         self.on_refused: Callable[[Daemon], None] = lambda _: None
         """Called when `is_refused` becomes true. It runs under locks, so it must only wake."""
@@ -70,6 +80,26 @@ class Monitor:
             self._tokens[_digest(token)] = daemon.id
         return Reporting(f"http://{HOST}:{self._port}", self._interval, f"{TOKEN_HEADER}={token}")
 
+    def published(self, path: str) -> None:
+        """Look once whether a read-only prefix is empty, as a mistyped one mounts all the same."""
+        daemon = self._pool.owner_of(path)
+        if daemon and daemon.record.recipe.read_only and _prefix(daemon) and (run := daemon.run):
+            watch, root = self._follow(daemon), f"{run.source}/"
+            if not watch.was_listed:
+                watch.was_listed = True
+                with suppress(OSError):
+                    self._listings[daemon.id] = self._prober.probe([root])[root]
+
+    def _note_empty_prefix(self, daemon: Daemon) -> None:
+        listing, volume = self._listings.get(daemon.id), daemon.record.volume
+        if listing and listing.errno == errno.ENODATA and self._listings.pop(daemon.id, None):
+            evidence = f"Volume {volume} had no object under {_prefix(daemon)!r} when mounted."
+            step = "If it should have, correct the volume's prefix or its bucket."
+            for pod in daemon.pods():
+                self._notices.add(
+                    Finding("PrefixEmpty", volume, evidence, step, pod, warning=False)
+                )
+
     @contextmanager
     def leaving(self, path: str) -> Iterator[None]:
         """Around an unpublish. A short Job comes and goes between two passes."""
@@ -77,11 +107,23 @@ class Monitor:
         target = daemon.record.targets.get(path) if daemon else None
         if daemon and target and target.pod:
             self._follow(daemon).take_leave(target.pod)
+            with suppress(OSError):  # While its calls can still be put down to it.
+                daemon.output.forward()
+            self._note_empty_prefix(daemon)
+            self._notices.post()
         yield
         if daemon:
             with suppress(OSError):
                 daemon.output.forward()
             self._post(daemon)
+
+    def _hear(self, daemon: Daemon, watch: Watch, line: str) -> None:
+        watch.take_line(line)
+        if refusal := refusal_in(line):
+            pods = daemon.pods()
+            alone = len(watch.namespaces | {pod.namespace if pod else "" for pod in pods}) == 1
+            for finding in refusal_findings(refusal, watch.volume, pods, one_namespace=alone):
+                self._notices.add(finding)
 
     def _post(self, daemon: Daemon) -> None:
         with self._lock:  # Or it could post for a daemon whose findings have just been cleared.
@@ -113,9 +155,12 @@ class Monitor:
             if daemon.id not in self._watches:
                 record = daemon.record
                 watch = Watch(record.volume, self._interval, inline=is_inline_record(record))
+                watch.sends_checksums = record.recipe.backend == "mountpoint" and (
+                    "--upload-checksums=off" not in record.recipe.argv
+                )
                 watch.on_refused = lambda: self.on_refused(daemon)
                 self._watches[daemon.id] = watch
-                daemon.output.listeners.append(watch.take_line)
+                daemon.output.listeners.append(lambda line: self._hear(daemon, watch, line))
                 with suppress(OSError, UnicodeError):
                     self._tokens[_digest(daemon.folder.metrics_token.read_text())] = daemon.id
             return self._watches[daemon.id]
@@ -125,6 +170,7 @@ class Monitor:
         followed = [(daemon, self._follow(daemon)) for daemon in self._pool.all()]
         for gone in known - {daemon.id for daemon, _ in followed}:
             with self._lock:
+                self._listings.pop(gone, None)
                 last = self._watches.pop(gone).late_findings()
                 self._tokens = {key: owner for key, owner in self._tokens.items() if owner != gone}
             self._findings.set(f"s3/traffic/{gone}", last)  # For their Events alone.
@@ -138,12 +184,18 @@ class Monitor:
             waiting = (run and requests_under_way(run.device)) or 0
             watch.take_sample(waiting, run.process.bytes_moved() if run and waiting else 0)
             self._post(daemon)
+            self._note_empty_prefix(daemon)
+        self._notices.post()
         pause = self._interval / _SAMPLES_IN_AN_INTERVAL
         self._receiver = self._receiver or self._listen()
         if not self._receiver:
             return pause
         self._receiver.serve(pause)
         return 0
+
+
+def _prefix(daemon: Daemon) -> str:
+    return next((m[1] for m in map(_PREFIX.fullmatch, daemon.record.recipe.argv) if m), "")
 
 
 def _digest(token: str) -> bytes:

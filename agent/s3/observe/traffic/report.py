@@ -84,6 +84,10 @@ def read_report(body: bytes) -> Report:
                     _add_count(report, metric.name, number)
                 for histogram in histograms.data_points:
                     _add_histogram(report, metric.name, histogram)
+    # mount-s3 abandons a part that is slower than the others, and sends it again.
+    parts_failed = sum(n for (name, _), n in report.errors.items() if name == "UploadPart")
+    if parts_failed < report.requests["UploadPart"]:
+        del report.errors["UploadPart", NO_ANSWER]
     return report
 
 

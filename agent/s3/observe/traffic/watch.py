@@ -32,6 +32,10 @@ class Watch:
         """None until the daemon has reported."""
         self.on_refused: Callable[[], None] = lambda: None
         """Called when `refused` becomes true."""
+        self.sends_checksums = False
+        self.was_listed = False
+        self.namespaces: frozenset[str] = frozenset()
+        """Of the pods that have left. The log may yet name their files."""
         self._interval = interval
         self._report_gap = 0.0
         """An adopted daemon reports as often as the agent that started it asked."""
@@ -75,6 +79,7 @@ class Watch:
 
     def take_leave(self, pod: PodRef) -> None:
         with self._lock:
+            self.namespaces |= {pod.namespace}
             self._left = self._left | {pod: time.monotonic() + _LAST_UPLOADS_SECONDS}
 
     @property
@@ -103,13 +108,19 @@ class Watch:
             evidence = f"The store fails requests of volume {self.volume}: {failing}."
             if "PutObject" in self._failing:
                 evidence += " An empty file is lost even though its close succeeds."
-            step = (
-                "Check that the volume's credentials are valid and have that right."
-                if self.refused
-                else "Check the store, the bucket and the node's way to the endpoint."
-            )
-            found.append(Finding("VolumeFailing", self.volume, evidence, step, pod))
+            found.append(Finding("VolumeFailing", self.volume, evidence, self._cure(), pod))
         return found
+
+    def _cure(self) -> str:
+        if self.refused:
+            return "Check that the volume's credentials are valid and have that right."
+        upload = self._failing.get("PutObject")
+        if self.sends_checksums and upload and upload.failure.status in ("400", "501"):
+            return (
+                "Some stores refuse the checksums that follow an upload: give the volume the mount "
+                "option `upload-checksums off`."
+            )
+        return "Check the store, the bucket and the node's way to the endpoint."
 
     def late_findings(self) -> list[Finding]:
         """For the pods that have just left, which may have lost a file."""

@@ -82,6 +82,13 @@ def test_read_ahead_that_was_dropped_unsent_is_no_request():
     assert read_report(post(*(counter(name, 9, **labels) for name in names))) == Report()
 
 
+@pytest.mark.parametrize(("sent", "errors"), [(136, 0), (8, 8)])
+def test_slow_parts_that_are_sent_again_are_errors_only_if_none_arrives(sent, errors):
+    requests = counter("s3.request_count", sent, s3_request="UploadPart")
+    slow = counter("s3.request_errors", 8, s3_request="UploadPart", http_status="-1")
+    assert read_report(post(requests, slow)).errors.total() == errors
+
+
 def test_a_daemon_cannot_make_up_series():
     watch = Watch("data", 15)
     for n in range(300):
