@@ -85,6 +85,16 @@ CASES = {
         's3_volume_failing{volume="data"}', 1, 0, 5,
         "The store fails requests of volume data on sick.", volume="data",
     ),
+    "UploadsLost": Case(
+        {"s3_uploads_lost_total{}": "0x19 2x40"},
+        {"s3_uploads_lost_total{}": "3x17 0x42"},  # An old loss, and then a new agent.
+        20, "Files that pods on sick were writing did not reach their bucket.",
+    ),
+    "WritersRefused": Case(
+        {'s3_writers_refused_total{volume="data"}': "_x20 9x40"},  # In a daemon's first report.
+        {'s3_writers_refused_total{volume="data"}': "9x60"},
+        20, "Volume data on sick has no memory for more writers.", {"volume": "data"},
+    ),
     "DaemonCrashLooping": Case(
         {'s3_daemon_restarts_total{volume="data"}': "0x20 1 2 3x40"},
         {'s3_daemon_restarts_total{volume="data"}': "7x20 8 9x40"},

@@ -85,6 +85,27 @@ groups:
           summary: The store fails requests of volume {{ $labels.volume }} on {{ $labels.node }}.
           runbook_url: docs/troubleshooting.md#volumefailing
 
+      # In these two, the second term is for a series that is above zero at its first scrape.
+      - alert: CsiNodeAgentUploadsLost
+        expr: >-
+          sum by (node) (increase(csi_node_agent_s3_uploads_lost_total[15m]) > 0
+          or (csi_node_agent_s3_uploads_lost_total > 0
+          unless last_over_time(csi_node_agent_s3_uploads_lost_total[1d] offset 15m)))
+        labels: {severity: critical}
+        annotations:
+          summary: Files that pods on {{ $labels.node }} were writing did not reach their bucket.
+          runbook_url: docs/troubleshooting.md#openfileslost
+
+      - alert: CsiNodeAgentWritersRefused
+        expr: >-
+          sum by (node, volume) (increase(csi_node_agent_s3_writers_refused_total[15m]) > 0
+          or (csi_node_agent_s3_writers_refused_total > 0
+          unless last_over_time(csi_node_agent_s3_writers_refused_total[1d] offset 15m)))
+        labels: {severity: warning}
+        annotations:
+          summary: Volume {{ $labels.volume }} on {{ $labels.node }} has no memory for more writers.
+          runbook_url: docs/troubleshooting.md#writerefused
+
       - alert: CsiNodeAgentDaemonCrashLooping
         expr: sum by (node, volume) (increase(csi_node_agent_s3_daemon_restarts_total[15m])) >= 3
         labels: {severity: warning}
