@@ -135,6 +135,7 @@ def _report(
 
     buffers = backend.buffers(asked, volume.resources, Crowd(_ANY), help_text="")
     warnings = [*volume.warnings, *cuts(asked, memory_limit, volume.resources.cache_bytes, buffers)]
+    warnings += found.warnings
     summary = _summary(volume, memory_limit)
     if isinstance(found, FoundClass):
         parsed = found.parsed()

@@ -261,3 +261,37 @@ def test_the_manual_shows_real_output_and_every_option_and_attribute():
     assert CliRunner().invoke(command, [str(EXAMPLES[0])]).stdout in page
     names = {*catalog.RULES, *catalog.IGNORED, *catalog.REFUSED, *attributes.KNOWN}
     assert [name for name in sorted(names) if f"`{name}`" not in page] == []
+
+
+def class_with(**parameters):
+    parameters["bucketName"] = "bucket"
+    return {"kind": "StorageClass", "provisioner": "s3.csi-node-agent", "parameters": parameters}
+
+
+@pytest.mark.parametrize(
+    ("parameter", "option"),
+    [("region", "region"), ("endpoint", "endpoint-url"), ("allowDelete", "allow-delete")],
+)
+def test_a_class_is_told_which_mount_option_its_parameter_is(parameter, option):
+    refused = check(json.dumps(class_with(**{parameter: "a"})))
+    assert f"put {option} in mountOptions" in refused.stdout
+    assert refused.exit_code == 1
+
+
+@pytest.mark.parametrize("also_published", [False, True])
+def test_a_secret_for_staging_alone_is_warned_about(also_published):
+    calls = ["Stage", "Publish"] if also_published else ["Stage"]
+    volume = changed(csi={f"node{c}SecretRef": {"name": "a", "namespace": "b"} for c in calls})
+    names = [f"node-{c.lower()}-secret-{part}" for c in calls for part in ("name", "namespace")]
+    of_class = class_with(**{f"csi.storage.k8s.io/{name}": "a" for name in names})
+    for manifest in (volume, of_class):
+        result = check(json.dumps(manifest), "--strict")
+        assert ("never reaches the agent" in result.stdout) is not also_published
+        assert result.exit_code == (not also_published)
+
+
+def test_an_ipv6_address_is_refused_only_for_mount_s3():
+    options = ["endpoint-url http://[::1]:9000", "read-only"]
+    manifest = json.dumps(changed(mountOptions=options))
+    assert "IPv6 address; use a name" in check(manifest).stdout
+    assert check(manifest, "--s3-backend=rclone").exit_code == 0

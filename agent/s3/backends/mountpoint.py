@@ -9,13 +9,16 @@ from agent.base.units import MIB, format_bytes
 from agent.s3.backends.base import MOUNT_POINT, Backend, as_flags, cache_mib
 from agent.s3.capacity.buffers import LEAST_TARGET, Buffers, Crowd, size_buffers
 from agent.s3.credentials.providers import for_mount_s3
+from agent.s3.credentials.region import metadata_is_off
 from agent.s3.model import CA_BUNDLE, CACHE_DIR, Command, Reporting, Resources, VolumeError
-from agent.s3.volume import Volume
+from agent.s3.volume import Volume, values
 from agent.s3.volume.types import TARGET_SHARE, Option
 
 _LEAST_TARGET_MIB = LEAST_TARGET // MIB
 _WINDOW = "UNSTABLE_MOUNTPOINT_MAX_PREFETCH_WINDOW_SIZE"
 _THROUGHPUT = "maximum-throughput-gbps"
+_LEAST_DETECTED_GBPS = 3  # The option replaces the figure for the instance type, and is no ceiling.
+_COMMERCIAL_REGION = re.compile(r"(?!cn-)[a-z]{2}-[a-z]+-[0-9]+")
 _FIRST_WITH_OTLP = (1, 21)
 _ROUTINE = re.compile(r"^(?:\S+ +)?(?:TRACE|DEBUG|INFO|WARN|ERROR) |.* is mounted at /dev/fd/")
 
@@ -33,7 +36,13 @@ class Mountpoint(Backend):
         memory_limit: int,
         help_text: str,
     ) -> Command:
+        if "[" in volume.value("endpoint-url"):
+            raise VolumeError(
+                "mount option endpoint-url: mount-s3 takes no IPv6 address; use a name"
+            )
         identity_options, identity_variables = for_mount_s3(identity_environment)
+        if _region_is_only_for_sts(volume, identity_variables):
+            del identity_variables["AWS_REGION"]
         options: list[Option] = [("foreground", None), *identity_options]
         options += [o for o in volume.options if o[0] not in ("max-cache-size", "memory-target")]
         cache = cache_mib(volume)
@@ -72,7 +81,8 @@ class Mountpoint(Backend):
         if given.keys() & {"part-size", "read-part-size"}:
             sizes |= {"read-part-size": buffers.read_part, "write-part-size": buffers.write_part}
         if buffers.gbps:
-            sizes[_THROUGHPUT] = min(buffers.gbps, int(given.get(_THROUGHPUT, buffers.gbps)))
+            unslowed = int(given.get(_THROUGHPUT, _LEAST_DETECTED_GBPS))
+            sizes[_THROUGHPUT] = min(buffers.gbps, unslowed)
         stale = tuple(f"--{name}=" for name in ("part-size", *sizes))
         kept = (flag for flag in flags if not flag.startswith(stale))
         options = [(name, str(size)) for name, size in sizes.items()]
@@ -112,6 +122,21 @@ class Mountpoint(Backend):
                 causes = [c for c in lines[start:] if c != "Caused by:" and not _ROUTINE.match(c)]
                 return ": ".join(_without_label(line) for line in causes)
         return "" if any(map(_ROUTINE.match, lines)) else lines[-1]
+
+
+def _region_is_only_for_sts(volume: Volume, variables: Mapping[str, str]) -> bool:
+    """Whether mount-s3 should find the bucket's region itself, which AWS_REGION would forbid.
+
+    STS then goes by AWS_DEFAULT_REGION. The search starts in the node's region, or else in
+    us-east-1, from where no other partition can be reached.
+    """
+    store = volume.value("endpoint-url")
+    return bool(
+        _COMMERCIAL_REGION.fullmatch(volume.sts_region)
+        and variables.get("AWS_REGION") == variables.get("AWS_DEFAULT_REGION") == volume.sts_region
+        and not metadata_is_off(variables)
+        and (not store or values.is_aws(store))
+    )
 
 
 def _without_label(line: str) -> str:

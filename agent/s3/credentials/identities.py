@@ -84,6 +84,7 @@ class Identities:
             environment=inherited | own,
             profiles=provider.profiles(region),
             provider=provider.description,
+            sts_beside_proxy=bool(provider.roles and dict(volume.environment).get("HTTPS_PROXY")),
         )
 
     def renew(self, request: VolumeRequest, authentication: Authentication) -> Credentials:

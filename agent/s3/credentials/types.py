@@ -1,5 +1,6 @@
 """An identity, and the part of it that rotates."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -37,12 +38,16 @@ class Identity(Credentials):
     """More files that `environment` points at. They name roles, and do not rotate."""
     provider: str = ""
     """Where the credentials come from, in words for an error message."""
+    sts_beside_proxy: bool = False
+    """Whether the daemon needs STS and has a proxy."""
 
     def explain(self, failure: str) -> str:
         """A failed start's message without secrets, and with the provider if that gave nothing.
 
         mount-s3 tells which provider failed, and why, only in its runtime's debug log.
         """
+        if self.sts_beside_proxy and re.search("No signing credentials|--mount-timeout", failure):
+            failure += ". STS needs a direct route: mount-s3 never asks it through HTTPS_PROXY"
         if "No signing credentials" in failure:
             failure += (
                 f". It could not get credentials from {self.provider}. Check the trust policy or "

@@ -27,6 +27,7 @@ _POD_SPECS = (
     ("spec", "jobTemplate", "spec", "template", "spec"),
 )
 _DEFAULT_CLASS = "storageclass.kubernetes.io/is-default-class"
+_NOT_STAGED = "the Secret in {} never reaches the agent, so its keys are not used; name it in {}"
 _INLINE_FIELDS = ("driver", "fsType", "readOnly", "volumeAttributes", "nodePublishSecretRef")
 _PV_FIELDS = (
     *_INLINE_FIELDS,
@@ -56,6 +57,12 @@ class Found:
         """The namespace and the name of its Secret."""
         reference = dig(self.csi, "nodePublishSecretRef")
         return self.namespace or scalar(reference.get("namespace")), scalar(reference.get("name"))
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        if self.csi.get("nodeStageSecretRef") and not self.secret[1]:
+            return (_NOT_STAGED.format("nodeStageSecretRef", "nodePublishSecretRef"),)
+        return ()
 
     def request(self, fs_group: str) -> VolumeRequest:
         """What kubelet would send for the volume.
@@ -122,6 +129,13 @@ class FoundClass:
         if self.claim and namespace == "${pvc.namespace}":
             namespace = self.claim.names.namespace
         return namespace, scalar(parameters.get(f"{key}-name"))
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        staged = dig(self.manifest, "parameters").get(f"{KUBELET_PREFIX}node-stage-secret-name")
+        if staged and not self.secret[1]:
+            return (_NOT_STAGED.format("node-stage-secret", "node-publish-secret"),)
+        return ()
 
     def parsed(self) -> StorageClass:
         parameters = _typed(self.manifest, "parameters", dict) or {}

@@ -8,6 +8,7 @@ from agent.s3.model import AccessMode, VolumeError, VolumeRequest
 from agent.s3.volume import values
 from agent.s3.volume.attributes import KNOWN, PROXY_PREFIX, proper_name
 from agent.s3.volume.parse import KUBELET_PREFIX
+from agent.s3.volume.strays import option_for
 
 NAMESPACE = "${pvc.metadata.namespace}"
 CLAIM = "${pvc.metadata.name}"
@@ -145,6 +146,8 @@ def _by_proper_name(parameters: Mapping[str, str]) -> dict[str, str]:
 
 def _advice(folded: str) -> str:
     meant = "prefixPattern" if folded in _FOLDER_WORDS else ""
+    if not meant and (option := option_for(folded)) not in ("", "prefix"):
+        return f"put {option} in mountOptions, beside parameters"
     meant = meant or values.likely(folded, [*_OWN.values(), *KNOWN])
     if meant and meant != "mountOptions":
         return f"did you mean {meant}?"

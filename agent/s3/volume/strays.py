@@ -29,6 +29,11 @@ def is_stray(attribute: str) -> bool:
     return values.folded(attribute) in (*_OPTIONS, *_LISTS)
 
 
+def option_for(attribute: str) -> str:
+    """The mount option that does what the attribute's name asks for, or nothing."""
+    return _OPTIONS.get(values.folded(attribute), "")
+
+
 def stray_warnings(
     attributes: Iterable[tuple[str, str]], in_force: Collection[str], *, inline: bool
 ) -> Iterator[str]:

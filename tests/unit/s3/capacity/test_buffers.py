@@ -196,3 +196,10 @@ def test_check_says_how_many_files_fit():
     pv = {"kind": "PersistentVolume", "metadata": {"name": "one"}, "spec": spec | {"csi": csi}}
     result = CliRunner().invoke(check.command, ["-"], input=json.dumps(pv))
     assert "6 files can be open for writing" in result.output
+
+
+def test_a_slowed_daemon_on_a_large_node_aims_no_higher_than_the_slowest_instance():
+    asked = volume()
+    buffers = size(asked, Crowd(64 * GIB, promised=64 * GIB, daemons=13))[0]
+    sized = BACKENDS["mountpoint"].sized(command(asked), buffers)
+    assert "--maximum-throughput-gbps=3" in sized.arguments

@@ -241,7 +241,13 @@ def test_on_ec2_a_daemon_finds_the_region_and_bandwidth_but_never_the_nodes_role
         pytest.param([], {}, None, True, id="node-not-seen-yet"),
         pytest.param([], {}, EC2 | {"spec": {"providerID": "gce://a"}}, True, id="another-cloud"),
         pytest.param(["endpoint-url https://s3.test"], {}, EC2, True, id="another-store"),
-        pytest.param(["endpoint-url https://a.vpce.amazonaws.com"], {}, EC2, False, id="vpc"),
+        pytest.param(
+            ["endpoint-url https://bucket.vpce-1a.s3.eu-north-1.vpce.amazonaws.com"],
+            {},
+            EC2,
+            False,
+            id="vpc",
+        ),
     ],
 )
 def test_where_metadata_stays_off(options, environ, node, off):
@@ -557,3 +563,32 @@ def test_redaction(text, want):
 def test_a_stray_attribute_that_only_sounds_like_a_role_is_a_warning():
     known, warnings = read_attributes([("team-role", "reader")], inline=False)
     assert (known, len(warnings)) == ({}, 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "sts", "node", "fixed"),
+    [
+        pytest.param([], "us-west-2", EC2, False, id="found-from-the-nodes-region"),
+        pytest.param([], "us-west-2", None, True, id="no-metadata-to-start-from"),
+        pytest.param([], "us-gov-west-1", EC2, True, id="another-partition"),
+        pytest.param(["endpoint-url https://s3.test"], "us-west-2", EC2, True, id="another-store"),
+    ],
+)
+def test_the_region_of_sts_is_not_taken_for_the_buckets(options, sts, node, fixed):
+    for asked in (
+        pod_request(*options, attributes={"stsRegion": sts}),
+        request(*options, secrets=KEYS, attributes=VOLUME_ROLE | {"stsRegion": sts}),
+    ):
+        environment = daemon(asked, {"AWS_REGION": "eu-north-1"}, node=node)[0].environment
+        assert environment["AWS_DEFAULT_REGION"] == sts
+        assert environment.get("AWS_REGION") == (sts if fixed else None)
+
+
+@pytest.mark.parametrize("failure", ["No signing credentials", "not serving (--mount-timeout)"])
+def test_only_a_role_behind_a_proxy_is_told_about_the_route_to_sts(failure):
+    def is_told(attributes):
+        identity = resolve(request(secrets=KEYS, attributes=attributes))
+        return "STS needs a direct route" in identity.explain(failure)
+
+    proxy = {"mountpointEnv.HTTPS_PROXY": "http://proxy.test:3128"}
+    assert [is_told(a) for a in (VOLUME_ROLE | proxy, VOLUME_ROLE, proxy)] == [True, False, False]
