@@ -18,6 +18,7 @@ from agent.drain.notes import Notes
 from agent.drain.observer import Observer, driver_problem
 from agent.drain.repair import Repairer
 from agent.drain.settings_check import SettingsCheck
+from agent.drain.subpaths import SubPaths
 from agent.gate.registry import Registry
 from agent.host.disks import Disks
 from agent.inventory import export as inventory_export
@@ -74,6 +75,10 @@ def start(context: Context, own: OwnDriver | None) -> None:
     context.commands["explain"] = explainer.answer
     if own:
         context.linger.append(Linger(cluster, own.pods_served).reason)
+    if own and own.prober:
+        subpaths = SubPaths(cluster.pods, kubelet_dir, own.name, own.pods_served, own.prober)
+        cluster.pods.subscribe(subpaths.loop.wake)
+        context.run_loop(subpaths.loop)
     for watch in cluster.watches:
         watch.subscribe(monitor.loop.wake)
     context.run_loop(monitor.loop)

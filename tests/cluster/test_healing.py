@@ -138,6 +138,33 @@ def test_twenty_crashes_with_container_restarts_lose_no_write_and_add_no_mount(l
     assert acknowledged <= set(lab.minio.objects(bucket))
 
 
+def test_pods_restart_and_end_after_their_subpaths_have_left_the_bucket(lab, agent):
+    """Only mount-s3 drops such a folder or file from under its bind. rclone keeps it."""
+    bucket, keys = volume(lab, "vanishing"), ["sub/file", "file", "to-folder", "to-file/inside"]
+    for key in keys:
+        lab.minio.put(bucket, key, "text")
+    paths = [key.partition("/")[0] for key in keys]
+    mounts = [{"name": "vanishing", "mountPath": f"/{path}", "subPath": path} for path in paths]
+    script = "until [ -e /tmp/end ]; do sleep 0.1; done"
+    for name, mine in (("ends", mounts), ("restarts", mounts[:1])):
+        container = {"volumeMounts": [*mine, {"name": "vanishing", "mountPath": "/all"}]}
+        lab.apply(objects.pod(name, script, claims={"/all": "vanishing"}, container=container))
+    lab.wait_running("ends", "restarts")
+    for key in keys:
+        lab.minio.s3.delete_object(Bucket=bucket, Key=key)
+    lab.minio.put(bucket, "to-folder/inside", "text")
+    lab.minio.put(bucket, "to-file", "text")
+    gone = "! ls /all/sub/file && ! ls /all/file && ls /all/to-folder/inside && cat /all/to-file"
+    wait_until(lambda: not lab.exec("ends", gone, check=False).returncode, "the mount to notice")
+
+    lab.exec("restarts", "touch /tmp/end", check=False)
+    lab.delete("Pod", "ends")
+    wait_until(lambda: restarts(lab, "restarts"), "the container to restart")
+    lab.wait_running("restarts")
+    lab.exec("restarts", "echo again | dd of=/sub/new")
+    assert lab.minio.get(bucket, "sub/new") == b"again\n"
+
+
 def test_a_stalled_store_is_waited_for(lab, agent):
     bucket = volume(lab, "stalled")
     lab.apply(*(objects.pod(name, claims={"/data": "stalled"}) for name in ("writer", "leaver")))

@@ -1,5 +1,6 @@
 """Which subPath binds the agent unmounts for kubelet, with real mounts and containers."""
 
+import json
 import os
 import signal
 import threading
@@ -7,13 +8,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from agent.drain import subpaths
 from agent.drain.inspector import Inspector, Subject
 from agent.host.disks import Disks
 from agent.host.holders import Subtree
 from agent.host.probes import Prober
 from agent.inventory.model import VolumeId
 from agent.kube.trim import trim_pod
-from agent.s3.publish import subpaths
 from tests.support.bare_node import DRIVER, is_running, until
 
 RUNNING = {"running": {}}
@@ -27,10 +28,12 @@ def pod(node, minio, monkeypatch):
     monkeypatch.setattr(subpaths, "_PROBE_SECONDS", 60)
     pod = node.start().pod()
     minio.put(pod.bucket, "folder/file", "text")
+    record = {"driverName": DRIVER, "volumeHandle": pod.request.volume_id}
+    pod.target.with_name("vol_data.json").write_text(json.dumps(record))
     return pod.publish()
 
 
-def bound_after_a_look(pod, phase, *, synced=True, ours=True, **states):
+def bound_after_a_look(pod, phase, *, synced=True, driver=DRIVER, **states):
     """The containers that keep a bind, given the API server's word. With no phase it has no pod."""
     statuses = [{"name": name, "state": state} for name, state in states.items()]
     item = {
@@ -41,7 +44,7 @@ def bound_after_a_look(pod, phase, *, synced=True, ours=True, **states):
     pods = SimpleNamespace(items=lambda: [trim_pod(item)] * bool(phase), synced=threading.Event())
     if synced:
         pods.synced.set()
-    subpaths.SubPaths(pods, lambda: [str(pod.target)] * ours, Prober(list))._step()
+    subpaths.SubPaths(pods, pod.node.kubelet, driver, lambda: [pod.uid], Prober(list))._step()
     return [m.path.split("/")[-2] for m in pod.node.mounts() if "/volume-subpaths/" in m.path]
 
 
@@ -53,7 +56,7 @@ def test_binds_go_once_the_pod_has_ended_and_has_no_process(pod):
     pod.stop_containers()
     assert bound_after_a_look(pod, "Pending") == both
     assert bound_after_a_look(pod, None, synced=False) == both
-    assert bound_after_a_look(pod, "Failed", ours=False) == both
+    assert bound_after_a_look(pod, "Failed", driver="another") == both
     assert bound_after_a_look(pod, "Failed") == []
     pod.subpath("folder")
     assert bound_after_a_look(pod, None) == []

@@ -1,4 +1,4 @@
-"""Unmounts the subPath binds that kubelet cannot.
+"""Unmounts the subPath binds of S3 volumes that kubelet cannot.
 
 A folder in a bucket goes with its last object, and `stat` of a bind of it then gives ENOENT.
 kubelet takes that for "already unmounted", so the pod never ends. Nor can it mount over such a
@@ -6,10 +6,10 @@ bind, so a container that restarts never runs again.
 """
 
 import os
-import re
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from agent.base.logs import Log
@@ -18,14 +18,13 @@ from agent.host import mounts
 from agent.host.mountinfo import Mount, read_mountinfo
 from agent.host.openfiles import pods_of
 from agent.host.probes import Prober
+from agent.inventory.local import read_local
 from agent.inventory.model import Pod
 from agent.kube.client import Json
 from agent.kube.watch import Watched
-from agent.s3.layout import parse_target
 
 log = Log(__name__)
 
-_BIND = re.compile(r"(.*/pods/([^/]+))/volume-subpaths/([^/]+)/([^/]+)/[0-9]+", re.DOTALL)
 _KUBELETS_TURN = 3.0
 _LOOK_EVERY = 30.0
 _PROBE_SECONDS = 2.0
@@ -41,19 +40,26 @@ class _Bind(NamedTuple):
 
 
 class SubPaths:
-    """Wake its loop when `pods` change. `targets` gives the paths that this driver has published.
+    """Wake its loop when `pods` change. `served` gives the UIDs of the pods of `driver`.
 
     The API server's word may be old, so a bind goes only if the node's processes agree with it.
     """
 
     def __init__(
-        self, pods: Watched, targets: Callable[[], Collection[str]], prober: Prober
+        self,
+        pods: Watched,
+        kubelet_dir: Path,
+        driver: str,
+        served: Callable[[], Collection[str]],
+        prober: Prober,
     ) -> None:
         self._pods = pods
-        self._targets = targets
+        self._kubelet_dir = kubelet_dir
+        self._driver = driver
+        self._served = served
         self._prober = prober
         self._since: dict[_Bind, float] = {}
-        self.loop = Loop("s3-subpaths", self._step)
+        self.loop = Loop("subpaths", self._step)
 
     def _step(self) -> float:
         if not self._pods.synced.is_set():
@@ -77,19 +83,17 @@ class SubPaths:
         return _KUBELETS_TURN if self._since else _LOOK_EVERY
 
     def _binds_of_troubled_pods(self, items: dict[str, Json]) -> list[_Bind]:
-        """Usually no pod has ended or is refused, and the mount table is not read."""
-        targets = set()
-        for path in self._targets():
-            if parsed := parse_target(path):
-                item = items.get(parsed[0])
-                if _has_ended(item) or (item and _refused(item)):
-                    targets.add(path)
+        """Usually no pod has ended or is refused, and nothing is read."""
+        uids = {uid for uid in self._served() if _has_ended(items.get(uid)) or _refused(items[uid])}
+        if not uids:
+            return []
+        table = {mount.path: mount for mount in read_mountinfo()}
         return [
-            _Bind(mount, match[2], match[4])
-            for mount in (read_mountinfo() if targets else ())
-            if mount.fstype.startswith("fuse")
-            and (match := _BIND.fullmatch(mount.path))
-            and f"{match[1]}/volumes/kubernetes.io~csi/{match[3]}/mount" in targets
+            _Bind(table[local.path], local.pod_uid, local.path.split("/")[-2])
+            for local in read_local(self._kubelet_dir)[0]
+            if (local.kind, local.id.driver) == ("subpath", self._driver)
+            and local.pod_uid in uids
+            and local.path in table
         ]
 
     def _fails(self, bind: _Bind) -> bool:
