@@ -17,6 +17,9 @@ from hack.lab.options import QUICK_RESTARTS, Options
 from hack.lab.sandbox import run_in_sandbox
 from hack.paths import CACHE, say
 from tests.support.bare_node import BareNode
+from tests.support.writers import WRITERS
+
+_MOST_SHOWN = 100
 
 
 def _in_a_cluster(options: argparse.Namespace) -> list[str]:
@@ -31,19 +34,27 @@ def _on_a_bare_node(options: argparse.Namespace) -> list[str]:
     """The sandbox ends with this process, and takes the node with it, in whatever state."""
     folder = Path(tempfile.mkdtemp(dir="/var/lib"))
     node, log = BareNode(folder, Minio(folder / "minio")), CACHE / f"chaos-{options.seed}.log"
+    chaos = BareChaos(node, options.seed, options.without)
     try:
-        return BareChaos(node, options.seed).run(options.faults, options.only)
+        return chaos.run(options.faults, options.only)
     finally:
-        say(f"The agent's log is in {shutil.copy(node.log, log)}")
+        log.with_suffix(".events").write_text("".join(map(_line, chaos.events())))
+        say(f"The agent's log is in {shutil.copy(node.log, log)}, and its Events are beside it.")
+
+
+def _line(event: dict) -> str:
+    pod = event["involvedObject"]["name"]
+    return f"{event['firstTimestamp']} {pod} {event['reason']} {event['message']}\n"
 
 
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="hack/chaos",
         description="Kills, freezes and replaces daemons, kills relays and the agent, rotates "
-        "keys, and replaces pods, under pods that read and write. Passes if no reader got a wrong "
-        "byte, every acknowledged write is in its bucket, every pod works again with no restart, "
-        "every process can be killed and nothing leaked. Needs root.",
+        "keys, slows the store, fills the memory budget and replaces pods, under pods that read "
+        "and write. Passes if no byte is wrong, every loss was reported to its writer or in an "
+        "Event, every pod works again with no restart, every process can be killed and nothing "
+        "leaked. Needs root.",
     )
     parser.add_argument("--faults", type=int, default=200, help="how many (default: 200)")
     parser.add_argument("--seed", type=int, default=1, help="picks their order (default: 1)")
@@ -53,7 +64,12 @@ def main(arguments: list[str]) -> int:
     parser.add_argument(
         "--only", action="append", default=[], metavar="FAULT", help="inject only this; repeatable"
     )
+    parser.add_argument(
+        "--without", action="append", default=[], choices=WRITERS, help="leave this writer out"
+    )
     options = parser.parse_args(arguments)
+    if options.without and not options.no_kubernetes:
+        parser.error("--without needs --no-kubernetes: only that has these writers")
     known = (BareChaos if options.no_kubernetes else ClusterChaos).ROUND
     if unknown := set(options.only) - known.keys():
         parser.error(f"no such fault: {', '.join(sorted(unknown))}. There are: {', '.join(known)}")
@@ -61,10 +77,12 @@ def main(arguments: list[str]) -> int:
         return run_in_sandbox([sys.executable, "-m", "hack.chaos", *arguments])
     say(f"Volumes are served by {images.describe(images.default_backend())}.")
     problems = (_on_a_bare_node if options.no_kubernetes else _in_a_cluster)(options)
-    for problem in problems:
+    for problem in problems[:_MOST_SHOWN]:
         say(f"FAILED: {problem}")
+    if len(problems) > _MOST_SHOWN:
+        say(f"And {len(problems) - _MOST_SHOWN} more.")
     if not problems:
-        say("No byte was wrong, no write was lost, no pod was restarted and nothing leaked.")
+        say("No byte was wrong, no loss was silent, no pod was restarted and nothing leaked.")
     return int(bool(problems))
 
 

@@ -3,19 +3,42 @@
 import os
 import re
 import signal
+import subprocess
+import sys
+from collections.abc import Collection, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import ClassVar, NamedTuple
 
 import grpc
 import psutil
 
+from agent.host.cgroups import TOP
 from agent.report.control import ControlError, ask
+from hack.faults import hog
 from hack.faults.run import SUBPATH, Chaos
-from tests.support.bare_node import BareNode, Pod, until
-from tests.support.readers import READERS, WRITER, Readers
+from hack.lab import tools
+from tests.support.bare_node import MEMORY, BareNode, Pod, until
+from tests.support.event_sink import EventSink
+from tests.support.readers import READERS, Readers
+from tests.support.writers import WRITERS, install_busybox
 
-_VOLUMES = ("writable", "read-only")
+
+class _Volume(NamedTuple):
+    steady_pods: tuple[tuple[str, ...], ...]
+    """The kinds that run in each. A passing pod runs the readers and one of the writers."""
+    writers: tuple[str, ...] = ()
+    attributes: Mapping[str, str] = {}
+
+
+# The shell has a pod of its own, so that no Event about another writer can excuse its losses.
+_SHELL = "shell_writer"
+_VOLUMES = {
+    "writable": _Volume(((*READERS, *(w for w in WRITERS if w != _SHELL)), (_SHELL,)), WRITERS),
+    "read-only": _Volume((READERS,)),
+}
 _PASSING_PODS = 2
+_BUDGET = 768 << 20
 _ALARM = re.compile("Traceback|WARNING finding reason=PodNeedsRestart")
 
 
@@ -27,7 +50,7 @@ class _Workload(NamedTuple):
 
 
 class BareChaos(Chaos):
-    """Run it in a sandbox."""
+    """Run it in a sandbox. `without` are the writers to leave out."""
 
     ROUND: ClassVar = {
         "kill_daemon": 7,
@@ -37,22 +60,34 @@ class BareChaos(Chaos):
         "rotate_keys": 2,
         "replace_pod": 2,
         "freeze_daemon": 1,
+        "slow_store": 1,
+        "memory_pressure": 1,
         "kill_agent": 1,
         "roll_out": 1,
     }
     LONGEST_PAUSE = 0.2
 
-    def __init__(self, node: BareNode, seed: int) -> None:
+    def __init__(self, node: BareNode, seed: int, without: Collection[str] = ()) -> None:
         super().__init__(node.minio, _VOLUMES, seed)
         self._node, self._workloads = node, []
+        self._without = without
+        self._steady_pods = 0
         self._before = set(psutil.pids())
+        self._sink = EventSink(node)
         for volume, bucket in self.buckets.items():
             self.keys[volume] = self.minio.user(f"user-of-{bucket}", bucket)
 
+    def run(self, faults: int, only: Collection[str] = ()) -> list[str]:
+        with self._sink:
+            return super().run(faults, only)
+
     def start(self) -> None:
-        self._node.start("--mount-budget=4Gi", "--max-volumes=16")
-        for volume in _VOLUMES:
-            self._add_pod(volume, "plain")
+        flags = f"--mount-budget={_BUDGET}", "--max-volumes=16"
+        self._node.start(*flags, env={"FAULT_UNPACED_EVENTS": "1"})
+        for name, volume in _VOLUMES.items():
+            for kinds in filter(None, map(self._wanted, volume.steady_pods)):
+                self._add_pod(name, "plain", kinds)
+        self._steady_pods = len(self._workloads)
         for workload in self._workloads:
             workload.readers.wait_for_calls()
 
@@ -92,6 +127,24 @@ class BareChaos(Chaos):
                     found.append(f"FUSE descriptor {descriptor.name} in the agent")
         return found
 
+    def events(self) -> list[dict]:
+        return self._sink.events
+
+    def memory_pressure(self) -> str | None:
+        """One daemon fills the budget until the agent acts or, every other time, the kernel."""
+        how = ("overflow", "fill")[self.injected["memory_pressure"] % 2]
+        volume = self.random.choice(list(_VOLUMES))
+        pids = {str(d["pid"]) for d in self.daemons() if d["volume"] == volume}
+        for members in (MEMORY.path / TOP).glob("*/cgroup.procs"):
+            with suppress(OSError):  # The cgroup has just gone.
+                for pid in pids.intersection(members.read_text().split()):
+                    command = [sys.executable, "-S", hog.__file__, members.parent, pid]
+                    run = partial(
+                        subprocess.run, [*command, str(_BUDGET), how], capture_output=True
+                    )
+                    return f"{pid} of {volume}, {how}" if self.meanwhile("memory", run) else None
+        return None
+
     def kill_agent(self) -> str:
         return self._restart_agent(signal.SIGKILL)
 
@@ -99,10 +152,16 @@ class BareChaos(Chaos):
         return self._restart_agent(signal.SIGTERM)
 
     def replace_pod(self) -> str:
-        if len(self._workloads) >= len(_VOLUMES) + _PASSING_PODS:
-            self._remove_pod(self._workloads.pop(len(_VOLUMES)))
-        volume, shape = map(self.random.choice, (_VOLUMES, ("plain", "subPath", "slave")))
-        return f"{self._add_pod(volume, shape).name} of {volume}, {shape}"
+        if len(self._workloads) >= self._steady_pods + _PASSING_PODS:
+            self._remove_pod(self._workloads.pop(self._steady_pods))
+        volume, shape = map(self.random.choice, (list(_VOLUMES), ("plain", "subPath", "slave")))
+        writers = self._wanted(_VOLUMES[volume].writers)
+        writer = self.random.sample(writers, bool(writers))
+        pod = self._add_pod(volume, shape, (*READERS, *writer))
+        return ", ".join([f"{pod.name} of {volume}", shape, *writer])
+
+    def _wanted(self, kinds: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(kind for kind in kinds if kind not in self._without)
 
     def _restart_agent(self, number: signal.Signals) -> str:
         """One time in three, a daemon dies too while no agent runs."""
@@ -122,12 +181,13 @@ class BareChaos(Chaos):
         for pod in [pod for pod in pods if not _is_published(pod)]:
             until(pod.publish, f"{pod.name} to be published", ignore=grpc.RpcError, interval=0.1)
 
-    def _add_pod(self, volume: str, shape: str) -> Pod:
+    def _add_pod(self, volume: str, shape: str, kinds: tuple[str, ...]) -> Pod:
         """A container that meets a dead mount does not start. A new pod then takes its place."""
-        writable = volume == "writable"
+        spec = _VOLUMES[volume]
+        settings = {"volume": volume, "read_only": not spec.writers, **spec.attributes}
 
         def attempt() -> _Workload:
-            pod = self._node.pod(self.buckets[volume], volume=volume, read_only=not writable)
+            pod = self._node.pod(self.buckets[volume], **settings)
             self._publish(volume, pod)
             try:
                 mount = {"source": pod.subpath(SUBPATH)} if shape == "subPath" else {}
@@ -136,7 +196,7 @@ class BareChaos(Chaos):
             except OSError:
                 self._unpublish(pod)
                 raise
-            kinds = (*READERS, WRITER) if writable else READERS
+            install_busybox(container.root, tools.tool("busybox"))
             running = Readers(container.process.pid, kinds=kinds, pause=0.15, hold=2)
             return _Workload(pod, volume, f"{SUBPATH}/" if shape == "subPath" else "", running)
 

@@ -107,6 +107,9 @@ class ClusterChaos(Chaos):
     def leftovers(self) -> list[str]:
         return leftovers(self._lab)
 
+    def events(self) -> list[dict]:
+        return [e for e in self._lab.events() if "csi-node-agent" in e.get("source", {}).values()]
+
     def kill_agent(self) -> str:
         """The lab has its own PID namespace, so only its agent can match."""
         search = ("pgrep", "--oldest", "--full", "bin/csi-node-agent run")

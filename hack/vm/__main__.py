@@ -27,10 +27,8 @@ _KERNEL_TESTS = (
     "a_relay_leads_to_an_inner_mount or its_crash_is_invisible_too",
 )
 _USUAL = ["tests/vm", "tests/node", "-k", " or ".join(f"({tests})" for tests in _KERNEL_TESTS)]
-_NODE_PROGRAMS = "rclone minio mc"
-_CLUSTER_PROGRAMS = (
-    "kube-apiserver kubelet kubectl helm etcd coredns containerd runc bridge busybox"
-)
+_NODE_PROGRAMS = "rclone minio mc busybox"
+_CLUSTER_PROGRAMS = "kube-apiserver kubelet kubectl helm etcd coredns containerd runc bridge"
 
 
 @click.command(context_settings={"ignore_unknown_options": True})

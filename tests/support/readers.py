@@ -1,4 +1,4 @@
-"""Six kinds of reader, and a writer, that run in a container and check every byte.
+"""Six kinds of reader that run in a container and check every byte, beside any `writers.py`.
 
     readers.seed(minio, bucket)
     with Readers(pid_in_the_container) as running:
@@ -12,13 +12,12 @@ kind is a process of its own, which counts into memory that it shares with `Read
 
 import ctypes
 import errno
+import fcntl
 import functools
-import hashlib
 import json
 import mmap
 import os
 import random
-import secrets
 import signal
 import subprocess
 import sys
@@ -29,20 +28,17 @@ from pathlib import Path
 from hack.lab import linux
 from hack.lab.waiting import SLOWDOWN, wait_until
 from hack.paths import REPO
+from tests.support.writers import SAVED, Write, Writers, content
+from tests.support.writers import WRITER as WRITER
 
 READERS = ("path", "stat", "listing", "open_file", "mapping", "working_directory")
-WRITER, STREAM = "writer", "stream"
+STREAM = "stream"
 STREAM_BYTES = 256 << 20
 
 _FOLDER = "readers"
 _SIZES = {"by-path": 20_001, "held": 262_147, "mapped": 262_149, "relative": 20_003}
 _BLOCK = 1 << 20
 _MADV_PAGEOUT = 21
-
-
-def content(name, size):
-    """An object's bytes. No two names, and no two offsets, give the same."""
-    return hashlib.shake_128(name.encode()).digest(size)
 
 
 def seed(minio, bucket, prefix=""):
@@ -85,6 +81,7 @@ class Readers:
 
     def __init__(self, pid, path="/data", *, kinds=READERS, pause=0.03, hold=None, wrap=list):
         counts, self._acknowledged = os.memfd_create("counts"), os.memfd_create("acknowledged")
+        fcntl.fcntl(self._acknowledged, fcntl.F_SETFL, os.O_APPEND)  # Several kinds write to it.
         self.tallies = _tallies(counts, kinds)
         spec = {"pid": pid, "path": path, "kinds": kinds, "pause": pause, "hold": hold}
         self._process = subprocess.Popen(
@@ -95,8 +92,8 @@ class Readers:
             cwd=REPO,
         )
         os.close(counts)
-        self.written = {}
-        """Once stopped: the size of each file that the writer wrote and closed with no error."""
+        self.writes = {}
+        """Once stopped: the last word on each write, by name."""
 
         def started():
             assert self._process.poll() is None, "the readers ended at once"
@@ -109,6 +106,11 @@ class Readers:
 
     def __exit__(self, *_):
         self.stop()
+
+    @property
+    def written(self):
+        """Once stopped: the size of each file that was written and closed with no error."""
+        return {name: write.size for name, write in self.writes.items() if write.state == SAVED}
 
     def total(self, count):
         """The sum of `succeeded`, `failed` or `wrong` over all kinds."""
@@ -154,14 +156,15 @@ class Readers:
         finally:
             with open(self._acknowledged) as lines:
                 lines.seek(0)
-                self.written = {name: int(size) for name, size in map(str.split, lines)}
+                self.writes = {fields[0]: Write(*fields) for fields in map(json.loads, lines)}
 
 
-class Kinds:
+class Kinds(Writers):
     """Each takes what it holds, and yields a call that says whether its answer was right."""
 
     def __init__(self, volume):
-        self._volume, self._folder = volume, f"{volume}/{_FOLDER}"
+        super().__init__(volume)
+        self._folder = f"{volume}/{_FOLDER}"
         self._content = {name: content(name, size) for name, size in _SIZES.items()}
 
     def path(self):
@@ -224,22 +227,6 @@ class Kinds:
         with open(f"{self._volume}/{STREAM}", "rb") as file:
             yield call
 
-    def writer(self):
-        """It dawdles, so that faults meet uploads that are under way."""
-
-        def call():
-            name, size = f"written-{secrets.token_hex(8)}", random.randint(2, 200_000)
-            body = content(name, size)
-            with open(f"{self._volume}/{name}", "wb") as file:
-                file.write(body[: size // 2])
-                file.flush()
-                time.sleep(random.uniform(0, 0.2))
-                file.write(body[size // 2 :])
-            os.write(1, f"{name} {size}\n".encode())
-            return True
-
-        yield call
-
 
 @functools.cache
 def _libc():
@@ -292,6 +279,7 @@ def main(spec):
 
     def start(name):
         if pid := os.fork():
+            os.setpgid(pid, pid)  # So that the programs that it runs are killed with it.
             children[pid] = name
             return
         try:
@@ -311,7 +299,7 @@ def main(spec):
             tallies[name].fail(signal.Signals(-code).name if code < 0 else f"exit status {code}")
             start(name)
     for pid in children:
-        os.kill(pid, signal.SIGKILL)
+        os.killpg(pid, signal.SIGKILL)
     for pid in children:
         os.waitpid(pid, 0)
 
