@@ -2,14 +2,16 @@
 
 import os
 import signal
+from functools import partial
 from typing import NoReturn
 
 from agent import __version__
 from agent.base import logs
 from agent.csi.plugin import serve_plugin
 from agent.kube.client import Api, ConfigError
+from agent.s3.claims.address import annotate
 from agent.s3.claims.neighbours import persistent_volumes
-from agent.s3.claims.provisioning import Provisioner, Volumes
+from agent.s3.claims.provisioning import Provisioner
 from agent.s3.claims.service import ControllerService
 from agent.s3.claims.store import Stores
 from agent.settings.controller import ControllerSettings
@@ -26,8 +28,12 @@ def run(settings: ControllerSettings, volumes: VolumeSettings) -> NoReturn:
     logs.configure(settings.log_level, as_json=settings.log_format == "json")
     signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)  # Before any thread starts.
     stores = Stores(settings.ca_bundle, dict(volumes.policy.default_proxy))
-    provisioner = Provisioner(volumes.policy, stores.open, _volumes(settings.kubeconfig))
-    methods = ControllerService(volumes.driver_name, provisioner).methods()
+    api = _api(settings.kubeconfig)
+    listed, tell = (
+        (partial(persistent_volumes, api), partial(annotate, api)) if api else (None, None)
+    )
+    provisioner = Provisioner(volumes.policy, stores.open, listed)
+    methods = ControllerService(volumes.driver_name, provisioner, tell).methods()
     try:
         server = serve_plugin(settings.endpoint, methods, _log_call)
     except OSError as error:
@@ -39,15 +45,14 @@ def run(settings: ControllerSettings, volumes: VolumeSettings) -> NoReturn:
     os._exit(0)  # A deletion may still be at work. The next call for it carries on.
 
 
-def _volumes(kubeconfig: str | None) -> Volumes | None:
+def _api(kubeconfig: str | None) -> Api | None:
     if not kubeconfig and "KUBERNETES_SERVICE_HOST" not in os.environ:
         log.warning("without --kubeconfig, a deletion cannot see whether another PV uses a folder")
         return None
     try:
-        api = Api(kubeconfig)
+        return Api(kubeconfig)
     except ConfigError as error:
         raise SettingError(f"--kubeconfig: cannot reach a cluster: {error}") from error
-    return lambda: persistent_volumes(api)
 
 
 def _log_call(method: str, code: str, seconds: float) -> None:

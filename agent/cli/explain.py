@@ -1,16 +1,19 @@
 """`csi-node-agent explain`."""
 
 import json
+import os
 from collections.abc import Iterator
 from typing import Any
 
 import click
 
 from agent.cli.options import with_settings
+from agent.cli.remote import NO_REMOTE, Remote, pod_text, with_remote
 from agent.cli.status import drain_summary, drain_table
 from agent.cli.terminal import finding, paragraph, printable, sections, table
 from agent.report.control import ControlError, ask
 from agent.settings.core import ControlSettings
+from agent.settings.option import defaults_of
 
 Json = dict[str, Any]
 
@@ -24,17 +27,37 @@ Json = dict[str, Any]
     default="text",
     help="Default: text.",
 )
+@with_remote
 @with_settings(control=ControlSettings)
-def command(pod: str | None, output: str, control: ControlSettings) -> None:
+def command(
+    pod: str | None, output: str, control: ControlSettings, remote: Remote = NO_REMOTE
+) -> None:
     """Say what is stuck on this node or for one pod, why, and what to do next.
 
     It reads everything afresh, which includes listing the cluster's VolumeAttachments.
+    Where no agent runs, it uses a kubeconfig, and shows what your rights allow about the pod.
     """
+    has_agent = control != defaults_of(ControlSettings) or os.path.exists(control.socket)
+    from_afar = remote.asked_for or (not has_agent and remote.exists())
     try:
-        answer = ask(control.socket, "explain", pod=pod)
+        answer = _from_afar(pod, remote) if from_afar else ask(control.socket, "explain", pod=pod)
     except ControlError as error:
         raise click.ClickException(printable(error)) from error
-    click.echo(json.dumps(answer, indent=2) if output == "json" else as_text(answer, pod))
+    if output == "json":
+        click.echo(json.dumps(answer, indent=2))
+    else:
+        click.echo(pod_text(answer) if from_afar else as_text(answer, pod))
+
+
+def _from_afar(pod: str | None, remote: Remote) -> Json:
+    from agent.drain.explain import parse_pod_name
+    from agent.remote.pod import explain_pod
+
+    if pod is None:
+        raise click.UsageError("with a kubeconfig, name a pod, or use `status --all-nodes`")
+    namespace, name = parse_pod_name(pod)
+    with remote.reader() as reader:
+        return explain_pod(reader, namespace, name)
 
 
 def as_text(answer: Json, pod: str | None) -> str:

@@ -9,6 +9,7 @@ import click
 
 from agent.base.units import format_bytes, format_duration
 from agent.cli.options import with_settings
+from agent.cli.remote import NO_REMOTE, Remote, overview_text, with_remote
 from agent.cli.terminal import paragraph, printable, sections, table
 from agent.report.control import ControlError, ask
 from agent.settings.core import ControlSettings
@@ -24,9 +25,20 @@ Json = dict[str, Any]
     default="table",
     help="`line` is one line, for comparing nodes. Default: table.",
 )
+@click.option(
+    "-A", "--all-nodes", is_flag=True, help="With a kubeconfig, list what needs attention anywhere."
+)
+@with_remote
 @with_settings(control=ControlSettings)
-def command(output: str, control: ControlSettings) -> None:
+def command(
+    output: str, control: ControlSettings, all_nodes: bool = False, remote: Remote = NO_REMOTE
+) -> None:
     """Show this node's gate, drivers, slots, mounts and open findings."""
+    if all_nodes:
+        _all_nodes(output, remote)
+        return
+    if remote.asked_for:
+        raise click.UsageError("with a kubeconfig, add --all-nodes")
     try:
         status = ask(control.socket, "status", timeout=30)
     except ControlError as error:
@@ -35,6 +47,16 @@ def command(output: str, control: ControlSettings) -> None:
         click.echo(json.dumps(status, indent=2))
     else:
         click.echo(as_line(status) if output == "line" else as_tables(status))
+
+
+def _all_nodes(output: str, remote: Remote) -> None:
+    from agent.remote.overview import overview
+
+    if output == "line":
+        raise click.UsageError("--all-nodes takes -o table or -o json")
+    with remote.reader() as reader:
+        answer = overview(reader)
+    click.echo(json.dumps(answer, indent=2) if output == "json" else overview_text(answer))
 
 
 def as_line(status: Json) -> str:

@@ -46,17 +46,19 @@ def segment(name: str) -> str:
 
 
 class Api:
-    def __init__(self, kubeconfig: str | None) -> None:
+    def __init__(
+        self, kubeconfig: str | None, *, context: str | None = None, connections: int = 8
+    ) -> None:
         self._config = Configuration()
         try:
             if kubeconfig:
                 config.load_kube_config(
-                    kubeconfig, client_configuration=self._config, persist_config=False
+                    kubeconfig, context, client_configuration=self._config, persist_config=False
                 )
             else:
                 config.load_incluster_config(client_configuration=self._config)
             self._config.keep_alive = True
-            self._config.connection_pool_maxsize = 8
+            self._config.connection_pool_maxsize = connections
             self._pool = RESTClientObject(self._config).pool_manager
         except Exception as error:  # The loader raises many kinds; YAML errors quote the file.
             known = isinstance(error, config.ConfigException | OSError)
@@ -72,6 +74,10 @@ class Api:
 
     def get(self, path: str, **query: str | int) -> Json:
         return self._json("GET", path, query)
+
+    def text(self, path: str, timeout: float = _READ_TIMEOUT, **query: str | int) -> str:
+        """What is not an object, such as a log."""
+        return self._send("GET", path, query, None, "", timeout).data.decode(errors="replace")
 
     def find(self, path: str) -> Json | None:
         """Like `get`, but an object that does not exist is None."""

@@ -1,5 +1,11 @@
 """Claims get volumes from the chart's controller, and give them back."""
 
+import json
+import sys
+import tarfile
+import tomllib
+from pathlib import Path
+
 import pytest
 import yaml
 
@@ -139,7 +145,7 @@ def test_a_pv_that_copies_a_handle_deletes_nothing(lab):
     copy["spec"]["claimRef"] |= {"name": "gone", "uid": "gone"}
     lab.apply(copy)
 
-    lab.wait_event("copy", "VolumeFailedDelete", "is not deleted: PV copy uses it too")
+    lab.wait_event("copy", "VolumeFailedDelete", "is not deleted: PV copy has the handle of")
     assert lab.minio.get("scratch", key) == b"data"
 
     lab.patch("pv", "copy", {"spec": {"persistentVolumeReclaimPolicy": "Retain"}})
@@ -168,6 +174,96 @@ def test_the_controller_meets_the_restricted_pod_security_standard(lab):
     spec = template["spec"] | {"serviceAccountName": "default", "schedulerName": "none"}
     lab.apply(objects.resource("Pod", "copy", "strict", spec=spec | {"serviceAccount": "default"}))
     assert lab.get("Pod", "copy", "strict")
+
+
+def from_a_laptop(lab, kubeconfig, *arguments, **options):
+    """Through kubectl, with the package's commands on PATH under the names that pip gives them."""
+    folder = lab.machine.folder / "plugins"
+    if not folder.exists():
+        folder.mkdir()
+        for name in tomllib.loads((REPO / "pyproject.toml").read_text())["project"]["scripts"]:
+            (folder / name).symlink_to(Path(sys.executable).with_name("csi-node-agent"))
+    env = {"KUBECONFIG": str(kubeconfig), "PATH": f"{folder}:{lab.machine.env['PATH']}"}
+    return lab.run("kubectl", "csi-node-agent", *arguments, env=env, **options)
+
+
+@pytest.fixture(scope="module")
+def troubled(lab):
+    """The pod `stuck` has a claim that works, and one whose bucket does not exist."""
+    lab.apply(claim("mine", "scratch"), *objects.s3_volume("lost", "absent", lab.minio.endpoint))
+    lab.apply(objects.pod("stuck", claims={"/mine": "mine", "/lost": "lost"}))
+    lab.wait_event("stuck", "FailedMount", "does not exist")
+    return f"s3://scratch/default/{volume_of(lab, 'mine')}/"
+
+
+@pytest.fixture(scope="module")
+def operator(lab):
+    """A kubeconfig with just the rights that the manual lists."""
+    rights = (REPO / "docs/laptop.md").read_text().partition("## Rights")[2].partition("\n## ")[0]
+    rows = [line.split("|")[2] for line in rights.splitlines() if line.startswith("| `")]
+    resources = [name for row in rows for name in row.split("`")[1::2]]
+    rule = {"apiGroups": ["*"], "resources": resources, "verbs": ["get", "list"]}
+    rbac = "rbac.authorization.k8s.io/v1"
+    lab.apply(objects.resource("ClusterRole", "operator", api=rbac, rules=[rule]))
+    return account(lab, "operator", "clusterrolebinding", "operator")
+
+
+def account(lab, name, binding, role):
+    lab.apply(objects.resource("ServiceAccount", name))
+    lab.kubectl(
+        "create", binding, name, f"--clusterrole={role}", f"--serviceaccount=default:{name}"
+    )
+    return lab.kubeconfig_for(name)
+
+
+def test_a_developer_learns_the_cause_and_the_address_in_one_namespace(lab, troubled):
+    developer = account(lab, "developer", "rolebinding", "edit")
+    result = from_a_laptop(lab, developer, "explain", "default/stuck")
+    said = " ".join(result.stdout.split())
+    assert f"address {troubled}" in said
+    assert "the bucket does not exist" in said
+    assert f"Could not check node {NODE_NAME} and its agent: HTTP 403" in said
+    assert result.stderr == ""
+    refused = from_a_laptop(lab, developer, "status", "--all-nodes", check=False)
+    assert (refused.returncode, 'cannot list resource "nodes"' in refused.stderr) == (1, True)
+
+
+def test_an_operator_sees_what_needs_attention(lab, troubled, operator):
+    taints = [{"key": "csi-node-agent/not-ready", "effect": "NoSchedule"}]
+    source = {"attacher": "none", "nodeName": "gone", "source": {"persistentVolumeName": "lost"}}
+    lab.apply(
+        objects.resource("Node", "bare", spec={"taints": taints}),  # Its labels get it no agent.
+        objects.resource("VolumeAttachment", "left", api="storage.k8s.io/v1", spec=source),
+    )
+    status = json.loads(from_a_laptop(lab, operator, "status", "-A", "-o", "json").stdout)
+    pod = json.loads(from_a_laptop(lab, operator, "explain", "stuck", "-o", "json").stdout)
+    lab.delete("Node", "bare")
+    lab.delete("VolumeAttachment", "left")
+
+    lost = [{"volume": "lost", "claim": "default/lost"}]
+    rows = {(row["node"], row["reason"]): row["volumes"] for row in status["attention"]}
+    assert rows == {
+        ("bare", "AgentMissing"): [],
+        ("bare", "NodeStaysTainted"): [],
+        ("gone", "NodeGone"): lost,
+        (NODE_NAME, "PublishFailed"): lost,
+    }
+    assert [volume["address"] for volume in pod["volumes"]] == [troubled, "s3://absent/"]
+    assert [row["reason"] for row in pod["attention"]] == ["PublishFailed"]
+    assert status["couldNotCheck"] == pod["couldNotCheck"] == []
+
+
+def test_the_bundle_has_logs_and_no_key(lab, troubled, operator):
+    file = lab.machine.folder / "bundle.tar.gz"
+    assert "Could not" not in from_a_laptop(lab, operator, "bundle", file).stdout
+    with tarfile.open(file) as archive:
+        texts = {m.name.split("/")[-1]: archive.extractfile(m).read().decode() for m in archive}
+    assert "publish failed" in texts["agent.log"]
+    assert "made a volume" in texts["controller.log"]
+    assert "csi_node_agent_build_info" in texts["metrics.txt"]
+    assert lab.minio.keys.access_key not in "".join(texts.values())
+    assert file.stat().st_mode & 0o077 == 0
+    assert "File exists" in from_a_laptop(lab, operator, "bundle", file, check=False).stderr
 
 
 def test_a_lingering_daemon_holds_up_no_drain_no_exit_and_no_cleanup(lab, agent):

@@ -1,7 +1,7 @@
 """The CSI Identity and Controller services: checks requests, and turns them into plain calls."""
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 
 from google.protobuf.wrappers_pb2 import BoolValue
@@ -26,7 +26,11 @@ _MOST_DELETIONS = 8
 
 
 class ControllerService:
-    def __init__(self, name: str, provisioner: Provisioner) -> None:
+    def __init__(
+        self, name: str, provisioner: Provisioner, tell: Callable[[Claim, str], None] | None = None
+    ) -> None:
+        """`tell` is given each claim that gets a volume, and the volume's address."""
+        self._tell = tell
         self._name = name
         self._provisioner = provisioner
         self._lock = threading.Lock()
@@ -75,6 +79,8 @@ class ControllerService:
                 if len(self._made) > _REMEMBERED:
                     del self._made[next(iter(self._made))]
         log.info("made a volume", volume=request.name, folder=volume.context["bucketName"])
+        if self._tell and claim.name:
+            self._tell(claim, volume.context["bucketName"])
         # No capacity means that it is unknown, and the PV gets the size that was asked for.
         made = pb.Volume(volume_id=str(handle), volume_context=volume.context)
         return pb.CreateVolumeResponse(volume=made)

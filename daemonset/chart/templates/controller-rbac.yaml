@@ -26,14 +26,14 @@ subjects:
     namespace: {{ .root.Release.Namespace | quote }}
 {{- end -}}
 
-{{/* What csi-provisioner needs. The controller itself only lists PVs. */}}
+{{/* What csi-provisioner needs. The controller itself only lists PVs and annotates claims. */}}
 {{- define "csi-node-agent.provisionerRules" -}}
 - apiGroups: [""]
   resources: [persistentvolumes]
   verbs: [get, list, watch, create, patch, delete]
 - apiGroups: [""]
   resources: [persistentvolumeclaims]
-  verbs: [get, list, watch, update]
+  verbs: [get, list, watch, update, patch]
 - apiGroups: [storage.k8s.io]
   resources: [storageclasses]
   verbs: [get, list, watch]

@@ -1,0 +1,87 @@
+"""Reads what the user's rights allow, and remembers what they did not."""
+
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import TypeVar
+
+from agent.kube.client import Api, ApiError, Json, segment
+
+_T = TypeVar("_T")
+_R = TypeVar("_R")
+
+Progress = Callable[[int, int], None]
+"""Is told how many agents have been asked, and of how many."""
+
+AT_ONCE = 32
+_PATIENCE = 5.0
+_OURS = "app.kubernetes.io/part-of=csi-node-agent,app.kubernetes.io/component="
+
+
+class Reader:
+    def __init__(self, api: Api, agent_namespace: str | None, progress: Progress) -> None:
+        self.api = api
+        self._scope = f"/namespaces/{segment(agent_namespace)}" if agent_namespace else ""
+        self._progress = progress
+        self._gaps: dict[str, str] = {}
+
+    @property
+    def gaps(self) -> list[str]:
+        return [f"{what}: {why}" for what, why in self._gaps.items()]
+
+    @contextmanager
+    def trying(self, what: str) -> Iterator[None]:
+        """A failed request ends the block, and becomes a gap in the answer."""
+        try:
+            yield
+        except ApiError as error:
+            self._gaps.setdefault(what, str(error))
+
+    def items(self, path: str, **query: str) -> Iterator[Json]:
+        for page in self.api.pages(path, **query):
+            yield from page["items"] or ()
+
+    def ours(self, resource: str, component: str = "agent", **query: str) -> Iterator[Json]:
+        """The chart's pods, daemonsets or deployments, of any release."""
+        group = "/api/v1" if resource == "pods" else "/apis/apps/v1"
+        path = f"{group}{self._scope}/{resource}"
+        return self.items(path, labelSelector=_OURS + component, **query)
+
+    def metrics(self, agent: str, port: int) -> str:
+        """The metrics of the pod NAMESPACE/NAME, through the API server."""
+        return self.api.text(f"{pod_path(agent)}:{port}/proxy/metrics", _PATIENCE)
+
+    def each(self, ask: Callable[[_T], _R], agents: list[_T]) -> Iterable[_R]:
+        """The answers in order. Several are awaited at once, so silent nodes cost little."""
+        with ThreadPoolExecutor(AT_ONCE) as pool:
+            for done, answer in enumerate(pool.map(ask, agents), start=1):
+                self._progress(done, len(agents))
+                yield answer
+
+
+def name_of(item: Json) -> str:
+    """NAMESPACE/NAME of an object's metadata, or of a reference to one."""
+    return "/".join(filter(None, (item.get("namespace"), item.get("name"))))
+
+
+def pod_path(pod: str) -> str:
+    namespace, name = map(segment, pod.split("/"))
+    return f"/api/v1/namespaces/{namespace}/pods/{name}"
+
+
+def port_of(pod: Json) -> int:
+    """The agent's open port, or 0. The API server's proxy does not know ports by name."""
+    ports = pod["spec"]["containers"][0].get("ports") or ()
+    return next((int(port["containerPort"]) for port in ports if port.get("name") == "http"), 0)
+
+
+def condition(item: Json, kind: str) -> Json:
+    """A Node's or a pod's condition, or an empty one."""
+    conditions = item.get("status", {}).get("conditions") or ()
+    return next((each for each in conditions if each["type"] == kind), {})
+
+
+def time_of(event: Json) -> str:
+    repeated = (event.get("series") or {}).get("lastObservedTime")
+    stamp = repeated or event.get("lastTimestamp") or event.get("eventTime")
+    return str(stamp or event["metadata"]["creationTimestamp"])
