@@ -176,7 +176,8 @@ def _as_seen(mount: Mount, place: str, host: list[Mount]) -> Inner:
     if mount.shared:
         raise _refusal(mount.path, "has Bidirectional propagation")
     shows_it = (m for m in host if m.device == mount.device and is_within(mount.root, m.root))
-    source = max(shows_it, key=lambda m: len(m.root), default=None)
+    # A bind keeps its source's restrictions, and a daemon's own source mount is read-only.
+    source = max(shows_it, key=lambda m: (not m.flags & ~mount.flags, len(m.root)), default=None)
     if source is None or mount.deleted:
         raise _refusal(mount.path, "does not come from the node")
     subtree = mount.root.removeprefix(source.root)
