@@ -1,4 +1,4 @@
-"""The GitHub Actions workflow cannot run here, so it is at least checked."""
+"""The GitHub Actions workflows cannot run here, so they are at least checked."""
 
 import re
 
@@ -12,7 +12,7 @@ WORKFLOW = REPO / ".github/workflows/ci.yaml"
 
 
 def test_actionlint_finds_nothing():
-    result = run([tool("actionlint"), WORKFLOW], check=False)
+    result = run([tool("actionlint"), *WORKFLOW.parent.iterdir()], check=False, cwd=REPO)
     assert (result.returncode, result.stdout) == (0, "")
 
 
