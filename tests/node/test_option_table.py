@@ -1,13 +1,13 @@
 """`check`, mount-s3 and its stand-in accept and refuse the same options.
 
-The real program is the judge when it is on PATH. Otherwise the stand-in is, with a warning.
+The real program is the judge when it is on PATH. Otherwise the stand-in judges `check`, and
+nothing judges the stand-in.
 """
 
 import json
 import os
 import shlex
 import subprocess
-import warnings
 
 import pytest
 from click.testing import CliRunner
@@ -100,6 +100,7 @@ class Table:
         csi["volumeAttributes"] = {"bucketName": bucket}
         spec = {"accessModes": ["ReadWriteMany"], "mountOptions": options, "csi": csi}
         allowed = [f"--s3-allow-option={name}" for name in catalog.RULES]
+        allowed.append("--store-supports=append")
         manifest = json.dumps({"kind": "PersistentVolume", "spec": spec})
         result = CliRunner().invoke(command, ["-", *allowed], manifest, catch_exceptions=False)
         return None if result.exit_code else shlex.split(result.stdout.splitlines()[1])
@@ -153,9 +154,14 @@ def split(words):
 
 @pytest.fixture(scope="module")
 def table(minio, tmp_path_factory):
-    if not real_mount_s3():
-        warnings.warn("mount-s3 is not on PATH: its stand-in judges the options", stacklevel=1)
     return Table(minio, tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="module")
+def verdicts(table):
+    accepted = {row: table.accepts(table.as_typed(row)) for row in ROWS}
+    assert set(accepted.values()) == {True, False}
+    return accepted
 
 
 def test_the_rows_cover_every_option():
@@ -163,13 +169,17 @@ def test_the_rows_cover_every_option():
     assert {*VALUES, *SWITCHES} == set(catalog.RULES) - special_builds_only
 
 
-def test_check_and_the_stand_in_agree_with_mount_s3(table):
-    differences, verdicts = [], set()
-    for row in ROWS:
-        typed, printed = table.as_typed(row), table.check(row)
-        verdicts.add(verdict := table.accepts(typed))
-        if table.stand_in_accepts(typed) != verdict:
-            differences.append(f"{row}: mount-s3 accepts: {verdict}, unlike the stand-in")
+@pytest.mark.skipif(
+    not real_mount_s3(), reason="mount-s3 is not on PATH, so the stand-in would judge itself"
+)
+def test_the_stand_in_agrees_with_mount_s3(table, verdicts):
+    assert {row: table.stand_in_accepts(table.as_typed(row)) for row in ROWS} == verdicts
+
+
+def test_check_agrees_with_mount_s3_or_else_its_stand_in(table, verdicts):
+    differences = []
+    for row, verdict in verdicts.items():
+        printed = table.check(row)
         if "memory-target" in row and not stand_in.is_1_24(table.version):
             continue  # `check` does not know the node's release, and takes the image's.
         if bool(printed) != (verdict or row == BY_THE_AGENT):
@@ -177,4 +187,3 @@ def test_check_and_the_stand_in_agree_with_mount_s3(table):
         elif printed and not table.stand_in_accepts(printed, stand_in.VERSION):
             differences.append(f"{row}: the command that check prints is refused")
     assert differences == []
-    assert verdicts == {True, False}
