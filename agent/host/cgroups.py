@@ -115,6 +115,7 @@ class Cgroups:
                 if not (top / name).exists():
                     _make_child(hierarchy, top)
                     if hierarchy is self._memory:
+                        _forbid_swap(hierarchy, top)
                         self.apply_budget()
                 _make_child(hierarchy, top / name)
                 for file, value in (limit_files(limits, hierarchy) if limits else {}).items():
@@ -232,6 +233,12 @@ def _make_child(hierarchy: Hierarchy, folder: Path) -> None:
         for file in ("cpuset.cpus", "cpuset.mems"):
             if not _read(folder / file).strip():
                 _write(folder / file, _read(folder.parent / file))
+
+
+def _forbid_swap(hierarchy: Hierarchy, top: Path) -> None:
+    """Keep the groups below `top` from swapping, which would take them past their limits."""
+    with suppress(FileNotFoundError):  # The kernel has no swap, or does not account for it.
+        _write(top / ("memory.swap.max" if hierarchy.v2 else "memory.swappiness"), "0")
 
 
 def _counters(file: Path) -> dict[str, int]:

@@ -91,7 +91,14 @@ def protect_on_host(paths: Collection[str]) -> None:
 
 
 def mount_tmpfs(path: str, size: int) -> None:
-    linux.mount("tmpfs", path, "tmpfs", _SAFE | linux.MS_NOEXEC, f"size={size},mode=700")
+    """Mount a tmpfs for root. It may hold keys, so from Linux 6.4 it is never swapped out."""
+    flags, options = _SAFE | linux.MS_NOEXEC, f"size={size},mode=700"
+    try:
+        linux.mount("tmpfs", path, "tmpfs", flags, f"{options},noswap")
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        linux.mount("tmpfs", path, "tmpfs", flags, options)
 
 
 def detach(path: str, *, abort: bool = False) -> None:

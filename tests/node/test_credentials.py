@@ -1,12 +1,16 @@
-"""The driver's keys under a daemon that the first release started."""
+"""Keys and roles under real daemons."""
 
 import os
 import signal
 from contextlib import suppress
 from pathlib import Path
 
+import pytest
+
+from agent.host.mountinfo import mount_holding, read_mountinfo
 from hack.lab import released
-from tests.support.bare_node import until
+from tests.support.bare_node import MEMORY, refusal, until
+from tests.support.load import needs_mount_s3
 
 NO_KEYS = {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}
 
@@ -34,3 +38,34 @@ def test_keys_that_the_driver_loses_leave_the_daemon_and_nothing_takes_their_pla
         return "Access Key Id you provided does not exist" in node.logs()
 
     until(is_refused, "the store to refuse the new daemon, which must not look for other keys")
+
+
+def test_a_secret_key_that_starts_like_a_comment_works(node):
+    node.start()
+    for name, key in {"hash": "#key-0123456789", "semicolon": ";key-0123456789"}.items():
+        pod = node.pod(volume=name).seed()
+        node.minio.user(name, pod.bucket)
+        node.minio.mc("admin", "user", "add", "lab", name, key)
+        pod.request.secrets.update({"key_id": name, "access_key": key})
+        assert pod.publish().reads_seed()
+
+
+@needs_mount_s3
+def test_a_role_behind_a_proxy_is_told_that_sts_needs_a_direct_route(node):
+    node.start(env={"AWS_ENDPOINT_URL_STS": "https://localhost"})  # Nothing listens there.
+    proxy = {"mountpointEnv.HTTPS_PROXY": "http://127.0.0.1:1"}
+    pod = node.pod(None, "aws-max-attempts=1", roleArn="arn:aws:iam::111122223333:role/a", **proxy)
+    assert "STS needs a direct route" in refusal(pod.publish)[1]
+
+
+def test_a_daemon_and_its_keys_stay_out_of_swap(node):
+    node.start()
+    daemon = node.pod().publish().daemon
+    top = MEMORY.path / "csi-node-agent"
+    group = next(path for path in top.iterdir() if path.is_dir())
+    setting = top / "memory.swap.max" if MEMORY.v2 else group / "memory.swappiness"
+    assert setting.read_text() == "0\n"
+    if tuple(map(int, os.uname().release.split(".")[:2])) < (6, 4):
+        pytest.skip("a tmpfs can be kept out of swap only from Linux 6.4")
+    keys = mount_holding(read_mountinfo(daemon["pid"]), "/credentials")
+    assert "noswap" in keys.super_options.split(",")

@@ -142,6 +142,13 @@ def test_bad_requests_are_refused_by_name(node):
     assert publish(readonly=True)[0] == publish(volume_id="another")[0] == "ALREADY_EXISTS"
     assert refusal(node.pod().condition)[0] == "NOT_FOUND"
 
+    def stats(path):
+        request = pb.NodeGetVolumeStatsRequest(volume_id="any", volume_path=path)
+        return refusal(lambda: node.call("NodeGetVolumeStats", request))[0]
+
+    assert {stats(path) for path in ("some/path", "/", "/proc", "/a" * 3000)} == {"NOT_FOUND"}
+    assert stats("") == "INVALID_ARGUMENT"
+
     exclusive = node.pod(pod.bucket)
     exclusive.request.volume_capability.access_mode.mode = 6
     assert refusal(exclusive.publish)[0] == "FAILED_PRECONDITION"

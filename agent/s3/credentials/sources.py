@@ -51,7 +51,9 @@ class Keys:
         ]
         if self.session_token:
             lines.append(f"aws_session_token = {self.session_token}")
-        return {KEYS_FILE: "\n".join(lines) + "\n", CONFIG_FILE: f"[{PROFILE}]\n"}
+        # After a space, # and ; start a comment. Other spaces stay: this text identifies a daemon.
+        text = re.sub("= (?=[#;])", "=", "\n".join(lines))
+        return {KEYS_FILE: text + "\n", CONFIG_FILE: f"[{PROFILE}]\n"}
 
 
 def checked_keys(origin: str, key_id: str, access_key: str, session_token: str) -> Keys:

@@ -31,6 +31,7 @@ _CAPABILITIES = (
     _RPC.GET_VOLUME_HEALTH,
 )
 _PATH_LIMIT = 4000
+_NOT_PUBLISHED = "no volume is published at that path"
 
 
 class Service:
@@ -115,7 +116,7 @@ class Service:
         return pb.NodeUnpublishVolumeResponse()
 
     def _stats(self, request: pb.NodeGetVolumeStatsRequest) -> pb.NodeGetVolumeStatsResponse:
-        path = _target_path(request.volume_id, request.volume_path, "volume_path")
+        path = _asked_path(request.volume_id, request.volume_path, "volume_path")
         trouble = self._trouble(path)
         return pb.NodeGetVolumeStatsResponse(
             # kubelet needs a usage. A bucket has no size, and zeros set off no capacity alert.
@@ -127,7 +128,7 @@ class Service:
         )
 
     def _health(self, request: pb.NodeGetVolumeHealthRequest) -> pb.NodeGetVolumeHealthResponse:
-        path = _target_path(request.volume_id, request.volume_publish_path, "volume_publish_path")
+        path = _asked_path(request.volume_id, request.volume_publish_path, "volume_publish_path")
         trouble = self._trouble(path)
         health = pb.VolumeHealth(
             volume_id=request.volume_id, health_statuses=[trouble] if trouble else []
@@ -141,8 +142,8 @@ class Service:
         """
         daemon, device = self._pool.owner_of(path), mounts.mounted_device(path)
         if daemon is None:
-            if device is None:
-                raise CsiError(Code.NOT_FOUND, "no volume is published at that path")
+            if device is None or not parse_target(path):
+                raise CsiError(Code.NOT_FOUND, _NOT_PUBLISHED)
             return None
         entry = pb.VolumeHealth.VolumeHealthEntry
         if not daemon.live_run() or not daemon.answers_on(device):
@@ -156,6 +157,16 @@ class Service:
         for finding in watch.findings(None) if watch else ():
             return entry(status=pb.DEGRADED, reason=finding.reason, message=finding.evidence)
         return None
+
+
+def _asked_path(volume_id: str, path: str, field: str) -> str:
+    """The path of a question about a volume. One that cannot be a target is merely not found."""
+    try:
+        return _target_path(volume_id, path, field)
+    except CsiError:
+        if volume_id and path:
+            raise CsiError(Code.NOT_FOUND, _NOT_PUBLISHED) from None
+        raise
 
 
 def _target_path(volume_id: str, path: str, field: str) -> str:
