@@ -173,6 +173,14 @@ repair:
 # Each pod turns Ready when its node is clean. See docs/uninstall.md.
 cleanup: false
 
+test:
+  # The bucket that `helm test` tries, or BUCKET/FOLDER. It adds a volume and a claim to the release.
+  bucketName: ""
+  # Like [region eu-west-1].
+  mountOptions: []
+  # A Secret in the release's namespace with the bucket's keys. Empty means the driver's identity.
+  secretName: ""
+
 admissionPolicy:
   # Let the agent change only its own Node, and there only its taints and its condition.
   enabled: true
