@@ -86,6 +86,7 @@ def start(context: Context) -> OwnDriver | None:
         hold=life.hold,
     )
     collector = Collector(layout, pool, runner, cgroups, findings)
+    traffic.on_failed_upload = losses.at_failed_upload
     collector.on_adopted = losses.after_adoption
     references = SecretReferences(cluster.api)
     ceiling = volumes.memory_limit or budget.default_limit

@@ -5,8 +5,7 @@ from tests.support.writers import UNCHECKED
 
 
 def test_mixed_faults_give_no_wrong_byte_lose_no_write_and_leak_nothing(node):
-    """A shell's upload that revoked keys end can be lost with no Event that says so."""
-    chaos = BareChaos(node, seed=1, without=["shell_writer"])
+    chaos = BareChaos(node, seed=1)
     assert chaos.run(faults=27) == []
     assert chaos.acknowledged_count()
 

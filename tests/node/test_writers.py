@@ -3,6 +3,7 @@
 import json
 import mmap
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -224,3 +225,34 @@ def test_an_absurd_record_leaves_only_its_own_daemon_unmanaged(node):
     assert len(node.findings("MountUnmanaged")) == 1
     other.kill_daemon()
     assert (pod.reads_seed(), other.reads_seed()) == (True, True)
+
+
+@pytest.mark.parametrize("log", ["flooded", "off"])
+def test_an_upload_that_the_store_refuses_at_a_programs_exit_is_told(node, minio, log):
+    if log == "off" and BACKEND != "mountpoint":
+        pytest.skip("NOT TESTED: only mount-s3 reports its errors without a log")
+    bucket = minio.bucket()
+    keys = minio.user(f"user-{bucket}", bucket)
+    node.start(*["--mount-probe-interval=2s"] * (log == "off"))
+    pod = with_keys(node.pod(bucket, *["no-log"] * (log == "off")), keys).publish()
+    shell = subprocess.Popen(
+        ["sh", "-c", "exec 3>'a \"b\"'; echo; read _"],
+        cwd=pod.target,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+    )
+    shell.stdout.readline()
+    minio.mc("admin", "user", "remove", "lab", keys.key_id)
+    node.process.send_signal(signal.SIGSTOP)
+    shell.communicate(b"\n")
+    assert shell.returncode == 0
+    if log == "flooded":
+        output = node.layout.daemons.glob("*/log/output")
+        with next(output).open("r+") as file:
+            until(lambda: re.search("(flush|release) failed|(Flush|Release) error", file.read()))
+        with open(file.name, "a") as file:
+            file.write("flood\n" * 20000)
+    node.process.send_signal(signal.SIGCONT)
+    [finding, *_] = until(lambda: node.findings("OpenFilesLost"))
+    assert (r'"a \"b\""' if log == "flooded" else "may be lost") in finding["evidence"]
+    assert minio.objects(bucket) == []

@@ -19,6 +19,8 @@ _TRUNCATE_PAST = LOG_BYTES // 4
 _BYTES_PER_PASS = 32 << 10
 _LINE_LIMIT = 2000
 _LEVEL = re.compile(r"(?:\S+ +|[\d/]+ [\d:]+ )(WARN|ERROR|CRITICAL)")
+_FAILED_CLOSE = re.compile(rb"(?:flush|release) failed|Handle\.(?:Flush|Release) error")
+_MOST_FAILED_CLOSES = 200
 _MOST_LINES = 50
 _WINDOW_SECONDS = 600.0
 
@@ -50,24 +52,28 @@ class Output:
             return "\n".join(self._recent)
 
     def forward(self, *, to_the_end: bool = False) -> None:
-        """Log the new lines. Of a flood only the newest are kept."""
+        """Log the new lines. Of a flood it keeps the newest, and those that tell of a lost file."""
         with self._lock, suppress(FileNotFoundError):
             size = os.stat(self._path).st_size
             if size == self._offset:
                 return
             full = size > _TRUNCATE_PAST
-            start = max(self._offset if self._offset < size else 0, size - _BYTES_PER_PASS)
+            start = self._offset if self._offset < size else 0
             with self._path.open("r+b") as file:
                 file.seek(start)
-                *lines, unfinished = file.read(size - start).split(b"\n")
+                data = file.read() if full else file.read(size - start)
                 if full:
                     file.truncate(0)
+            *lines, unfinished = data.split(b"\n")
             if to_the_end:
                 lines, unfinished = [*lines, unfinished], b""
-            if start > self._offset:
+            if len(data) > _BYTES_PER_PASS:
+                older = data.count(b"\n", 0, -_BYTES_PER_PASS) + 1
+                losses = list(filter(_FAILED_CLOSE.search, lines[:older]))
+                lines[:older] = losses[:_MOST_FAILED_CLOSES]
                 if self._may_log("dropped"):
-                    log.warning("daemon output dropped", **self._tags, bytes=start - self._offset)
-                del lines[:1]  # Half of a secret would get past redaction.
+                    dropped = len(data) - _BYTES_PER_PASS
+                    log.warning("daemon output dropped", **self._tags, bytes=dropped)
             self._offset = 0 if full else size - len(unfinished)
             with suppress(OSError):
                 self._bookmark.write_text(str(self._offset))

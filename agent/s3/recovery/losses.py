@@ -1,4 +1,4 @@
-"""Tells pods what the end of a process has cost them.
+"""Tells pods what the end of a process, or a failed upload, has cost them.
 
 A dead daemon's relay knows that best, because every caller waits for it. So a death stays open
 until the relay has reported, or until it is clear that none will.
@@ -30,6 +30,7 @@ log = Log(__name__)
 _SHOWN_SECONDS, _MOST_SHOWN = 3600.0, 100
 _UPLOAD_SECONDS = 600.0
 _POSTING_SECONDS = 5.0
+_BETWEEN_FAILED_UPLOADS, _MOST_FAILED = 5.0, 1000
 _SEARCH_SECONDS = 1.0
 _PATH_CHARACTERS, _PATHS_BYTES = 120, 600
 
@@ -56,6 +57,10 @@ class _Case:
     healed: list[Target] = field(default_factory=list)
     left: dict[str, tuple[Target, Run, float]] = field(default_factory=dict)
     """The targets that left while an upload may have been under way, and until when it counts."""
+    failed: list[Loss] = field(default_factory=list)
+    """The uploads that a living daemon has failed, and the targets that it had then."""
+    failed_for: dict[str, Target] = field(default_factory=dict)
+    quiet_until: float = 0
 
 
 class Losses:
@@ -97,6 +102,16 @@ class Losses:
             if record.process and source + LOST not in self._case(daemon).deaths:
                 self._case(daemon).told.clear()
                 self._note(daemon, "its daemon died", source, mounted_device(source))
+
+    def at_failed_upload(self, daemon: Daemon, path: str) -> None:
+        with self._lock:
+            case = self._case(daemon)
+            case.failed[_MOST_FAILED:] = [
+                Loss(path=path if len(case.failed) < _MOST_FAILED else "")
+            ]
+            case.failed_for |= {at: target for at, (target, _, _) in case.left.items()}
+            case.failed_for |= daemon.record.targets
+        self._wake()
 
     def before_leaving(self, daemon: Daemon, path: str) -> None:
         """Remember a pod that leaves before all that it wrote is known to be stored."""
@@ -156,7 +171,9 @@ class Losses:
         self._findings.set("s3/losses", self._shown)
         if any(waiting):
             return 0.05
-        return 1 if self._spent or any(c.left for c in self._cases.copy().values()) else 60
+        return (
+            1 if self._spent or any(c.left or c.failed for c in self._cases.copy().values()) else 60
+        )
 
     def _tend(self, daemon: Daemon, case: _Case, now: float) -> bool:
         """Tell what can be told by now. Returns whether a death is still open."""
@@ -167,7 +184,14 @@ class Losses:
             is_noted = any(key.startswith(f"{run.source}.") for key in case.deaths.copy())
             is_over = is_noted or daemon.state is State.STOPPING
             if now > until or (is_over if has_ended else not requests_under_way(run.device)):
+                daemon.output.forward()  # It may say that the upload has failed.
                 case.left.pop(path)
+        if case.failed and (now >= case.quiet_until or daemon.state is State.STOPPING):
+            with self._lock:
+                failed, targets = case.failed, case.failed_for
+                case.failed, case.failed_for = [], {}
+            case.quiet_until = now + _BETWEEN_FAILED_UPLOADS
+            self._tell(daemon, _Death("an upload failed", "", None, targets), failed)
         for path, death in case.deaths.copy().items():
             if death and (losses := _losses(daemon, path, death)) is not None:
                 case.deaths[path], self._spent[path] = None, now + _POSTING_SECONDS
@@ -176,7 +200,7 @@ class Losses:
             if any(case.deaths.values()):
                 return True
             healed, case.healed = case.healed, []
-            if daemon.state is State.STOPPING and not case.left:
+            if daemon.state is State.STOPPING and not case.left and not case.failed:
                 del self._cases[daemon]
         for target in healed:
             if target.pod_uid not in case.told:

@@ -7,6 +7,7 @@ import secrets
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from prometheus_client.core import Metric
 
@@ -22,7 +23,8 @@ from agent.s3.model import Reporting
 from agent.s3.observe.traffic.export import FailedPublishes, traffic_metrics
 from agent.s3.observe.traffic.notices import Notices, refusal_findings
 from agent.s3.observe.traffic.receiver import HOST, TOKEN_HEADER, Receiver, Sink
-from agent.s3.observe.traffic.refusals import refusal_in
+from agent.s3.observe.traffic.refusals import failed_upload_in, refusal_in
+from agent.s3.observe.traffic.report import Report
 from agent.s3.observe.traffic.watch import LONGEST_INTERVAL, Watch
 
 _SAMPLES_IN_AN_INTERVAL = 3
@@ -51,6 +53,8 @@ class Monitor:
         self.failed_publishes = FailedPublishes()
         self.on_refused: Callable[[Daemon], None] = lambda _: None
         """Called when `is_refused` becomes true. It runs under locks, so it must only wake."""
+        self.on_failed_upload: Callable[[Daemon, str], None] = lambda *_: None
+        """Gets the file's name, or empty text if that is not known."""
         self._receiver = self._listen()
         self.loop = Loop("s3-traffic", self._step)
 
@@ -119,6 +123,9 @@ class Monitor:
 
     def _hear(self, daemon: Daemon, watch: Watch, line: str) -> None:
         watch.take_line(line)
+        if (name := failed_upload_in(line)) is not None:
+            watch.failed_closes += 1
+            self.on_failed_upload(daemon, name)
         if refusal := refusal_in(line):
             pods = daemon.pods()
             alone = len(watch.namespaces | {pod.namespace if pod else "" for pod in pods}) == 1
@@ -147,8 +154,19 @@ class Monitor:
         if _digest(token) not in self._tokens:
             for daemon in self._pool.all():  # It may have been adopted since the last pass.
                 self._follow(daemon)
-        watch = self._watches.get(self._tokens.get(_digest(token), ""))
-        return watch.take_report if watch else None
+        owner = self._tokens.get(_digest(token))
+        found = next((daemon for daemon in self._pool.all() if daemon.id == owner), None)
+        return partial(self._take_report, found) if found else None
+
+    def _take_report(self, daemon: Daemon, report: Report) -> None:
+        """Its counts also show the failed uploads that a full or silent log has not named."""
+        watch = self._follow(daemon)
+        watch.take_report(report)
+        if failed := report.call_errors["flush"] + report.call_errors["release"]:
+            daemon.output.forward()
+            if failed > watch.failed_closes:
+                self.on_failed_upload(daemon, "")
+            watch.failed_closes = max(0, watch.failed_closes - failed)
 
     def _follow(self, daemon: Daemon) -> Watch:
         with self._lock:

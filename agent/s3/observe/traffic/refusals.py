@@ -93,6 +93,9 @@ _RCLONE = re.compile(
     r"[\d/]+ [\d:]+ ERROR : (?P<path>.*?): (?:WriteFileHandle(?:\.|: )?(?P<call>\w*): )?"
     r"(?P<error>[^:]* without (?:--vfs-cache-mode >= \w+|the --links flag))$"
 )
+_RCLONE_CLOSE = re.compile(
+    r"[\d/]+ [\d:]+ ERROR : (?P<path>.*?): WriteFileHandle\.(?:Flush|Release) error: "
+)
 _RCLONE_CALLS = {"": "open", "ReadAt": "read", "Read": "read", None: "symlink"}
 _PATH_LIMIT = 200
 
@@ -120,6 +123,17 @@ def refusal_in(line: str) -> Refusal | None:
         return None
     cause = next((each for each in _CAUSES if re.match(each.signs, f"{call}: {error}")), None)
     return Refusal(call[:20], cause, _shown(path), fields.get("pid", "")) if cause else None
+
+
+def failed_upload_in(line: str) -> str | None:
+    """The file whose upload failed as it was closed, or empty if the line does not name it.
+
+    A program that leaves the closing to its exit, as under a shell's `>`, gets no error.
+    """
+    if (match := _MOUNTPOINT.match(line)) and match["call"] in ("flush", "release"):
+        name: str = dict(_FIELD.findall(match["fields"])).get("name", "")
+        return re.sub(r'\\(["\\])', r"\1", name[1:-1])
+    return match["path"] if (match := _RCLONE_CLOSE.match(line)) else None
 
 
 def _shown(path: str) -> str:

@@ -34,6 +34,8 @@ class Watch:
         """Called when `refused` becomes true."""
         self.sends_checksums = False
         self.was_listed = False
+        self.failed_closes = 0
+        """Those that the log has shown, and no report has counted yet."""
         self.namespaces: frozenset[str] = frozenset()
         """Of the pods that have left. The log may yet name their files."""
         self._interval = interval
