@@ -6,7 +6,7 @@ import os
 import platform
 import sys
 
-from hack.benchmark import cache, calls, crashes, deaths, fleet, gate, node, pods
+from hack.benchmark import cache, calls, crashes, deaths, fleet, gate, node, overview, pods
 from hack.benchmark.rows import table
 from hack.lab import images
 
@@ -21,6 +21,7 @@ PARTS = {
     "cache": cache.measure,
     **_NODE,
     "fleet": fleet.measure,
+    "overview": overview.measure,
 }
 
 
