@@ -41,7 +41,7 @@ def survey(
     """Find what processes hold on the dead mount, well within `patience` seconds.
 
     Returns `nodes`, as (ID, generation, path, attributes), whether there are `writers`, the
-    `losses`, and what each of the `closed` files would be as a loss, by node. The first look
+    `losses`, and by node, what a file that is `closed` would be as a loss. The first look
     overlaps the new daemon's start. The second finds the files whose `open` the daemon had answered
     but that were not yet in their process's table. `wait_for_relay` comes between the two. It
     returns the paths that inner mounts cover, and fills `closed` with pairs of node and thread.
@@ -52,14 +52,20 @@ def survey(
         unfinished = search.unfinished & {*pods}
         covered = wait_for_relay()
         held += search.look(patience / 20)
-        writers = not read_only and has_writers(source)
         # The relay answers these. On old kernels it needs one request to learn their numbers.
         linux.ping(source)
         os.fchdir(root)
         prefix = os.readlink(fd_path(root))
     # What was being written is lost, so it stays unknown and every call on it fails.
     written = {found.handle for found in held if found.writing}
-    losses = [Loss(f.pod_uid, _name(f.handle, prefix)) for f in held if f.writing]
+    open_writers = [(f.handle, Loss(f.pod_uid, _name(f.handle, prefix))) for f in held if f.writing]
+    losses = [loss for _, loss in open_writers]
+    by_node = {
+        node: Loss(search.pod_of(str(thread)), _name(wire.handle_of_node(node), prefix))
+        for node, thread in closed
+    } | {wire.node_of_handle(handle)[0]: loss for handle, loss in open_writers}
+    # Only now: its remount makes the kernel forget the names of files that are not open.
+    writers = not read_only and has_writers(source)
     losses += (Loss(uid, written=kind) for uid in unfinished for kind in {False, writers})
     nodes: dict[int, tuple[Any, ...]] = {}
     for handle in {found.handle for found in held} - written:
@@ -71,10 +77,7 @@ def survey(
         "nodes": list(nodes.values()),
         "writers": writers,
         "losses": list(map(tuple, losses)),
-        "closed": {
-            node: (search.pod_of(str(thread)), _name(wire.handle_of_node(node), prefix))
-            for node, thread in closed
-        },
+        "closed": {node: tuple(loss) for node, loss in by_node.items()},
     }
 
 
