@@ -29,6 +29,8 @@ class Mount(NamedTuple):
     super_options: str
     flags: int = 0
     """Its restrictions, as MS_RDONLY, MS_NOSUID, MS_NODEV and MS_NOEXEC."""
+    peers: str = ""
+    """If it is shared, the ID of the mounts that it exchanges events with."""
 
 
 def _unescaped(field: str) -> str:
@@ -62,6 +64,7 @@ def parse_mountinfo(data: bytes) -> list[Mount]:
                 source=fields[separator + 2],
                 super_options=fields[separator + 3],
                 flags=flags,
+                peers=tags.partition("shared:")[2].partition(" ")[0],
             )
         )
     return mounts

@@ -168,8 +168,15 @@ def host_problem(layout: Layout, cgroups: Cgroups) -> str | None:
         )
     if problem := host_access_problem():
         return f"{problem}. Run the pod privileged, with hostPID: true."
-    if mount.device not in {entry.device for entry in read_mountinfo(1)}:
+    on_node = [entry for entry in read_mountinfo(1) if entry.device == mount.device]
+    if not on_node:
         return f"{layout.root} is not the node's folder. Mount the kubelet folder as a hostPath."
+    if mount.peers not in {entry.peers for entry in on_node}:
+        return (
+            f"mounts under {layout.root} do not reach the node's first process, so they could not "
+            "be healed. kubelet or the runtime has a mount namespace of its own, as with "
+            "OpenShift's kubens.service: turn that off."
+        )
     if not cgroups.can_limit_memory:
         return "the node has no memory cgroup controller, so daemons could not be limited."
     return None

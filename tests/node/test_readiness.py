@@ -60,6 +60,11 @@ def test_without_a_backend_old_mounts_are_still_healed_and_it_recovers_unaided(n
         ),
         pytest.param(["unshare", "-m"], "mountPropagation: Bidirectional", id="private-mounts"),
         pytest.param(
+            ["unshare", "-m", "--propagation=slave", "unshare", "-m", "--propagation=shared"],
+            "a mount namespace of its own",
+            id="kubelet-in-its-own-namespace",
+        ),
+        pytest.param(
             OWN_PIDS,
             "hostPID",
             id="own-pid-namespace",
