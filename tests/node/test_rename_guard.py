@@ -1,0 +1,118 @@
+"""On a store that is not AWS's, no rename or append destroys data.
+
+Where the program matters less than the guard, a daemon that believes every rename stands in for
+mount-s3. The kernel, the launcher and the guard are real.
+"""
+
+import ctypes
+import errno
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from agent.report.control import ask
+from hack.lab import released
+from hack.paths import REPO
+from hatch_build import GUARD
+from tests.support.bare_node import BACKEND, refusal, until
+from tests.support.event_sink import EventSink
+
+AT_FDCWD, RENAME_NOREPLACE = -100, 1
+
+
+@pytest.fixture
+def sink(node):
+    with EventSink(node) as sink:
+        yield sink
+
+
+def warnings(sink, pod):
+    ours = (event for event in sink.events if event["involvedObject"]["name"] == pod.name)
+    return [event["message"] for event in ours if event["reason"] == "WritesUnguarded"]
+
+
+def start_credulous(node, *flags, defines=(), **options):
+    folder = node.folder / "credulous"
+    folder.mkdir()
+    source = REPO / "tests/support/credulous_daemon.c"
+    subprocess.run(["cc", *defines, "-o", folder / "mount-s3", source], check=True)
+    env = {"PATH": f"{folder}:{os.environ['PATH']}"}
+    node.start("--s3-backend=mountpoint", *flags, env=env, **options)
+
+
+def is_guarded(pod):
+    (pod.target / "old").mkdir(exist_ok=True)
+    try:
+        os.rename(pod.target / "old", pod.target / "new")
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        return True
+    return False
+
+
+def test_a_file_that_is_renamed_over_another_is_never_lost(node, minio):
+    pod = node.start().pod().publish()
+    new, old = pod.target / "model.tmp", pod.target / "model"
+    old.write_text("old")
+    new.write_text("new")
+    assert not node.findings("RenameGuardFailed")
+    if BACKEND == "mountpoint":  # rclone renames by a copy of its own.
+        with pytest.raises(OSError, match="cross-device"):
+            os.replace(new, old)
+        assert [minio.get(pod.bucket, path.name) for path in (old, new)] == [b"old", b"new"]
+    subprocess.run(["mv", new, old], check=True)
+    assert [minio.get(pod.bucket, path.name) for path in (old, new)] == [b"new", None]
+
+
+def test_every_rename_is_refused_until_the_store_is_declared_to_rename(node):
+    start_credulous(node)
+    assert not node.findings("RenameGuardFailed")
+    pod, declared = node.pod().publish(), node.pod(volume="b", storeSupports="rename").publish()
+    assert (is_guarded(pod), is_guarded(declared)) == (True, False)
+    old, new = (bytes(pod.target / name) for name in ("old", "new"))
+    libc = ctypes.CDLL(None, use_errno=True)
+    assert libc.renameat2(AT_FDCWD, old, AT_FDCWD, new, RENAME_NOREPLACE) == -1
+    assert ctypes.get_errno() == errno.EXDEV
+    pod.kill_daemon()
+    assert is_guarded(pod)
+
+    node.restart(*node.flags, "--store-supports=rename")
+    assert "declared" in until(lambda: pod.daemon["outdated"])
+    ask(node.control, "replace", outdated=True)
+    assert (is_guarded(pod), declared.daemon["replacements"]) == (False, 0)
+
+
+def test_an_earlier_releases_mount_keeps_running_and_is_warned_until_it_is_replaced(node, sink):
+    start_credulous(node, wrapper=("env", f"--chdir={released.source()}"))
+    pod = node.pod(None, "incremental-upload").publish()
+    node.restart()
+    pod.publish().kill_daemon()
+    until(lambda: len(warnings(sink, pod)) == 2)
+    assert not is_guarded(pod.publish())
+    assert not [event for event in sink.events if event["reason"] == "VolumeNotRefreshed"]
+    code, message = refusal(node.pod(pod.bucket, "incremental-upload").publish)
+    assert (code, "storeSupports: append" in message) == ("INVALID_ARGUMENT", True)
+
+    ask(node.control, "replace", outdated=True)
+    assert is_guarded(pod)
+    with open(f"/proc/{pod.daemon['pid']}/cmdline") as arguments:
+        assert "incremental-upload" not in arguments.read()
+
+
+def test_a_guard_that_does_not_work_with_the_program_is_reported(node, sink):
+    start_credulous(node, defines=["-DRAW"])
+    (finding,) = node.findings("RenameGuardFailed")
+    assert "the rename went through" in finding["evidence"]
+    pod = node.pod().publish()
+    assert "no working rename guard" in until(lambda: warnings(sink, pod))[0]
+
+
+def test_an_agent_that_was_built_without_the_guard_warns_the_pod(node, sink):
+    ignored = shutil.ignore_patterns(os.path.basename(GUARD))
+    shutil.copytree(REPO / "agent", node.folder / "built/agent", ignore=ignored)
+    start_credulous(node, wrapper=("env", f"--chdir={node.folder / 'built'}"))
+    pod = node.pod().publish()
+    assert "no working rename guard" in until(lambda: warnings(sink, pod))[0]
