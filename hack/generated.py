@@ -16,6 +16,7 @@ Files = dict[Path, str | None]  # Relative to the checkout. None: the file shoul
 _LOCKS = {
     "runtime": ["pyproject.toml"],
     "build": ["hack/locks/build.in"],
+    "programs": ["hack/locks/programs.in"],
     "dev": ["pyproject.toml", "hack/locks/build.in", "--extra=dev", "--constraint={runtime}"],
 }
 

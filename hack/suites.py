@@ -54,8 +54,11 @@ def chart(arguments: list[str]) -> int:
 
 
 def node(arguments: list[str]) -> int:
+    from hack.lab.programs import libraries
     from hack.lab.sandbox import run_in_sandbox
 
+    apt.install("git", "rsync")
+    libraries()
     command, workers = _pytest("tests/node", arguments), 1 if arguments else _workers()
     if workers == 1:
         return run_in_sandbox(command)

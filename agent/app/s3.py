@@ -11,6 +11,8 @@ from agent.base.sockets import is_listening
 from agent.gate.registry import Registry
 from agent.host.cgroups import Cgroups
 from agent.host.probes import Prober
+from agent.report.metrics import register
+from agent.s3.backends import STAGED
 from agent.s3.capacity.budget import plan_budget
 from agent.s3.credentials import Identities, SecretReferences, ServiceAccountRoles
 from agent.s3.daemons import copies
@@ -28,6 +30,7 @@ from agent.s3.publish.head_start import HeadStart
 from agent.s3.publish.joining import Joiner
 from agent.s3.publish.service import Service
 from agent.s3.publish.targets import Publisher
+from agent.s3.publish.uploaders import Uploaders
 from agent.s3.recovery.healing import Healer
 from agent.s3.recovery.losses import Losses
 from agent.s3.recovery.low_memory import LowMemory
@@ -36,6 +39,7 @@ from agent.s3.replace.outdated import Assessor
 from agent.s3.replace.schedule import Schedule
 from agent.s3.replace.swap import Replacer
 from agent.s3.selftest import SelfTest
+from agent.s3.staging.backlog import Backlog
 
 
 def start(context: Context) -> OwnDriver | None:
@@ -99,14 +103,25 @@ def start(context: Context) -> OwnDriver | None:
         references,
         s3.cache_dir,
         pool.active,
+        staged=layout.staged,
     )
     joiner = Joiner(pool, runner, planner, readiness.backend)
+    readiness.install_staged = lambda: copies.install(
+        layout, STAGED, s3.backend_extras if volumes.backend == "rclone" else ()
+    )
+    uploaders = Uploaders(pool, planner, joiner)
+    backlog = Backlog(layout.staged, uploaders, findings, events, lambda: not readiness.problem())
+    readiness.subscribe(backlog.loop.wake)
+    joiner.on_staging = backlog.loop.wake
+    register(context.registry, backlog.collect)
 
     def leaving() -> set[str]:
         pods = (pod["metadata"] for pod in cluster.pods.items())
         return {pod["uid"] for pod in pods if "deletionTimestamp" in pod}
 
-    assessor = Assessor(planner, lambda: readiness.copy, runner.trust, leaving)
+    assessor = Assessor(
+        planner, lambda: readiness.copy, runner.trust, leaving, readiness.staged_backend
+    )
     pool.is_outdated = assessor.takes_no_new_pod
     replacer = Replacer(runner, healer, events, lambda: pool.changed())
     schedule = Schedule(
@@ -125,6 +140,7 @@ def start(context: Context) -> OwnDriver | None:
         lambda: driver.loop.wake(),
         on_news=schedule.reassess,
         failures=failures,
+        let_go=backlog.let_go,
     )
     publisher.on_leaving = losses.before_leaving
     upkeep = Upkeep(pool, cgroups, collector, publisher, identities, readiness, schedule.reassess)
@@ -162,6 +178,7 @@ def start(context: Context) -> OwnDriver | None:
             "maxDaemons": budget.max_daemons,
             "budgetBytes": budget.memory,
             "daemons": sorted(daemons, key=itemgetter("volume", "id")),
+            "staged": backlog.status(),
         }
 
     def pods_served() -> set[str]:
@@ -169,6 +186,7 @@ def start(context: Context) -> OwnDriver | None:
 
     context.status["s3"] = status
     context.commands["replace"] = schedule.command
+    context.commands["discard"] = backlog.discard
     context.ready.add("s3-driver", readiness.problem)
     context.on_exit.append(driver.stop)
     context.run_loop(losses.loop)
@@ -178,6 +196,7 @@ def start(context: Context) -> OwnDriver | None:
     context.run_loop(traffic.loop)
     context.run_loop(schedule.loop)
     context.run_loop(tokens.loop)
+    context.run_loop(backlog.loop)
     if life.head_start:
         head_start = HeadStart(cluster, name, publisher.expect)
         cluster.pods.subscribe(head_start.loop.wake)

@@ -8,7 +8,8 @@ import click
 from agent import __version__
 from agent.settings.option import SettingError
 
-_COMMANDS = ["run", "status", "explain", "bundle", "replace", "check", "cleanup", "controller"]
+_COMMANDS = ["run", "status", "explain", "bundle", "replace", "discard"]
+_COMMANDS += ["check", "cleanup", "controller"]
 
 
 class _Commands(click.Group):

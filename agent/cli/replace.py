@@ -25,6 +25,7 @@ def command(
     VOLUME is a PV's name, or an inline volume's. Files that are open stay on the old daemon until
     they close. If a new daemon does not start, nothing changes and the exit status is 1. Just after
     an upgrade this waits for kubelet's next call about each volume, which takes up to 90 seconds.
+    A staged volume's daemon is replaced only at a moment when no file is open for writing.
     """
     if every and (volumes or outdated):
         raise click.UsageError("--all goes with neither a volume nor --outdated")

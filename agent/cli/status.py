@@ -88,6 +88,7 @@ def as_tables(status: Json) -> str:
             _volumes(status.get("inventory")),
             _daemons(status.get("s3")),
             _traffic(status.get("s3")),
+            _staged(status.get("s3")),
             _previous(status.get("previousDriver")),
             drain_table(status.get("drain")),
             _findings(status["findings"]),
@@ -211,6 +212,22 @@ def _traffic(s3: Json | None) -> str:
         if (io := daemon.get("io"))
     )
     return table(("I/O OF", "READ/S", "WRITTEN/S", "REQUESTS", "ERRORS"), rows)
+
+
+def _staged(s3: Json | None) -> str:
+    folders = [each for each in (s3 or {}).get("staged", ()) if each["files"]]
+    rows = (
+        (
+            f["volume"],
+            f["files"],
+            f["openFiles"],
+            _size(f["bytes"]),
+            format_duration(f["waitSeconds"]),
+        )
+        for f in folders
+    )
+    notes = [paragraph(f"{f['volume']}: {f['problem']}", "  ") for f in folders if f["problem"]]
+    return "\n".join((table(("NOT UPLOADED", "FILES", "OPEN", "SIZE", "WAITING"), rows), *notes))
 
 
 def _notes(daemon: Json) -> Iterator[str]:

@@ -126,22 +126,28 @@ def bind(source: str, target: str, *, read_only: bool) -> None:
         linux.move_mount(tree, linux.AT_FDCWD, target)
 
 
-def clone(fd: int, *, read_only: bool, propagation: int, exactly: bool = False) -> int:
+def clone(
+    fd: int, *, read_only: bool, propagation: int, exactly: bool = False, symlinks: bool = True
+) -> int:
     """A detached bind mount of `fd`: nosuid, nodev, and read-only if asked.
 
-    Without `exactly` it is also read-only if `fd`'s mount is.
+    Without `exactly` it is also read-only if `fd`'s mount is. Without `symlinks` none on it is
+    followed.
     """
     flags = _SAFE | (linux.MS_RDONLY if read_only else 0)
+    flags |= 0 if symlinks else linux.MS_NOSYMFOLLOW
     lift = linux.MS_RDONLY if exactly and not read_only else 0
     with closing(linux.clone_tree(fd)) as tree:
 
         def by_remount() -> int:
-            """Before Linux 5.12 only an attached mount takes flags."""
+            """Before Linux 5.12 only an attached mount takes flags, and before 5.14 nosymfollow."""
             attach_in_scratch(tree)
             restrict(tree, flags, lift=lift)
             linux.mount(None, fd_path(tree), None, propagation)
             return linux.clone_tree(tree)
 
+        if not symlinks:
+            return _in_a_thread(by_remount)
         try:
             linux.mount_setattr(tree, flags, propagation, lift=lift)
         except OSError as error:

@@ -96,12 +96,13 @@ class Process:
             return 0
         return counters.read_chars + counters.write_chars
 
-    def usage(self) -> tuple[int, float] | None:
+    def usage(self, *, children: bool = False) -> tuple[int, float] | None:
         """Resident bytes and CPU seconds, while it lives."""
         try:
             process = psutil.Process(self.id.pid)
-            times = process.cpu_times()
-            usage = process.memory_info().rss, times.user + times.system
+            family = [process, *(process.children() if children else ())]
+            seconds = sum(sum(each.cpu_times()[:2]) for each in family)
+            usage = sum(each.memory_info().rss for each in family), seconds
         except psutil.Error:
             return None
         return None if self.wait(0) else usage

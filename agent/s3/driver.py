@@ -1,7 +1,9 @@
 """Brings the driver up, says why it is not ready, and keeps the node tidy."""
 
 import os
+import threading
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,6 +42,10 @@ class Readiness:
         self._problem: str | None = STARTING
         self._listeners: list[Callable[[], None]] = []
         self.copy: Copy | None = None
+        self.staged_copy: Copy | None = None
+        """rclone's, from the first staged volume on."""
+        self.install_staged: Callable[[], Copy] | None = None
+        self.installing = threading.Lock()
 
     def problem(self) -> str | None:
         return self._problem
@@ -47,10 +53,24 @@ class Readiness:
     def subscribe(self, listener: Callable[[], None]) -> None:
         self._listeners.append(listener)
 
-    def backend(self) -> Copy:
+    def backend(self, staged: bool = False) -> Copy:
         if self._problem or not self.copy:
             raise CsiError(Code.UNAVAILABLE, f"the S3 driver is not ready: {self._problem}")
-        return self.copy
+        if not staged or not self.install_staged:
+            return self.copy
+        try:
+            with self.installing:
+                self.staged_copy = self.staged_copy or self.install_staged()
+        except BackendUnusable as error:
+            raise CsiError(
+                Code.FAILED_PRECONDITION, f"staged writes need rclone: {error}"
+            ) from error
+        return self.staged_copy
+
+    def staged_backend(self) -> Copy | None:
+        with suppress(CsiError):
+            return self.backend(staged=True)
+        return None
 
     def report(self, problem: str | None) -> None:
         if problem == self._problem:
@@ -210,7 +230,9 @@ class Upkeep:
         if not self.readiness.problem():  # Or the driver that made them may be back.
             self.collector.remove_inherited_sources()
         if self.readiness.copy:
-            self.collector.remove_old_copies(self.readiness.copy.digest)
+            with self.readiness.installing:
+                staged = self.readiness.staged_copy or self.readiness.copy
+                self.collector.remove_old_copies(self.readiness.copy.digest, staged.digest)
 
     def _refresh_credentials(self) -> None:
         refresh_driver_credentials(self.pool, self.identities)

@@ -13,7 +13,8 @@
         source-<n>/       FUSE mounts: the record names the one that serves
         relay-<n>.sock    where the relay of source n is told of a new mount
 
-With --cache-dir, new caches are in <cache-dir>/csi-node-agent-<digest>/<unit>/.
+With --cache-dir, new caches are in <cache-dir>/csi-node-agent-<digest>/<unit>/. Staged files
+are kept apart from all this: see `agent.s3.staging.folder`.
 """
 
 import hashlib
@@ -106,6 +107,7 @@ class Layout:
         self.backends = self.root / _BACKENDS
         self.caches = self.root / "cache"
         self.daemons = self.root / "daemons"
+        self.staged = Path(os.path.realpath(kubelet_dir), "csi-node-agent-staged", driver_name)
         self.inherited = self.root / "mnt"
         """Where the Mountpoint for S3 CSI driver mounts its sources."""
         self.id_prefix = hashlib.sha256(bytes(self.socket)).hexdigest()[:6] + "-"

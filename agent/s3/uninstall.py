@@ -1,5 +1,6 @@
 """Removes all that the driver put on a node. The caller holds the node's lock."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from agent.base.sockets import is_listening
@@ -12,6 +13,7 @@ from agent.s3.daemons.record import UnreadableRecord, decode
 from agent.s3.daemons.removal import destroy
 from agent.s3.daemons.users import sources_under, users_of
 from agent.s3.layout import Layout
+from agent.s3.staging.folder import folders_in
 
 
 class InUse(Exception):
@@ -27,6 +29,13 @@ def check_unused(kubelet_dir: Path, driver_name: str) -> None:
         names = _pod_names(layout)
         pods = ", ".join(sorted(names.get(uid, f"pod with UID {uid}") for uid in uids))
         raise InUse(f"S3 volumes are still mounted by {pods}. Delete those pods first.")
+    if pending := [
+        str(folder.work) for folder in folders_in(layout.staged) if not folder.is_empty()
+    ]:
+        raise InUse(
+            f"staged files are not in their bucket yet, under {', '.join(pending)}. Run the agent "
+            "until they are, or give them up with `csi-node-agent discard`."
+        )
 
 
 def remove_everything(kubelet_dir: Path, driver_name: str, cache_dir: Path | None = None) -> None:
@@ -41,6 +50,11 @@ def remove_everything(kubelet_dir: Path, driver_name: str, cache_dir: Path | Non
         mounts.detach(source.path)
     for folder in (*layout.cache_roots, layout.root):
         remove_tree(folder)
+    for staged in folders_in(layout.staged):
+        staged.remove_if_empty()
+    with suppress(OSError):  # Another driver may have a folder beside ours.
+        layout.staged.rmdir()
+        layout.staged.parent.rmdir()
 
 
 def _pod_names(layout: Layout) -> dict[str, str]:

@@ -6,7 +6,7 @@ import os
 import platform
 import sys
 
-from hack.benchmark import cache, calls, crashes, deaths, fleet, gate, node, overview, pods
+from hack.benchmark import cache, calls, crashes, deaths, fleet, gate, node, overview, pods, staged
 from hack.benchmark.rows import table
 from hack.lab import images
 
@@ -19,6 +19,7 @@ PARTS = {
     "crashes": crashes.measure,
     "deaths": deaths.measure,
     "cache": cache.measure,
+    "staged": staged.measure,
     **_NODE,
     "fleet": fleet.measure,
     "overview": overview.measure,

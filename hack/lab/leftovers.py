@@ -22,6 +22,8 @@ def leftovers(lab: Lab, driver: str = S3_DRIVER) -> list[str]:
         found += [f"cgroup {path.relative_to(cgroups)}" for path in cgroups.glob(pattern)]
     for part in ("daemons", "cache"):
         found += [f"file {part}/{path.name}" for path in lab.path(f"{folder}/{part}").glob("*")]
+    staged = lab.path(f"{KUBELET_DIR}/csi-node-agent-staged/{driver}")
+    found += [f"file staged/{path.name}" for path in staged.glob("*")]
     if lab.options.minio:
         # Not into the FUSE mounts, which may hang, nor through the large copies of the backend.
         search = [

@@ -108,6 +108,11 @@ CASES = {
         },
         5, "A daemon on sick ran out of memory, and lost any upload in flight.",
     ),
+    "UploadsPending": Case(
+        {'s3_pending_seconds{volume="data"}': "0+60x60"},
+        {'s3_pending_seconds{volume="data"}': "0+60x14 1x45"},
+        16, "Files of volume data are only on the disk of sick.", {"volume": "data"},
+    ),
     "MountBudgetNearlyUsed": Case(
         memory(50, 45), memory(50, 39), 10, "Daemons on sick use 95% of their memory budget."
     ),

@@ -102,8 +102,9 @@ def test_a_subpath_goes_stale_with_its_last_object(lab, agent, bucket):
 
 
 TYPES = {str: "string", int: "number", float: "number", bool: "boolean", list: "list"}
-# These take another driver's name, a file that is open during a replacement, or the real mount-s3.
-NOT_STAGED = ("previousDriver", "s3.daemons[].earlier[]", "s3.daemons[].io.")
+# These take another driver's name, a staged volume, a file that is open during a replacement, or
+# the real mount-s3.
+NOT_STAGED = ("previousDriver", "s3.staged[]", "s3.daemons[].earlier[]", "s3.daemons[].io.")
 
 
 def documented(command):

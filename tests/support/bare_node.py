@@ -26,6 +26,7 @@ from agent.host.mountinfo import is_within, read_mountinfo
 from agent.report.control import ControlError, ask
 from agent.s3.backends import BACKENDS
 from agent.s3.layout import Layout
+from agent.s3.staging.folder import folders_in
 from agent.s3.uninstall import remove_everything
 from hack.lab.images import default_backend
 from hack.lab.scrape import fetch, sample_values
@@ -292,6 +293,8 @@ class BareNode:
         for mount in reversed(self.mounts()):
             if "/pods/" in mount.path:
                 mounts.detach(mount.path)
+        for folder in folders_in(self.layout.staged):
+            folder.discard()
         remove_everything(self.kubelet, DRIVER)
         mounts.detach(str(self.kubelet))
 

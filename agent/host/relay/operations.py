@@ -61,6 +61,7 @@ class Operations:
             wire.GETATTR: lambda request: wire.attr_out(self._nodes.get(request.node).attributes),
             wire.SETATTR: self._set_attributes,
             wire.STATFS: lambda _: wire.statfs_out(upstream.call(lambda r: os.statvfs(r.fd))),
+            wire.READLINK: self._read_link,
             wire.OPEN: self._open_file,
             wire.OPENDIR: self._open_folder,
             wire.READ: self._read,
@@ -257,7 +258,7 @@ class Operations:
         return self._entry(self._find(path))
 
     def _link(self, request: Request) -> bytes:
-        """No backend has links, but each has its own error."""
+        """Only a staged volume has symlinks, and none has hard links. Each has its own error."""
         if request.opcode == wire.LINK:
             old = self._nodes.uncovered(*struct.unpack_from("<Q", request.body)).relative
             path = self._nodes.child(request.node, request.name(8))
@@ -269,6 +270,10 @@ class Operations:
             text = request.name(request.body.index(0) + 1)
             self._in_its_folder(path, lambda root: os.symlink(text, f".{path}", dir_fd=root))
         return self._entry(self._find(path))
+
+    def _read_link(self, request: Request) -> bytes:
+        path = os.fsencode(self._nodes.uncovered(request.node).relative)
+        return self._upstream.call(lambda root: os.readlink(path, dir_fd=root.fd))
 
     def _remove(self, request: Request) -> bytes:
         path = self._nodes.child(request.node, request.name())

@@ -57,8 +57,12 @@ def disk_cache_room(total: int, free: int, owed: int = 0, *, kubelets: bool = Tr
 
     kubelet cannot reclaim a daemon's cache, so on its own disk it would evict pods in vain.
     """
-    kept = _DISK_KEPT_FREE_PERCENT if kubelets else _OTHER_DISK_KEPT_FREE_PERCENT
-    return max(0, free - owed - total * kept // 100) // MIB * MIB
+    return max(0, free - owed - disk_kept_free(total, kubelets=kubelets)) // MIB * MIB
+
+
+def disk_kept_free(total: int, *, kubelets: bool = True) -> int:
+    """How much of a disk neither caches nor staged files may take."""
+    return total * (_DISK_KEPT_FREE_PERCENT if kubelets else _OTHER_DISK_KEPT_FREE_PERCENT) // 100
 
 
 def fit(volume: Volume, *, default_memory: int, budget: int, disk_room: int) -> Volume:

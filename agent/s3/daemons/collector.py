@@ -82,12 +82,12 @@ class Collector:
                 # The last unmount can wait for its daemon, which is not ours to kill.
                 threading.Thread(target=_remove_inherited, args=(source.path,), daemon=True).start()
 
-    def remove_old_copies(self, current: str) -> None:
+    def remove_old_copies(self, current: str, staged: str = "") -> None:
         if not self._pool.strays:  # A stray may run from any of them.
             daemons = self._pool.all()
             in_use = {daemon.record.recipe.copy for daemon in daemons}
             in_use |= {run.recipe.copy for d in daemons for run in d.runs() if run.recipe}
-            copies.remove_unused(self._layout, in_use | {current})
+            copies.remove_unused(self._layout, in_use | {current, staged})
 
     def _settle(self, folder: DaemonFolder, table: list[Mount], remove: bool) -> str | None:
         """Adopt it or remove it, or say why it must be left as it is."""
@@ -103,7 +103,8 @@ class Collector:
                 return f"its record cannot be read ({reason})"
         else:
             lingers = self._pool.linger and runs and record.process and not record.targets
-            if in_use or lingers or any(map(mounts.exists, record.targets)):
+            uploads = record.process and not record.targets and Daemon(folder, record).is_wanted()
+            if in_use or lingers or uploads or any(map(mounts.exists, record.targets)):
                 self._adopt(folder, record)
                 return None
         if remove:

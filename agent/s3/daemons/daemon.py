@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from agent.host.connection import requests_under_way
@@ -34,6 +35,7 @@ from agent.s3.daemons.record import Earlier, Recipe, Record, Target, Trust, enco
 from agent.s3.daemons.run import Role, Run
 from agent.s3.layout import DaemonFolder
 from agent.s3.model import VolumeRequest
+from agent.s3.staging.folder import StagingFolder
 from agent.s3.volume import Authentication
 
 __all__ = ["Busy", "Daemon", "NotServing", "Run", "State"]
@@ -64,6 +66,7 @@ class Daemon:
         self.id = folder.id
         self.folder = folder
         self.record = record
+        self.staged = StagingFolder(Path(at)) if (at := record.recipe.staged_in) else None
         self.lock = threading.Lock()
         """The turn."""
         self.credentials_lock = threading.Lock()
@@ -124,7 +127,7 @@ class Daemon:
                 self._interrupts.remove(give_up)
 
     def next_step(self, asked: frozenset[Step] = frozenset()) -> Step:
-        alive, wanted = bool(self.live_run()), bool(self.record.targets)
+        alive, wanted = bool(self.live_run()), self.is_wanted()
         due = self.due is not None and self.due <= time.monotonic()
         return next_step(
             Facts(self.state, alive, wanted, due, self._has_ended(), self._start_failed, asked)
@@ -331,12 +334,12 @@ class Daemon:
                 self._interrupt()
 
     def stop_if_unused(self, is_mounted: Callable[[], bool]) -> bool:
-        """Stop the daemon if it has no target and no mount.
+        """Stop the daemon if it is not wanted, and has no mount.
 
         Returns whether this call stopped it, in which case the caller must retire it.
         """
         with self._guard:
-            if self.record.targets or self.state in (State.STARTING, State.STOPPING):
+            if self.is_wanted() or self.state in (State.STARTING, State.STOPPING):
                 return False
             if is_mounted():
                 return False
@@ -462,6 +465,10 @@ class Daemon:
             return self.credentials.redact(text)
 
     # Questions.
+
+    def is_wanted(self) -> bool:
+        """Whether it has a target, or files to upload."""
+        return bool(self.record.targets or (self.staged and not self.staged.is_empty()))
 
     def runs(self) -> list[Run]:
         return [run for run in (self.run, *self.earlier) if run]

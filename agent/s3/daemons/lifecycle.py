@@ -95,7 +95,7 @@ class Facts:
     alive: bool
     """Its serving process runs."""
     wanted: bool
-    """It has a target."""
+    """It has a target, or files to upload."""
     due: bool
     """Its back-off, or the wait for a second look, is over."""
     ended: bool = False

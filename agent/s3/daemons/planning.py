@@ -17,6 +17,7 @@ from agent.s3.daemons.daemon import Daemon
 from agent.s3.daemons.record import Recipe, Record
 from agent.s3.daemons.safeguards import safeguarded
 from agent.s3.model import Command, Policy, VolumeError, VolumeRequest
+from agent.s3.staging.folder import folder_name
 from agent.s3.volume import Authentication, Volume, parse_volume
 from agent.s3.volume.parse import KUBELET_PREFIX, is_inline
 from agent.s3.volume.stores import check_appends
@@ -47,6 +48,8 @@ class Planner:
     cache_dir: Path | None = None
     neighbours: Callable[[], list[Daemon]] = list
     """The daemons that have a claim on the node's memory and disk."""
+    staged: Path = Path()
+    """Where the folders of staged volumes are."""
 
     def admit(self, request: VolumeRequest) -> Plan:
         """The plan for a new target. Unlike `plan`, it may ask the API server about the volume."""
@@ -109,6 +112,11 @@ class Planner:
         wanted = parts * (asked.cache_bytes or 0)
         return room_for_cache(wanted, self.cache_dir or self.disk, self.disk, caches) // parts
 
+    def staged_in(self, plan: Plan) -> str:
+        """The folder for the plan's pending files, or nothing if its writes are direct."""
+        name = folder_name(plan.volume.key, plan.identity.owner)
+        return str(self.staged / name) if plan.volume.staging_bytes else ""
+
     def command(self, plan: Plan, copy: Copy) -> Command:
         backend = BACKENDS[copy.backend]
         command = backend.command(
@@ -138,6 +146,8 @@ class Planner:
             cache=resources.cache,
             cache_bytes=resources.cache_bytes,
             buffers=plan.buffers,
+            staging=command.staging,
+            staged_in=self.staged_in(plan),
             store_supports=plan.volume.store_supports,
         )
         recipe = safeguarded(recipe, self.policy, copy)

@@ -23,6 +23,7 @@ from agent.s3.daemons.run import Role
 from agent.s3.daemons.users import is_used, sources_under
 from agent.s3.daemons.work import WorkQueue
 from agent.s3.layout import Layout
+from agent.s3.staging.folder import StagingFolder
 
 log = Log(__name__)
 
@@ -71,8 +72,13 @@ class Pool:
         sources = sources_under(str(self._layout.inherited), read_mountinfo())
         return mounted_device(target) in {source.device for source in sources}
 
-    def find(self, key: str) -> Daemon | None:
-        """The daemon that a new pod with this key joins."""
+    def find(self, key: str, staged_in: str = "") -> Daemon | None:
+        """The daemon that a new pod with this key joins.
+
+        Pods that stage must share their files and locks, so they join even an outdated one.
+        """
+        if staged_in:
+            return next((d for d in self.active() if d.record.recipe.staged_in == staged_in), None)
         same = (daemon for daemon in self.active() if daemon.record.key == key)
         return next((daemon for daemon in same if not self.is_outdated(daemon)), None)
 
@@ -89,13 +95,15 @@ class Pool:
             daemon.lock.acquire()
         return daemon, is_new
 
-    def find_or_add(self, key: str, describe: Callable[[int], Record]) -> tuple[Daemon, bool]:
+    def find_or_add(
+        self, key: str, describe: Callable[[int], Record], staged_in: str = ""
+    ) -> tuple[Daemon, bool]:
         """The daemon for `key`, and whether it is new, in which case the caller must start it.
 
         `describe` takes the gid for a new one.
         """
         with self._lock:
-            if daemon := self.find(key):
+            if daemon := self.find(key, staged_in):
                 return daemon, False
             taken = {daemon.record.recipe.gid for daemon in self.all()}
             while (gid := _FIRST_GID + secrets.randbelow(_GIDS)) in taken:
@@ -122,7 +130,7 @@ class Pool:
     def lingers_until(self, daemon: Daemon) -> float | None:
         """When a working daemon with no target is removed. None for any other daemon."""
         linger = max(self.linger, _WAIT_FOR_FIRST_TARGET if daemon.expects_target else 0)
-        idle = linger and not daemon.record.targets and daemon.state is State.RUNNING
+        idle = linger and not daemon.is_wanted() and daemon.state is State.RUNNING
         if not idle or not daemon.live_run() or self.is_outdated(daemon):
             return None
         return daemon.idle_since + linger
@@ -167,6 +175,12 @@ class Pool:
         log.info("daemon removed", volume=daemon.record.volume, daemon=daemon.id)
         if not self._daemons:
             self.end_helpers()
+
+    def remove_if_unused(self, folder: StagingFolder) -> None:
+        """Remove a staging folder that has neither a daemon nor a pending file."""
+        with self._lock:
+            if all(daemon.staged != folder for daemon in self.all()):
+                folder.remove_if_empty()
 
     def helper_cgroups(self) -> list[str]:
         """Where probes and heals run. They still work in the agent's own cgroup."""

@@ -16,9 +16,12 @@ from agent.host.processes import ProcessId
 from agent.report.events import PodRef
 from agent.s3.capacity.buffers import Buffers
 from agent.s3.capacity.slots import Seat
+from agent.s3.model import Staging
 from agent.s3.volume.parse import is_inline_handle
 
 FORMAT = 1
+_STAGED_FORMAT = 2
+"""The same fields. Earlier releases cannot read it, so they leave such a daemon as it is."""
 
 
 class UnreadableRecord(Exception):
@@ -44,6 +47,9 @@ class Recipe:
     """The sizes that `argv` and `environment` hold."""
     store_supports: str = ""
     """What the volume itself declares of its store."""
+    staging: Staging | None = None
+    staged_in: str = ""
+    """The folder of its pending files. No two daemons have the same."""
 
 
 @dataclass(frozen=True)
@@ -114,15 +120,16 @@ class Record:
 
 
 def encode(record: Record) -> bytes:
-    return json.dumps({"format": FORMAT, **vars(record)}, default=vars).encode()
+    number = _STAGED_FORMAT if record.recipe.staging else FORMAT
+    return json.dumps({"format": number, **vars(record)}, default=vars).encode()
 
 
 def decode(data: bytes) -> Record:
     try:
         document = json.loads(data)
-        if document["format"] != FORMAT:
+        if document["format"] not in (FORMAT, _STAGED_FORMAT):
             found = repr(document["format"])[:20]
-            raise UnreadableRecord(f"it has format {found}, and this release reads {FORMAT}")
+            raise UnreadableRecord(f"it has format {found}, and this release reads 1 and 2")
         record: Record = _build(Record, document)
         if not 0 <= record.recipe.gid < 2**32 - 1:
             raise ValueError(record.recipe.gid)

@@ -1,6 +1,7 @@
 """Starts a daemon by the FUSE descriptor hand-off."""
 
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -19,6 +20,8 @@ from agent.host.processes import Process
 from agent.host.spawn import send, spawn
 from agent.host.syscalls import ping
 from agent.s3.backends import BACKENDS
+from agent.s3.capacity.budget import disk_kept_free
+from agent.s3.credentials.types import KEYS_FILE
 from agent.s3.daemons.daemon import Daemon, Run, State
 from agent.s3.daemons.etc import ETC_DIR, guess_trust, read_trust, write_etc
 from agent.s3.daemons.output import LOG_BYTES
@@ -140,7 +143,8 @@ class Runner:
             mounts.closing(os.open("/dev/fuse", os.O_RDWR)) as fuse,
             mounts.closing(daemon.output.open_for_daemon()) as output,
         ):
-            launcher = spawn("launcher", stdout=output, stderr=output, pass_fds=[fuse])
+            helper = "stager" if recipe.staging else "launcher"
+            launcher = spawn(helper, stdout=output, stderr=output, pass_fds=[fuse])
             undo.callback(_end, launcher)
             if preflight:
                 checker = spawn("launcher", stdout=subprocess.DEVNULL, stderr=output)
@@ -150,7 +154,9 @@ class Runner:
             os.mkdir(source, 0o700)
             backend = BACKENDS.get(recipe.backend)
             name = backend.source_name if backend else recipe.backend
-            mounts.mount_fuse(fuse, source, name, read_only=recipe.read_only)
+            mounts.mount_fuse(
+                fuse, source, name, read_only=recipe.read_only, check_modes=not recipe.staging
+            )
             send(launcher, job | self._program(daemon, recipe) | {"descriptors": {FUSE_FD: fuse}})
         check = None
         if preflight:
@@ -225,9 +231,18 @@ class Runner:
             binds.append((str(cache), CACHE_DIR, True))
         elif recipe.cache == "memory":
             tmpfs[CACHE_DIR] = recipe.cache_bytes or recipe.limits.memory // 2
+        staging = None
+        if recipe.staging and daemon.staged:
+            binds.append((str(daemon.staged.work), CACHE_DIR, True))
+            staging = vars(recipe.staging) | {
+                "folder": CACHE_DIR,
+                "keys_file": f"{CREDENTIALS_DIR}/{KEYS_FILE}",
+                "keep_free": disk_kept_free(shutil.disk_usage(daemon.staged.work).total),
+            }
         buffers = recipe.buffers
         shown = buffers and not buffers.strict and min(buffers.shown_limit, recipe.limits.memory)
         return {
+            "staging": staging,
             "shown_memory": shown,
             "cgroups": self._cgroups.create(draft.unit, recipe.limits),
             "cgroup_v2": self._cgroups.v2,

@@ -15,6 +15,8 @@ from agent.s3.daemons.pool import Pool, PoolFull
 from agent.s3.daemons.record import Record, Target
 from agent.s3.daemons.runner import Runner, StartError
 from agent.s3.model import Command, IdentityUnavailable, VolumeError
+from agent.s3.staging.folder import About
+from agent.s3.volume import Authentication
 
 log = Log(__name__)
 
@@ -44,12 +46,14 @@ def being_healed(daemon: Daemon) -> CsiError:
 
 class Joiner:
     def __init__(
-        self, pool: Pool, runner: Runner, planner: Planner, backend: Callable[[], Copy]
+        self, pool: Pool, runner: Runner, planner: Planner, backend: Callable[..., Copy]
     ) -> None:
         self._pool = pool
         self._runner = runner
         self._planner = planner
         self._backend = backend
+        self.on_staging: Callable[[], None] = lambda: None
+        """Called when a staging folder has come into use."""
         self._admitting = threading.Lock()
         """So that two new daemons are not promised the same memory or disk."""
 
@@ -72,7 +76,8 @@ class Joiner:
             self.leave(owner, path)
             owner = None
         while True:
-            daemon = owner or self._pool.find(plan.key) or self._start(plan, path, on_slow)
+            daemon = owner or self._find(plan) or self._start(plan, path, on_slow)
+            _refuse_other_role(daemon, plan)
             try:
                 with ExitStack() as attached:
                     try:
@@ -82,6 +87,8 @@ class Joiner:
                         owner = None
                         continue
                     daemon.remember(path, plan.request)
+                    if daemon.staged:
+                        daemon.staged.add_target(path, target.pod)
                     yield daemon, run
                     return
             except BaseException:
@@ -101,9 +108,12 @@ class Joiner:
 
     def start_early(self, plan: Plan, on_slow: Callable[[str], None]) -> None:
         """Start a daemon with no target. It lingers briefly, and gives way like any that does."""
-        if not self._pool.find(plan.key):
+        if not self._find(plan):
             self._start(plan, _NO_TARGET, on_slow)
             self._pool.changed()
+
+    def _find(self, plan: Plan) -> Daemon | None:
+        return self._pool.find(plan.key, self._planner.staged_in(plan))
 
     def _start(self, plan: Plan, path: str, on_slow: Callable[[str], None]) -> Daemon:
         """A new daemon, or the one that another call has begun to start meanwhile."""
@@ -120,17 +130,18 @@ class Joiner:
 
         Lingering daemons give way, one at a time, while their slot or their disk is needed.
         """
-        copy, tried = self._backend(), set[Daemon]()
+        staged_in, tried = self._planner.staged_in(asked), set[Daemon]()
+        copy = self._backend(staged=True) if staged_in else self._backend()
         while True:
             with self._admitting:
                 plan = self._planner.fitted(asked, copy)
                 command = self._planner.command(plan, copy)
-                holding = [] if self._pool.find(plan.key) else self._holding_disk(asked, plan)
+                holding = [] if self._find(plan) else self._holding_disk(asked, plan)
                 way = [daemon for daemon in holding if daemon not in tried]
                 try:
                     if not way:
                         describe = partial(self._describe, plan, copy, command)
-                        return *self._pool.find_or_add(plan.key, describe), command
+                        return *self._pool.find_or_add(plan.key, describe, staged_in), command
                 except PoolFull as error:
                     if not (way := [d for d in error.in_the_way if d not in tried]):
                         raise CsiError(Code.RESOURCE_EXHAUSTED, str(error)) from error
@@ -156,6 +167,10 @@ class Joiner:
     ) -> None:
         try:
             self._runner.prepare(daemon)
+            if daemon.staged:
+                is_pods = plan.volume.authentication is Authentication.POD
+                daemon.staged.create(About(plan.request, is_pods or bool(plan.request.secrets)))
+                self.on_staging()
             daemon.offer(path, plan.identity)
             run = self._runner.start(daemon, command.preflight, on_slow=on_slow)
         except BaseException as error:
@@ -167,6 +182,17 @@ class Joiner:
             raise
         pid = run.process.id.pid
         log.info("daemon started", volume=daemon.record.volume, daemon=daemon.id, pid=pid)
+
+
+def _refuse_other_role(daemon: Daemon, plan: Plan) -> None:
+    """A staged volume has one daemon, so a pod whose role has changed cannot have a new one."""
+    is_pods = plan.volume.authentication is Authentication.POD
+    if daemon.staged and is_pods and daemon.record.key != plan.key:
+        raise CsiError(
+            Code.UNAVAILABLE,
+            "the pod's role or certificates differ from those of the volume's daemon on this "
+            f"node; run `csi-node-agent replace {daemon.record.volume}` in the agent's pod",
+        )
 
 
 def _refuse_unless_retired(daemon: Daemon) -> None:

@@ -59,8 +59,13 @@ class Publisher:
         *,
         on_news: Callable[[Daemon], None] = lambda _: None,
         failures: PublishFailures | None = None,
+        let_go: Callable[[str], str] = lambda _: "",
     ) -> None:
-        """`on_news` is called when a republish or an unpublish may have made a daemon outdated."""
+        """`on_news` is called when a republish or an unpublish may have made a daemon outdated.
+
+        `let_go` waits for a target's staged files, and returns why they keep it mounted.
+        """
+        self._let_go = let_go
         self._pool = pool
         self._planner = planner
         self._joiner = sharing
@@ -105,6 +110,8 @@ class Publisher:
         with self._claim(path, volume_id):
             self._forget_failure(path)
             try:
+                if why := self._let_go(path):
+                    raise CsiError(Code.UNAVAILABLE, why)
                 if owner := self._pool.owner_of(path):
                     self.on_leaving(owner, path)
                     self._joiner.leave(owner, path, lambda: _remove_target(path))

@@ -13,6 +13,7 @@ from agent.s3.daemons.lifecycle import Step
 from agent.s3.daemons.planning import preflight_of
 from agent.s3.daemons.pool import Pool
 from agent.s3.daemons.record import Record
+from agent.s3.daemons.removal import remove_unit
 from agent.s3.daemons.run import Role
 from agent.s3.daemons.runner import Runner, StartError
 from agent.s3.recovery.draining import Drainer
@@ -151,28 +152,45 @@ class Healer:
         Raises StartError. `first` is the Event about the death. Posting it waits, to leave the CPU
         to the heal.
         """
-        volume = daemon.record.volume
+        volume, began = daemon.record.volume, daemon.down_since or time.monotonic()
+        try:
+            outcome = self._start_anew(daemon, successor, daemon.count_restart)
+        finally:
+            if first:
+                self._announce(daemon, *first)
+        seconds = time.monotonic() - began
+        self._on_heal(seconds)
+        log.info("healed", volume=volume, mounts=outcome.replaced, seconds=round(seconds, 3))
+        self._losses.after_heal(daemon, outcome.failures)
+        return outcome
+
+    def succeed(self, daemon: Daemon, old: Run, successor: Record) -> Outcome:
+        """Like `restart`, for a process that has just exited on request. Raises StartError."""
+        daemon.saw_exit(old, self._hold)
+        daemon.died("it is being replaced", max_backoff=0)
+        with suppress(OSError):  # The collector tries again.
+            remove_unit(daemon.folder, self._cgroups, old.unit)
+        self._losses.after_earlier_ended(daemon, old, Role.DRAINING)
+        return self._start_anew(daemon, successor, lambda: None)
+
+    def _start_anew(
+        self, daemon: Daemon, successor: Record | None, count: Callable[[], None]
+    ) -> Outcome:
         remount = self._survey(daemon)
         try:
             with self._relays.preparing(daemon) as handovers:
-                preflight = preflight_of(successor) if successor else None
+                # A staged daemon has files to keep, and callers who wait, whatever the store says.
+                preflight = preflight_of(successor) if successor and not daemon.staged else None
                 run = self._runner.start(daemon, preflight, successor)
                 try:
-                    outcome = self._swap(daemon, run, remount, handovers)
+                    return self._swap(daemon, run, remount, handovers)
                 finally:
-                    daemon.count_restart()
+                    count()
         except StartError as error:
             self._stay_down(daemon, error)
             raise
         finally:
             remount.cancel()
-            if first:
-                self._announce(daemon, *first)
-        seconds = time.monotonic() - (daemon.down_since or run.started)
-        self._on_heal(seconds)
-        log.info("healed", volume=volume, mounts=outcome.replaced, seconds=round(seconds, 3))
-        self._losses.after_heal(daemon, outcome.failures)
-        return outcome
 
     def _stay_down(self, daemon: Daemon, error: StartError) -> None:
         daemon.start_failed(str(error), self._max_backoff)

@@ -15,6 +15,7 @@ from agent.host.cgroups import Cgroups, Limits
 from agent.host.processes import Process
 from agent.host.spawn import send, spawn
 from agent.s3.daemons.daemon import Daemon
+from agent.s3.daemons.record import Recipe
 from agent.s3.daemons.removal import remove_unit
 from agent.s3.daemons.run import MOST_EARLIER, Role, Run
 from agent.s3.model import DAEMON_UID
@@ -57,8 +58,7 @@ class Handover:
                 "source": dead.source,
                 "pods": daemon.pod_uids(),
                 "read_only": recipe.read_only,
-                # mount-s3 enforces this option itself, so its relay must.
-                "users": (0, DAEMON_UID) if "--allow-root" in recipe.argv else None,
+                "users": (0, DAEMON_UID) if _is_private(recipe) else None,
                 "strict_modes": any(map(_DENIES_OWNER.fullmatch, recipe.argv)),
                 "uid": DAEMON_UID,
                 "gid": recipe.gid,
@@ -142,6 +142,13 @@ class Relays:
                         daemon.still_needs_source(run)
 
 
+def _is_private(recipe: Recipe) -> bool:
+    """Whether the daemon itself, and not the kernel, turns other users away. Its relay must too."""
+    if recipe.staging:
+        return not recipe.staging.folder_mode & 0o077 and recipe.staging.uid is None
+    return "--allow-root" in recipe.argv
+
+
 @contextmanager
 def _connected(daemon: Daemon, generation: int, run: Run) -> Iterator[tuple[socket.socket, int]]:
     """A relay's socket, and a detached mount of `run`'s source, from which no path leads out."""
@@ -150,7 +157,13 @@ def _connected(daemon: Daemon, generation: int, run: Run) -> Iterator[tuple[sock
         short_address(daemon.folder.relay_socket(generation)) as address,
         mounts.closing(os.open(run.source, os.O_PATH | os.O_NOFOLLOW)) as source,
         mounts.closing(
-            mounts.clone(source, read_only=False, propagation=mounts.PRIVATE, exactly=True)
+            mounts.clone(
+                source,
+                read_only=False,
+                propagation=mounts.PRIVATE,
+                exactly=True,
+                symlinks=not daemon.staged,
+            )
         ) as mount,
     ):
         if mounts.device_of(mount) != run.device:

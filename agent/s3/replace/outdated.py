@@ -107,9 +107,12 @@ def old_keys(daemon: Daemon) -> str:
 def _seconds_until_reread(daemon: Daemon) -> float:
     """How long the daemon may go on signing with what its keys file held before.
 
-    mount-s3 reads the file again every 15 minutes, unless it assumes a role with those keys.
+    mount-s3 reads the file again every 15 minutes, unless it assumes a role with those keys. A
+    staged volume's daemon looks at it before each request.
     """
     recipe = daemon.record.recipe
+    if recipe.staging:
+        return 0
     if recipe.backend != "mountpoint" or recipe.environment.get("AWS_PROFILE") != PROFILE:
         return math.inf
     return (daemon.credentials.visible / KEYS_FILE).stat().st_mtime + _KEYS_CACHED - time.time()
@@ -127,11 +130,13 @@ class Assessor:
         copy: Callable[[], Copy | None],
         trust: Callable[[Daemon], Trust],
         leaving: Callable[[], Collection[str]] = frozenset,
+        staged_copy: Callable[[], Copy | None] = lambda: None,
     ) -> None:
         """`leaving` gives the UIDs of the Terminating pods, which kubelet publishes no more."""
         self._leaving = leaving
         self._planner = planner
         self._copy = copy
+        self._staged_copy = staged_copy
         self._trust = trust
 
     def takes_no_new_pod(self, daemon: Daemon) -> bool:
@@ -147,8 +152,11 @@ class Assessor:
             daemon.set_identity(_without_identity(daemon.record.key), then)
         return by_files(then, now) or self._by_identity(daemon) or self._by_recipe(daemon.record)
 
+    def _copy_for(self, record: Record) -> Copy | None:
+        return self._staged_copy() if record.recipe.staging else self._copy()
+
     def _by_recipe(self, record: Record) -> Outdated | None:
-        copy, recipe = self._copy(), record.recipe
+        copy, recipe = self._copy_for(record), record.recipe
         outdated = by_release(record, copy)
         if not outdated and copy and safeguarded(recipe, self._planner.policy, copy) != recipe:
             return Outdated(Cause.RELEASE, "what its store is declared to support has changed")
@@ -176,7 +184,7 @@ class Assessor:
 
     def successor(self, daemon: Daemon) -> Record:
         """The record of the process that would replace the serving one. Raises NotReplaced."""
-        record, copy, plan = daemon.record, self._copy(), self._plan(daemon)
+        record, copy, plan = daemon.record, self._copy_for(daemon.record), self._plan(daemon)
         if copy is None:
             raise NotReplaced("the S3 driver is not ready")
         had_identity = record.trust is not None and record.trust.has_own_identity

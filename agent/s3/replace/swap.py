@@ -14,11 +14,12 @@ from agent.s3.daemons.killing import seems_to_write
 from agent.s3.daemons.lifecycle import Step, Urgency
 from agent.s3.daemons.planning import preflight_of
 from agent.s3.daemons.record import Record
-from agent.s3.daemons.run import MOST_EARLIER
+from agent.s3.daemons.run import MOST_EARLIER, Run
 from agent.s3.daemons.runner import Runner, StartError
 from agent.s3.daemons.work import TryAgain, result_of
 from agent.s3.recovery.healing import Healer
 from agent.s3.recovery.remount import Outcome
+from agent.s3.staging.folder import StagingFolder
 
 log = Log(__name__)
 
@@ -83,6 +84,11 @@ class Replacer:
             return outcome
         if not old or old.process.wait(0):  # It has died since this step was chosen.
             raise TryAgain
+        if daemon.staged:
+            _stop_staged(daemon.staged, old)
+            outcome = self._healer.succeed(daemon, old, record)
+            daemon.count_replacement()
+            return outcome
         run = self._runner.start(daemon, preflight_of(record), record)
         daemon.look_again(0)  # Should anything below fail, the next step finishes the swap.
         self._changed()
@@ -120,6 +126,16 @@ def take_over(daemon: Daemon, target: str, healer: Healer) -> None:
         healer.remount(daemon, run)
 
     result_of(healer.work.ask(daemon, Step.TAKE_OVER, work, lambda: Urgency.AWAITED), _TURN_SECONDS)
+
+
+def _stop_staged(folder: StagingFolder, run: Run) -> None:
+    """Have a staged daemon exit between two writers. Two processes never share its folder."""
+    deadline = time.monotonic() + _WAIT_FOR_WRITERS
+    while time.monotonic() < deadline:
+        folder.ask_to_stop()
+        if run.process.wait(0.05):
+            return
+    raise NotReplaced("a staged volume's daemon is replaced only while no file is open for writing")
 
 
 def _wait_for_writers(daemon: Daemon, device: int) -> None:

@@ -16,7 +16,8 @@ CACHE_FILL = 0.95
 PROXY_PREFIX = "mountpointEnv."
 _RESOURCES = "mountpointContainerResources"
 _FOR_IDENTITY = ("authenticationSource", "stsRegion", "roleArn", "externalId")
-_FOR_INLINE = ("bucketName", *_FOR_IDENTITY, "mountOptions", "storeSupports")
+_FOR_STAGING = ("writeMode", "stagingSize")
+_FOR_INLINE = ("bucketName", *_FOR_IDENTITY, "mountOptions", "storeSupports", *_FOR_STAGING)
 _CACHE_KINDS = ("emptyDir", "ephemeral", "enabled", "disabled")
 _CACHE_SETTINGS = {
     "cacheEmptyDirSizeLimit": "emptyDir",

@@ -148,6 +148,13 @@ groups:
           summary: A pod on {{ $labels.node }} has a dead mount that could not be healed.
           runbook_url: docs/troubleshooting.md#podneedsrestart
 
+      - alert: CsiNodeAgentUploadsPending
+        expr: max by (node, volume) (csi_node_agent_s3_pending_seconds) > 900
+        labels: {severity: critical}
+        annotations:
+          summary: Files of volume {{ $labels.volume }} are only on the disk of {{ $labels.node }}.
+          runbook_url: docs/troubleshooting.md#uploadspending
+
       - alert: CsiNodeAgentVolumeStuck
         expr: >-
           max by (node, reason) (csi_node_agent_findings{reason=~"PodStuckTerminating|VolumeStillMounted|VolumeStillInUse|VolumeDriverDown|VolumeMarkedForDeletion|VolumeAttachedElsewhere|VolumeLimitExceeded|DuplicateVolumeHandle|AttachmentLeaked|AttachFailed|AttachStalled|DetachFailed|DetachStalled"}) > 0

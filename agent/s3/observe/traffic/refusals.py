@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 _LOCAL = "Write the file in an emptyDir, and copy it here when it is complete."
+_STAGED = " Or give the volume the attribute writeMode: staged, on which this works."
 
 
 @dataclass(frozen=True)
@@ -22,19 +23,20 @@ _CAUSES = (
         r"|write: file handle is not open for writes|\w+: Can't (?:open for write|change size)",
         "a stored file cannot be appended to or changed, only replaced whole",
         "Write a new file. To replace one, truncate it on opening, and give the volume the mount "
-        "option allow-overwrite.",
+        "option allow-overwrite." + _STAGED,
     ),
     Cause(
         "seek",
         r"write: (?:out-of-order write|can't seek)|read: (?:file handle is not open|Can't read)",
         "a file can only be written from start to end, with no seeking or reading back",
-        _LOCAL,
+        _LOCAL + _STAGED,
     ),
     Cause(
         "attributes",
         r'setattr: inode "" is a remote inode',
         "a stored file's mode, owner, times and size cannot be changed",
-        "Copy only the content: cp without -p, or shutil.copyfile in place of copy and copy2.",
+        "Copy only the content: cp without -p, or shutil.copyfile in place of copy and copy2."
+        + _STAGED,
     ),
     Cause(
         "delete",
@@ -46,32 +48,34 @@ _CAUSES = (
         "sync",
         r"write: upload already completed|open: O_SYNC",
         "fsync, or the close of a duplicated descriptor, ends a file, and O_SYNC is not supported",
-        "Sync only after the last write, or write the file in an emptyDir and copy it here.",
+        "Sync only after the last write, or write the file in an emptyDir and copy it here."
+        + _STAGED,
     ),
     Cause(
         "writers",
         r"open: cannot open file for writing: exceeded max",
         "the daemon has no memory for one more file that is open for writing",
         "Keep fewer files open at once, or raise the volume's attribute "
-        "mountpointContainerResourcesLimitsMemory.",
+        "mountpointContainerResourcesLimitsMemory." + _STAGED,
     ),
     Cause(
         "busy",
         r'\w+: inode "" (?:is already being written|[a-z ]+ while being (?:read|written))',
         "a file that is being written can have no other user",
-        "Close the file everywhere first, or use another name.",
+        "Close the file everywhere first, or use another name." + _STAGED,
     ),
     Cause(
         "rename",
         r'rename: (?:rename is not supported|inode "" is a directory)',
         "this store cannot rename it",
-        "Write under the final name, or copy and delete, as mv and shutil.move do.",
+        "Write under the final name, or copy and delete, as mv and shutil.move do." + _STAGED,
     ),
     Cause(
         "special",
         r"(?:sym)?link: (?:operation|symlinks) not supported|mknod: invalid mknod type",
         "a bucket holds only files and folders, and no links, pipes or sockets",
-        "Copy the file in place of a link, or use an emptyDir.",
+        "Copy the file in place of a link, or use an emptyDir. Symlinks work with the attribute "
+        "writeMode: staged.",
     ),
     Cause(
         "size",

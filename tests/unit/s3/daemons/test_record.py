@@ -33,8 +33,8 @@ def test_folders_and_cgroups_keep_their_names():
 
 def test_an_added_field_is_ignored_and_a_newer_format_is_named():
     assert decode(json.dumps(json.loads(SAMPLE) | {"later": 1}).encode()) == decode(SAMPLE)
-    with pytest.raises(UnreadableRecord, match="format 2"):
-        decode(b'{"format": 2}')
+    with pytest.raises(UnreadableRecord, match="format 3"):
+        decode(b'{"format": 3}')
 
 
 @given(st.integers(0, len(SAMPLE) - 1))

@@ -1,0 +1,1 @@
+"""Staged files on the node: where they are kept, and who waits for them."""

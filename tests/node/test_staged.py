@@ -1,0 +1,205 @@
+"""A staged volume's closed files reach the bucket, whatever happens to its daemon and its pod."""
+
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from agent.host import mounts
+from agent.host.files import remove_tree
+from agent.host.staging import BARRIER
+from agent.s3.uninstall import InUse, remove_everything
+from hack.lab import released
+from tests.support.bare_node import DRIVER, is_running, until
+from tests.support.staged import lose_all_but_the_disk, objects_in, staged, wait_for_uploads
+from tests.support.stall import Stall
+
+
+@pytest.fixture
+def store(minio):
+    """It takes no upload until `flowing` is set."""
+    with Stall(minio, b"PUT ") as store:
+        store.flowing.clear()
+        yield store
+
+
+@pytest.fixture
+def threads(node):
+    threads = ThreadPoolExecutor()
+    yield threads
+    threads.shutdown(wait=False)
+
+
+def cli(node, *arguments):
+    command = [sys.executable, "-m", "agent", *arguments, f"--control-socket={node.control}"]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def with_keys(pod, keys):
+    pod.request.secrets.update(key_id=keys.key_id, access_key=keys.access_key)
+    return pod
+
+
+def pending(node):
+    return node.status()["s3"]["staged"]
+
+
+def test_closed_files_outlast_crashes_and_a_replacement_in_an_outage(node, minio, store):
+    bucket = minio.bucket()
+    minio.put(bucket, "old", "oooo")
+    pod = staged(node.start(), bucket, store.option).publish()
+    (pod.target / "folder").mkdir()
+    folder = os.open(pod.target / "folder", os.O_RDONLY)
+    os.symlink("../old", "link", dir_fd=folder)
+    with open(pod.target / "old", "rb", buffering=0) as reader:
+        (pod.target / "old").write_text("nnnn")
+        assert os.fstat(reader.fileno()).st_size == 4
+        unfinished = os.open(pod.target / "unfinished", os.O_WRONLY | os.O_CREAT)
+        os.write(unfinished, b"so far")
+        assert "open for writing" in cli(node, "replace", "data").stdout
+        pod.kill_daemon()
+        assert reader.read() == b"nnnn"
+    for call in (lambda: os.write(unfinished, b"more"), lambda: os.close(unfinished)):
+        with pytest.raises(OSError, match="Stale"):
+            call()
+
+    with open(os.open("relayed", os.O_WRONLY | os.O_CREAT, dir_fd=folder), "w") as file:
+        file.write(os.readlink("link", dir_fd=folder))
+    os.close(folder)
+    pid = pod.daemon["pid"]
+    node.stop()
+    os.kill(pid, signal.SIGKILL)
+    node.start()
+    until(lambda: pod.daemon["restarts"] == 2)
+    assert cli(node, "replace", "data").returncode == 0
+    assert (pod.daemon["restarts"], pod.daemon["replacements"]) == (2, 1)
+    assert objects_in(minio, bucket) == {"old": b"oooo"}
+
+    store.flowing.set()
+    pod.unpublish()
+    assert objects_in(minio, bucket) == {
+        "old": b"nnnn",
+        "unfinished": b"so far",
+        "folder/relayed": b"../old",
+        "folder/link.rclonelink": b"../old",
+    }
+    node.wait_for_leftovers()
+
+
+def test_a_relay_follows_no_symlink_that_has_taken_a_folders_place(node):
+    pod = staged(node.start()).publish()
+    for name in ("held", "other"):
+        (pod.target / name).mkdir()
+    (pod.target / "other/file").touch()
+    with mounts.closing(os.open(pod.target / "held", os.O_RDONLY)) as folder:
+        pod.kill_daemon()
+        (pod.target / "held").rmdir()
+        (pod.target / "held").symlink_to("other")
+        with pytest.raises(OSError, match="symbolic links"):
+            os.stat("file", dir_fd=folder)
+
+
+def test_a_pod_stays_for_its_files_and_an_operator_can_give_them_up(node, minio, threads):
+    bucket = minio.bucket()
+    keys = minio.user(f"reader-{bucket}", bucket, read_only=True)
+    pod, other = (with_keys(staged(node, bucket), keys) for _ in "12")
+    node.start()
+    (pod.publish().target / "result").write_text("12345")
+    held = os.open(other.publish().target / "log", os.O_WRONLY | os.O_CREAT)
+    waiting = subprocess.Popen(["cat", other.target / BARRIER])
+    leaving = threads.submit(pod.unpublish)
+
+    finding = until(lambda: node.findings("UploadsPending"))[0]
+    assert "'result'" in finding["evidence"]
+    assert "AccessDenied" in until(lambda: pending(node)[0]["problem"])
+    assert "AccessDenied" in cli(node, "status").stdout
+    assert node.metric("s3_pending_bytes", volume="data") == 5
+    assert waiting.poll() is None
+    waiting.terminate()
+    assert waiting.wait(60) == -signal.SIGTERM
+
+    asked = cli(node, "discard", "data")
+    assert (asked.returncode, asked.stdout.split()[1::2]) == (1, ["log", "result"])
+    assert not leaving.done()
+    assert "Discarded 2 files" in cli(node, "discard", "data", "--yes").stdout
+    leaving.result()
+    for call in (lambda: os.write(held, b"1"), lambda: os.close(held)):
+        with pytest.raises(OSError, match="Stale"):
+            call()
+    assert list(other.target.iterdir()) == []
+    until(lambda: not node.findings("UploadsPending"))
+
+
+def test_new_keys_are_used_under_an_open_file_which_holds_up_no_other_pod(node, minio):
+    bucket = minio.bucket()
+    old, new = (minio.user(f"{name}-{bucket}", bucket) for name in ("old", "new"))
+    node.start()
+    stays, leaves = (with_keys(staged(node, bucket), old).publish() for _ in "12")
+    pid = stays.daemon["pid"]
+    with open(stays.target / "log", "w", buffering=1) as log:
+        print("before", file=log)
+        minio.mc("admin", "user", "remove", "lab", old.key_id)
+        (leaves.target / "result").write_text("1")
+        until(lambda: pending(node)[0]["problem"], "the store to refuse the old keys")
+        for pod in (stays, leaves):
+            with_keys(pod, new).publish()
+        late = with_keys(staged(node, bucket), new).publish()
+        assert (late.target / "log").read_text() == "before\n"
+        leaves.unpublish()
+        assert objects_in(minio, bucket) == {"result": b"1"}
+        print("after", file=log)
+    wait_for_uploads(late.target)
+    assert minio.get(bucket, "log") == b"before\nafter\n"
+    assert [(daemon["pid"], daemon["outdated"]) for daemon in node.daemons()] == [(pid, "")]
+
+
+def test_after_a_reboot_files_go_on_with_their_own_identity_only(node, minio, threads):
+    buckets = [minio.bucket() for _ in "12"]
+    driver, own = (minio.user(f"user-{each}", each, read_only=True) for each in buckets)
+    env = {"AWS_ACCESS_KEY_ID": driver.key_id, "AWS_SECRET_ACCESS_KEY": driver.access_key}
+    node.start(env=env)
+    pods = [staged(node, buckets[0]), with_keys(staged(node, buckets[1], volume="own"), own)]
+    for pod in pods:
+        (pod.publish().target / "result").write_text(pod.name)
+    lose_all_but_the_disk(node)
+    stored = [file for file in node.layout.staged.rglob("*") if file.is_file()]
+    assert not any(own.access_key.encode() in file.read_bytes() for file in stored)
+    with pytest.raises(InUse, match="staged files are not in their bucket"):
+        remove_everything(node.kubelet, DRIVER)
+    remove_tree(node.kubelet / "plugins")
+
+    node.start(env={})  # Now the driver's own keys could write to both buckets.
+    leaving = [threads.submit(pod.unpublish) for pod in pods]
+    leaving[0].result()
+    assert minio.get(buckets[0], "result") == pods[0].name.encode()
+    assert "only a pod brings" in until(lambda: node.findings("UploadsPending"))[0]["evidence"]
+    assert not leaving[1].done()
+    assert minio.objects(buckets[1]) == []
+
+    helper = with_keys(staged(node, buckets[1], volume="own"), minio.keys).publish()
+    leaving[1].result()
+    assert minio.get(buckets[1], "result") == pods[1].name.encode()
+    helper.unpublish()
+    until(lambda: not pending(node) and not node.leftovers(), "the folders and daemons to go")
+
+
+def test_the_last_release_leaves_a_staged_daemon_and_its_files_alone(node, minio, store):
+    pod = staged(node.start(), None, store.option).publish()
+    (pod.target / "before").write_text("1")
+    pid = pod.daemon["pid"]
+    node.restart(wrapper=("env", f"--chdir={released.source('0.2.0')}"))
+    assert node.findings("MountUnmanaged")
+    (pod.publish().target / "after").write_text("2")
+    assert (is_running(pid), node.daemons()) == (True, [])
+
+    os.kill(pid, signal.SIGKILL)
+    mounts.detach(str(pod.target))
+    pod.unpublish()
+    node.restart(wrapper=("env", f"--chdir={released.source('0.2.0')}")).wait_for_leftovers()
+    store.flowing.set()
+    node.restart()
+    until(lambda: not any(each["files"] for each in pending(node)), "the files to be uploaded")
+    assert objects_in(minio, pod.bucket) == {"before": b"1", "after": b"2"}

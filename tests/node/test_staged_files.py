@@ -1,0 +1,211 @@
+"""A staged volume does what a disk does, and its bucket ends up with the same."""
+
+import errno
+import os
+import random
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from agent.base.units import MIB
+from tests.support.bare_node import until
+from tests.support.staged import objects_for, objects_in, staged, wait_for_uploads
+from tests.support.stall import Stall
+
+SEEDS = int(os.environ.get("STAGED_SEEDS", "0")), int(os.environ.get("STAGED_CALLS", "120"))
+
+
+class Program:
+    """Makes each call on a few names, and keeps some files open in between."""
+
+    def __init__(self, folder):
+        self.folder, self.open = folder, {}
+        folder.mkdir()
+
+    def call(self, name, *arguments):
+        try:
+            return getattr(self, name)(*arguments)
+        except OSError as error:
+            return errno.errorcode[error.errno]
+
+    def write(self, path, _, data):
+        (self.folder / path).write_bytes(data)
+
+    def append(self, path, _, data):
+        with open(self.folder / path, "ab") as file:
+            file.write(data)
+
+    def patch(self, path, _, data):
+        with open(self.folder / path, "r+b") as file:
+            file.seek(len(data) // 2)
+            file.write(data[:100])
+
+    def truncate(self, path, _, data):
+        os.truncate(self.folder / path, len(data))
+
+    def read(self, path, *_):
+        return (self.folder / path).read_bytes()
+
+    def rename(self, path, other, _):
+        os.rename(self.folder / path, self.folder / other)
+
+    def unlink(self, path, *_):
+        os.unlink(self.folder / path)
+
+    def mkdir(self, path, *_):
+        os.mkdir(self.folder / path)
+
+    def rmdir(self, path, *_):
+        os.rmdir(self.folder / path)
+
+    def symlink(self, path, *_):
+        os.symlink("/proc/absent/file", self.folder / path)
+
+    def list(self, path, *_):
+        return sorted(os.listdir((self.folder / path).parent))
+
+    def hold(self, path, _, data):
+        fd = self.open[len(self.open)] = os.open(self.folder / path, os.O_RDWR | os.O_CREAT)
+        os.write(fd, data)
+
+    def use_held(self, _, __, data):
+        for fd in self.open.values():
+            os.pwrite(fd, data, os.fstat(fd).st_size // 2)
+        return [os.pread(fd, MIB, 0) for fd in self.open.values()]
+
+    def close_held(self, *_):
+        while self.open:
+            os.close(self.open.popitem()[1])
+
+
+CALLS = {"write": 6, "rename": 8, "mkdir": 4, "read": 3, "append": 2, "unlink": 2, "close_held": 2}
+CALLS |= dict.fromkeys(("patch", "truncate", "rmdir", "symlink", "list", "hold", "use_held"), 1)
+
+
+def compare(seed, volume, disk):
+    chance, programs = random.Random(seed), [Program(top / str(seed)) for top in (volume, disk)]
+
+    def path():
+        return "/".join(chance.choices("abc", k=chance.choice((1, 1, 2, 2, 3))))
+
+    made = []
+    for name in (*chance.choices(list(CALLS), CALLS.values(), k=SEEDS[1]), "close_held"):
+        arguments = path(), path(), chance.randbytes(chance.choice((0, 10, 5000, 200_000)))
+        made.append((name, *arguments[:2]))
+        got, wanted = (program.call(name, *arguments) for program in programs)
+        assert got == wanted, f"seed {seed}, after {made}"
+        time.sleep(chance.random() * 0.08)  # So that uploads fall before, among and after them.
+
+
+def test_random_calls_do_what_they_do_on_a_disk_while_their_files_upload(node, minio, tmp_path):
+    pod = staged(node.start()).publish()
+    (disk := tmp_path / "disk").mkdir()
+    with ThreadPoolExecutor(12) as threads:
+        list(threads.map(lambda seed: compare(SEEDS[0] + seed, pod.target, disk), range(12)))
+    assert objects_for(pod.target) == objects_for(disk)
+    wait_for_uploads(pod.target)
+    assert objects_in(minio, pod.bucket) == objects_for(disk)
+    assert pod.daemon["restarts"] == 0
+    pod.unpublish()
+    until(lambda: not list(node.layout.staged.iterdir()), "the empty folder to go")
+
+
+def test_nothing_stays_under_the_old_name_of_what_is_renamed_in_mid_upload(node, minio):
+    with Stall(minio, b"/slow") as store, ThreadPoolExecutor() as threads:
+        pod = staged(node.start(), None, store.option).publish()
+        (pod.target / "tmp/empty").mkdir(parents=True)
+        (pod.target / "tmp/early").write_text("1")
+        wait_for_uploads(pod.target)
+        store.flowing.clear()
+        with open(pod.target / "tmp/open", "w") as still_open:
+            (pod.target / "tmp/slow").write_text("2")
+            until(lambda: store.held)
+            with open(pod.target / "tmp/slow", "a") as file:  # An append need not wait.
+                file.write("3")
+            renamed = threads.submit(os.rename, pod.target / "tmp", pod.target / "done")
+            with pytest.raises(TimeoutError):
+                renamed.result(0.3)
+            store.flowing.set()
+            renamed.result()
+            still_open.write("4")
+        wait_for_uploads(pod.target)
+    wanted = {"done/empty/": b"", "done/early": b"1", "done/slow": b"23", "done/open": b"4"}
+    assert objects_in(minio, pod.bucket) == objects_for(pod.target) == wanted
+
+
+def test_names_reach_the_bucket_as_they_are_or_are_refused(node, minio):
+    pod = staged(node.start(), None, "prefix=team/").publish()
+    names = ["a b+c%20?#", " é ", "e\u0301", "a\tb", "\uff0f", "\u201bx", "[x]", "a\\b", "x" * 255]
+    for name in names:
+        (pod.target / name).mkdir()
+        (pod.target / name / name).write_text(name)
+    wait_for_uploads(pod.target)
+    wanted = {f"team/{name}/{name}": name.encode() for name in names}
+    assert objects_in(minio, pod.bucket) == wanted
+    pod.kill_daemon()
+    assert {f"team/{key}": data for key, data in objects_for(pod.target).items()} == wanted
+
+    (deep := pod.target.joinpath(*["d" * 250] * 4)).mkdir(parents=True)
+    for path, code in (
+        (pod.target / os.fsdecode(b"\xff"), errno.EILSEQ),
+        (pod.target / "a.rclonelink", errno.EINVAL),
+        (deep / ("f" * 20), errno.ENAMETOOLONG),
+    ):
+        with pytest.raises(OSError, match=os.strerror(code)):
+            path.touch()
+
+
+def test_a_reader_never_gets_two_versions_and_the_last_upload_wins(node, minio):
+    pod = staged(node.start()).publish()
+    minio.put(pod.bucket, "model", b"1" * 8 * MIB)
+    with open(until(lambda: next(pod.target.iterdir(), None)), "rb", buffering=0) as file:
+        assert file.read(1) == b"1"
+        minio.put(pod.bucket, "model", b"2" * 9 * MIB)
+        with pytest.raises(OSError, match="Stale"):
+            os.pread(file.fileno(), 1, 7 * MIB)
+    with open(pod.target / "model", "r+b") as file:
+        assert file.read(1) == b"2"
+        file.write(b"3")
+        file.flush()
+        minio.put(pod.bucket, "model", "another node's")
+    wait_for_uploads(pod.target)
+    assert minio.get(pod.bucket, "model") == b"23" + b"2" * (9 * MIB - 2)
+
+
+def test_past_its_size_a_write_waits_for_uploads_or_gets_enospc(node, minio):
+    pod = staged(node.start(), stagingSize="4Mi").publish()
+    for number in range(3):
+        (pod.target / str(number)).write_bytes(bytes(3 * MIB))
+    with open(pod.target / "large", "wb", buffering=0) as file:
+        with pytest.raises(OSError, match="No space left"):
+            file.writelines([bytes(MIB)] * 5)
+        with pytest.raises(OSError, match="No space left"):
+            file.truncate(1 << 40)
+        on_disk = sum(f.stat().st_blocks * 512 for f in node.layout.staged.glob("*/work/files/*"))
+        assert 3 * MIB <= on_disk <= 4 * MIB
+    (pod.target / "large").unlink()
+    wait_for_uploads(pod.target)
+    assert objects_in(minio, pod.bucket) == dict.fromkeys("012", bytes(3 * MIB))
+    assert os.statvfs(pod.target).f_bavail * 4096 == 4 * MIB
+
+
+def test_only_root_and_the_pods_group_may_enter(node):
+    def works(pod, script, **who):
+        fd = os.open(pod.target, os.O_PATH)
+        shell = ["sh", "-ec", script.replace("/data", f"/proc/self/fd/{fd}")]
+        done = subprocess.run(shell, user=4321, group=4321, pass_fds=[fd], **who)
+        os.close(fd)
+        return done.returncode == 0
+
+    private, shared = staged(node.start()).publish(), staged(node, volume="shared")
+    shared.request.volume_capability.mount.volume_mount_group = "2000"
+    shared.publish()
+    own = "echo 1 >/data/f; chmod 600 /data/f; touch -d @5 /data/f; test -O /data/f"
+    assert works(shared, own, extra_groups=[2000])
+    assert (shared.target / "f").stat().st_mtime == 5
+    (private.target / "f").touch()
+    for script in ("cat /data/f", "ls /data/", "echo >/data/f", "rm /data/f", "mkdir /data/d"):
+        assert not works(shared, script, extra_groups=[])
+        assert not works(private, script, extra_groups=[2000])
