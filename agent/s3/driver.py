@@ -27,8 +27,6 @@ from agent.s3.publish.targets import Publisher
 
 log = Log(__name__)
 
-# kubelet sends this before each other call, so it is two in three of all.
-_INSTANT = ("NodeGetCapabilities",)
 _TIDY_EVERY = 60.0
 _RETRY_EVERY = 3.0
 _LONGEST_TIDY = 1800.0
@@ -152,9 +150,7 @@ class Driver:
             self._recovered = True
         if not has_socket:
             self.stop()
-            self._server = serve_plugin(
-                self._socket, self._methods, self._observe, instant=_INSTANT
-            )
+            self._server = serve_plugin(self._socket, self._methods, self._observe)
             self._inode = _inode(self._socket)
         if problem:
             return problem

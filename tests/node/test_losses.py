@@ -155,3 +155,17 @@ def test_a_death_that_no_agent_saw_may_have_cost_files(node, told):
     assert told(reader, "works again", "MountHealed")[1] == []
     assert told(pod, "may be lost")[0] == []
     assert node.metric("s3_uploads_lost_total") == 0
+
+
+@pytest.mark.parametrize("adopted", [False, True], ids=["own", "adopted"])
+def test_a_pod_that_leaves_before_the_heal_is_told(node, told, adopted):
+    pod = node.pod().publish()
+    pid = pod.daemon["pid"]
+    if adopted:
+        node.restart()
+    program = os.path.basename(os.readlink(f"/proc/{pid}/exe"))
+    next(node.layout.backends.glob(f"*/root/**/{program}")).chmod(0o444)
+    os.kill(pid, signal.SIGKILL)
+    until(lambda: not pod.daemon["pid"])
+    pod.unpublish()
+    assert told(pod, "may be lost")[0] == []

@@ -120,6 +120,8 @@ class Losses:
             if target and (run.process.wait(0) or requests_under_way(run.device)):
                 with self._lock:
                     self._case(daemon).left[path] = target, run, time.monotonic() + _UPLOAD_SECONDS
+                if run is daemon.run and run.process.wait(0):  # The last pod's gets no heal.
+                    self.at_death(daemon)
                 self._wake()
 
     def after_heal(self, daemon: Daemon, unhealed: Collection[str]) -> None:
@@ -178,11 +180,11 @@ class Losses:
     def _tend(self, daemon: Daemon, case: _Case, now: float) -> bool:
         """Tell what can be told by now. Returns whether a death is still open."""
         for path, (_, run, until) in case.left.copy().items():
-            has_ended = run.process.wait(0)
-            if daemon.state is State.STOPPING and (run.process.exit_code or 0) < 0:
+            has_ended, is_stopping = run.process.wait(0), daemon.state is State.STOPPING
+            if is_stopping and (run.process.exit_code or 0) < 0:
                 self._note(daemon, f"its daemon {run.process.describe_exit()}", run.source, None)
             is_noted = any(key.startswith(f"{run.source}.") for key in case.deaths.copy())
-            is_over = is_noted or daemon.state is State.STOPPING
+            is_over = is_noted or is_stopping
             if now > until or (is_over if has_ended else not requests_under_way(run.device)):
                 daemon.output.forward()  # It may say that the upload has failed.
                 case.left.pop(path)
