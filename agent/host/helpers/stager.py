@@ -36,6 +36,8 @@ from agent.host.staging.uploads import Uploads
 _MOST_THREADS = 64
 _RCLONE = "rclone.sock"
 _PR_SET_PDEATHSIG = 1
+# rclone takes it for an error if a file is not read to its end, or was never uploaded.
+_ROUTINE = (b"write: broken pipe", b"context canceled", b"object not found")
 
 
 def main() -> None:
@@ -65,14 +67,24 @@ def _start_rclone(argv: list[str], environment: dict[str, str], staging: dict[st
     rclone = subprocess.Popen(
         [*argv, f"--rc-addr=unix://{os.path.abspath(_RCLONE)}"],
         env=environment,
+        stderr=subprocess.PIPE,
         pass_fds=[lock],
         preexec_fn=lambda: linux.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
     )
-    _in_a_thread(lambda: os._exit(abs(rclone.wait()) or 1))  # The agent heals the two as one.
+    _in_a_thread(lambda: _follow(rclone))
     store = Store(_RCLONE, staging["remote"], os.path.abspath(UPLOADS), staging["keys_file"])
     while not store.is_up():
         time.sleep(0.01)
     return store
+
+
+def _follow(rclone: "subprocess.Popen[bytes]") -> NoReturn:
+    """Pass on rclone's log, and exit when it does: the agent heals the two as one."""
+    for line in rclone.stderr or ():
+        if not line.rstrip().endswith(_ROUTINE):
+            with suppress(OSError):  # The log is full.
+                os.write(2, line)
+    os._exit(abs(rclone.wait()) or 1)
 
 
 def _in_a_thread(work: Callable[[], object]) -> None:

@@ -170,7 +170,7 @@ class Healer:
         daemon.died("it is being replaced", max_backoff=0)
         with suppress(OSError):  # The collector tries again.
             remove_unit(daemon.folder, self._cgroups, old.unit)
-        self._losses.after_earlier_ended(daemon, old, Role.DRAINING)
+        self._losses.after_quiet_exit(daemon, old)
         return self._start_anew(daemon, successor, lambda: None)
 
     def _start_anew(

@@ -44,6 +44,8 @@ class _Death:
     targets: dict[str, Target]
     """As they were then: a pod may leave before it is told."""
     awaits_relay: bool = True
+    had_writers: bool = True
+    """False if the process itself has said that it had none."""
 
 
 @dataclass
@@ -104,6 +106,8 @@ class Losses:
                 self._note(daemon, "its daemon died", source, mounted_device(source))
 
     def at_failed_upload(self, daemon: Daemon, path: str) -> None:
+        if daemon.staged:  # It keeps the file, and tries again.
+            return
         with self._lock:
             case = self._case(daemon)
             case.failed[_MOST_FAILED:] = [
@@ -116,7 +120,7 @@ class Losses:
     def before_leaving(self, daemon: Daemon, path: str) -> None:
         """Remember a pod that leaves before all that it wrote is known to be stored."""
         target = daemon.record.targets.get(path)
-        for run in daemon.runs() if target and not target.read_only else ():
+        for run in daemon.runs() if target and not (target.read_only or daemon.staged) else ():
             if target and (run.process.wait(0) or requests_under_way(run.device)):
                 with self._lock:
                     self._case(daemon).left[path] = target, run, time.monotonic() + _UPLOAD_SECONDS
@@ -132,6 +136,16 @@ class Losses:
         with self._lock:
             targets = daemon.record.targets.items()
             self._case(daemon).healed = [target for path, target in targets if path not in unhealed]
+        self._wake()
+
+    def after_quiet_exit(self, daemon: Daemon, run: Run) -> None:
+        """Note that a staged daemon has exited on request, with no file open for writing."""
+        targets = daemon.record.targets
+        death = _Death(
+            "its daemon was replaced", run.source, run.device, targets, had_writers=False
+        )
+        with self._lock:
+            self._case(daemon).deaths[run.source + LOST] = death
         self._wake()
 
     def after_earlier_ended(self, daemon: Daemon, run: Run, role: Role) -> None:
@@ -197,6 +211,7 @@ class Losses:
         for path, death in case.deaths.copy().items():
             if death and (losses := _losses(daemon, path, death)) is not None:
                 case.deaths[path], self._spent[path] = None, now + _POSTING_SECONDS
+                losses = [loss for loss in losses if death.had_writers or not loss.written]
                 case.told |= self._tell(daemon, death, losses)
         with self._lock:
             if any(case.deaths.values()):

@@ -176,6 +176,7 @@ class Monitor:
                 watch.sends_checksums = record.recipe.backend == "mountpoint" and (
                     "--upload-checksums=off" not in record.recipe.argv
                 )
+                watch.stages = daemon.staged is not None
                 watch.on_refused = lambda: self.on_refused(daemon)
                 self._watches[daemon.id] = watch
                 daemon.output.listeners.append(lambda line: self._hear(daemon, watch, line))

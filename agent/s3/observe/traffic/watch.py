@@ -33,6 +33,7 @@ class Watch:
         self.on_refused: Callable[[], None] = lambda: None
         """Called when `refused` becomes true."""
         self.sends_checksums = False
+        self.stages = False
         self.was_listed = False
         self.failed_closes = 0
         """Those that the log has shown, and no report has counted yet."""
@@ -108,7 +109,7 @@ class Watch:
             found.append(Finding("MountUnresponsive", self.volume, evidence, step, pod))
         if failing := self.failing:
             evidence = f"The store fails requests of volume {self.volume}: {failing}."
-            if "PutObject" in self._failing:
+            if "PutObject" in self._failing and not self.stages:
                 evidence += " An empty file is lost even though its close succeeds."
             found.append(Finding("VolumeFailing", self.volume, evidence, self._cure(), pod))
         return found
