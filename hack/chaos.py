@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from hack.faults.bare import BareChaos
+from hack.faults.bare import VOLUMES, BareChaos
 from hack.faults.cluster import ClusterChaos
 from hack.lab import images
 from hack.lab.cluster import start_lab
@@ -34,7 +34,7 @@ def _on_a_bare_node(options: argparse.Namespace) -> list[str]:
     """The sandbox ends with this process, and takes the node with it, in whatever state."""
     folder = Path(tempfile.mkdtemp(dir="/var/lib"))
     node, log = BareNode(folder, Minio(folder / "minio")), CACHE / f"chaos-{options.seed}.log"
-    chaos = BareChaos(node, options.seed, options.without)
+    chaos = BareChaos(node, options.seed, options.without, options.volume)
     try:
         return chaos.run(options.faults, options.only)
     finally:
@@ -67,9 +67,12 @@ def main(arguments: list[str]) -> int:
     parser.add_argument(
         "--without", action="append", default=[], choices=WRITERS, help="leave this writer out"
     )
+    parser.add_argument(
+        "--volume", action="append", default=[], choices=VOLUMES, help="use only this; repeatable"
+    )
     options = parser.parse_args(arguments)
-    if options.without and not options.no_kubernetes:
-        parser.error("--without needs --no-kubernetes: only that has these writers")
+    if (options.without or options.volume) and not options.no_kubernetes:
+        parser.error("--without and --volume need --no-kubernetes")
     known = (BareChaos if options.no_kubernetes else ClusterChaos).ROUND
     if unknown := set(options.only) - known.keys():
         parser.error(f"no such fault: {', '.join(sorted(unknown))}. There are: {', '.join(known)}")

@@ -2,8 +2,10 @@
 
 import hashlib
 import secrets
+import sqlite3
 import sys
 import time
+from contextlib import closing
 
 import click
 
@@ -33,6 +35,13 @@ _TRANSFERS = {
     "upload": "{{ head -c 9m; {pause}; head -c 9m; }} </dev/urandom | tee /tmp/sent | "
     "dd of=/data/upload.bin bs=64k && md5sum </tmp/sent",
 }
+
+_DATABASE = """python3 -c '
+import sqlite3
+with sqlite3.connect("/data/shop.db") as db:
+    db.execute("create table orders(n)")
+    db.executemany("insert into orders values(?)", [(n,) for n in range(1000)])
+'"""
 
 
 class Demo:
@@ -142,6 +151,26 @@ class Demo:
         (container,) = lab.get("Pod", "app")["status"]["containerStatuses"]
         seen("app was never restarted", container["restartCount"] == 0)
 
+    def staged(self) -> None:
+        heading("SQLite runs on a staged volume")
+        lab, bucket = self.lab, self.lab.minio.bucket("shop")
+        lab.delete("Pod", _WAITING[-1])
+        mode = {"writeMode": "staged"}
+        lab.apply(*objects.s3_volume("shop", bucket, lab.minio.endpoint, attributes=mode))
+        python = {"image": str(images.agent(self.backend))}
+        user = {"runAsUser": 4321, "fsGroup": 2000}
+        claims = {"/data": "shop"}
+        pod = objects.pod("db", "sleep 1d", claims=claims, container=python, securityContext=user)
+        lab.apply(pod)
+        lab.wait_running("db")
+        lab.exec("db", _DATABASE)
+        seen("pod db, which is not root, wrote 1000 rows to /data/shop.db")
+        lab.delete("Pod", "db")
+        with closing(sqlite3.connect(":memory:")) as copy:
+            copy.deserialize(lab.minio.get(bucket, "shop.db") or b"")
+            (rows,) = copy.execute("select count(*) from orders").fetchone()
+        seen(f"db is deleted, and s3://{bucket}/shop.db has {rows} rows", rows == 1000)
+
     def nothing_left(self) -> None:
         heading("The pod is deleted")
         self.lab.delete("Pod", "app")
@@ -199,7 +228,7 @@ def command(keep: bool, download: bool) -> None:
     with start_lab(Options(max_pods=len(_WAITING) + 2, taints=(STARTUP_TAINT,))) as lab:
         demo = Demo(lab, backend)
         steps = [demo.node_joins, demo.gate_opens, demo.last_slot, demo.rollout]
-        steps += [demo.heal, demo.replace]
+        steps += [demo.heal, demo.replace, demo.staged]
         try:
             for step in steps if keep else [*steps, demo.nothing_left]:
                 step()

@@ -57,7 +57,7 @@ def node(arguments: list[str]) -> int:
     from hack.lab.programs import libraries
     from hack.lab.sandbox import run_in_sandbox
 
-    apt.install("git", "rsync")
+    apt.install("e2fsprogs", "git", "rsync")
     libraries()
     command, workers = _pytest("tests/node", arguments), 1 if arguments else _workers()
     if workers == 1:

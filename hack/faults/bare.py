@@ -37,6 +37,8 @@ _VOLUMES = {
     "writable": _Volume(((*READERS, *(w for w in WRITERS if w != _SHELL)), (_SHELL,)), WRITERS),
     "read-only": _Volume((READERS,)),
 }
+_VOLUMES["staged"] = _VOLUMES["writable"]._replace(attributes={"writeMode": "staged"})
+VOLUMES = tuple(_VOLUMES)
 _PASSING_PODS = 2
 _BUDGET = 768 << 20
 _ALARM = re.compile("Traceback|WARNING finding reason=PodNeedsRestart")
@@ -50,7 +52,7 @@ class _Workload(NamedTuple):
 
 
 class BareChaos(Chaos):
-    """Run it in a sandbox. `without` are the writers to leave out."""
+    """Run it in a sandbox. `without` are the writers to leave out, and `volumes` default to all."""
 
     ROUND: ClassVar = {
         "kill_daemon": 7,
@@ -67,8 +69,14 @@ class BareChaos(Chaos):
     }
     LONGEST_PAUSE = 0.2
 
-    def __init__(self, node: BareNode, seed: int, without: Collection[str] = ()) -> None:
-        super().__init__(node.minio, _VOLUMES, seed)
+    def __init__(
+        self,
+        node: BareNode,
+        seed: int,
+        without: Collection[str] = (),
+        volumes: Collection[str] = (),
+    ) -> None:
+        super().__init__(node.minio, volumes or VOLUMES, seed)
         self._node, self._workloads = node, []
         self._without = without
         self._steady_pods = 0
@@ -84,8 +92,8 @@ class BareChaos(Chaos):
     def start(self) -> None:
         flags = f"--mount-budget={_BUDGET}", "--max-volumes=16"
         self._node.start(*flags, env={"FAULT_UNPACED_EVENTS": "1"})
-        for name, volume in _VOLUMES.items():
-            for kinds in filter(None, map(self._wanted, volume.steady_pods)):
+        for name in self.buckets:
+            for kinds in filter(None, map(self._wanted, _VOLUMES[name].steady_pods)):
                 self._add_pod(name, "plain", kinds)
         self._steady_pods = len(self._workloads)
         for workload in self._workloads:
@@ -133,7 +141,7 @@ class BareChaos(Chaos):
     def memory_pressure(self) -> str | None:
         """One daemon fills the budget until the agent acts or, every other time, the kernel."""
         how = ("overflow", "fill")[self.injected["memory_pressure"] % 2]
-        volume = self.random.choice(list(_VOLUMES))
+        volume = self.random.choice(list(self.buckets))
         pids = {str(d["pid"]) for d in self.daemons() if d["volume"] == volume}
         for members in (MEMORY.path / TOP).glob("*/cgroup.procs"):
             with suppress(OSError):  # The cgroup has just gone.
@@ -154,7 +162,7 @@ class BareChaos(Chaos):
     def replace_pod(self) -> str:
         if len(self._workloads) >= self._steady_pods + _PASSING_PODS:
             self._remove_pod(self._workloads.pop(self._steady_pods))
-        volume, shape = map(self.random.choice, (list(_VOLUMES), ("plain", "subPath", "slave")))
+        volume, shape = map(self.random.choice, ([*self.buckets], ("plain", "subPath", "slave")))
         writers = self._wanted(_VOLUMES[volume].writers)
         writer = self.random.sample(writers, bool(writers))
         pod = self._add_pod(volume, shape, (*READERS, *writer))

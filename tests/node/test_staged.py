@@ -1,6 +1,7 @@
 """A staged volume's closed files reach the bucket, whatever happens to its daemon and its pod."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,21 +10,31 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from agent.host import mounts
+from agent.host import syscalls as linux
 from agent.host.files import remove_tree
 from agent.host.staging import BARRIER
 from agent.s3.uninstall import InUse, remove_everything
 from hack.lab import released
 from tests.support.bare_node import DRIVER, is_running, until
+from tests.support.loop_disk import LoopDisk, make_image
 from tests.support.staged import lose_all_but_the_disk, objects_in, staged, wait_for_uploads
-from tests.support.stall import Stall
+
+
+class Outage:
+    """A bucket, and an agent's keys that it takes no upload from until `end`."""
+
+    def __init__(self, minio):
+        self._minio, self.bucket = minio, minio.bucket()
+        keys = minio.user(self.bucket, self.bucket, read_only=True)
+        self.env = {"AWS_ACCESS_KEY_ID": keys.key_id, "AWS_SECRET_ACCESS_KEY": keys.access_key}
+
+    def end(self):
+        self._minio.policy(self.bucket, self.bucket)
 
 
 @pytest.fixture
-def store(minio):
-    """It takes no upload until `flowing` is set."""
-    with Stall(minio, b"PUT ") as store:
-        store.flowing.clear()
-        yield store
+def outage(minio):
+    return Outage(minio)
 
 
 @pytest.fixture
@@ -47,10 +58,10 @@ def pending(node):
     return node.status()["s3"]["staged"]
 
 
-def test_closed_files_outlast_crashes_and_a_replacement_in_an_outage(node, minio, store):
-    bucket = minio.bucket()
+def test_closed_files_outlast_crashes_and_a_replacement_in_an_outage(node, minio, outage):
+    bucket = outage.bucket
     minio.put(bucket, "old", "oooo")
-    pod = staged(node.start(), bucket, store.option).publish()
+    pod = staged(node.start(env=outage.env), bucket).publish()
     (pod.target / "folder").mkdir()
     folder = os.open(pod.target / "folder", os.O_RDONLY)
     os.symlink("../old", "link", dir_fd=folder)
@@ -78,7 +89,7 @@ def test_closed_files_outlast_crashes_and_a_replacement_in_an_outage(node, minio
     assert (pod.daemon["restarts"], pod.daemon["replacements"]) == (2, 1)
     assert objects_in(minio, bucket) == {"old": b"oooo"}
 
-    store.flowing.set()
+    outage.end()
     pod.unpublish()
     assert objects_in(minio, bucket) == {
         "old": b"nnnn",
@@ -156,15 +167,27 @@ def test_new_keys_are_used_under_an_open_file_which_holds_up_no_other_pod(node, 
     assert [(daemon["pid"], daemon["outdated"]) for daemon in node.daemons()] == [(pid, "")]
 
 
-def test_after_a_reboot_files_go_on_with_their_own_identity_only(node, minio, threads):
-    buckets = [minio.bucket() for _ in "12"]
-    driver, own = (minio.user(f"user-{each}", each, read_only=True) for each in buckets)
-    env = {"AWS_ACCESS_KEY_ID": driver.key_id, "AWS_SECRET_ACCESS_KEY": driver.access_key}
-    node.start(env=env)
+def mount_disk(image, path):
+    disk = LoopDisk(image)
+    path.mkdir(parents=True, exist_ok=True)
+    linux.mount(disk.path, str(path), "ext4", 0)
+    disk.close()
+
+
+def test_after_a_power_cut_files_go_on_with_their_own_identity_only(node, minio, outage, threads):
+    buckets = [outage.bucket, minio.bucket()]
+    own = minio.user(buckets[1], buckets[1], read_only=True)
+    mount_disk(make_image(node.folder / "disk"), node.layout.staged.parent)
+    node.start(env=outage.env)
     pods = [staged(node, buckets[0]), with_keys(staged(node, buckets[1], volume="own"), own)]
     for pod in pods:
         (pod.publish().target / "result").write_text(pod.name)
+    written_so_far = shutil.copy(node.folder / "disk", node.folder / "disk-after-the-cut")
+    with pytest.raises(OSError, match="No space left"):  # Its stagingSize is far more.
+        (pods[0].target / "large").write_bytes(bytes(8 << 20))
+    assert shutil.disk_usage(node.layout.staged).free > 0
     lose_all_but_the_disk(node)
+    mount_disk(written_so_far, node.layout.staged.parent)
     stored = [file for file in node.layout.staged.rglob("*") if file.is_file()]
     assert not any(own.access_key.encode() in file.read_bytes() for file in stored)
     with pytest.raises(InUse, match="staged files are not in their bucket"):
@@ -183,11 +206,12 @@ def test_after_a_reboot_files_go_on_with_their_own_identity_only(node, minio, th
     leaving[1].result()
     assert minio.get(buckets[1], "result") == pods[1].name.encode()
     helper.unpublish()
-    until(lambda: not pending(node) and not node.leftovers(), "the folders and daemons to go")
+    node.wait_for_leftovers(str(node.layout.staged.parent))
+    mounts.detach(str(node.layout.staged.parent))
 
 
-def test_the_last_release_leaves_a_staged_daemon_and_its_files_alone(node, minio, store):
-    pod = staged(node.start(), None, store.option).publish()
+def test_the_last_release_leaves_a_staged_daemon_and_its_files_alone(node, minio, outage):
+    pod = staged(node.start(env=outage.env), outage.bucket).publish()
     (pod.target / "before").write_text("1")
     pid = pod.daemon["pid"]
     node.restart(wrapper=("env", f"--chdir={released.source('0.2.0')}"))
@@ -198,8 +222,9 @@ def test_the_last_release_leaves_a_staged_daemon_and_its_files_alone(node, minio
     os.kill(pid, signal.SIGKILL)
     mounts.detach(str(pod.target))
     pod.unpublish()
-    node.restart(wrapper=("env", f"--chdir={released.source('0.2.0')}")).wait_for_leftovers()
-    store.flowing.set()
+    node.restart(wrapper=("env", f"--chdir={released.source('0.2.0')}"))
+    until(lambda: not node.mounts(), "what is left of the daemon to be removed")
+    outage.end()
     node.restart()
     until(lambda: not any(each["files"] for each in pending(node)), "the files to be uploaded")
     assert objects_in(minio, pod.bucket) == {"before": b"1", "after": b"2"}

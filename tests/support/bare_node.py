@@ -272,6 +272,7 @@ class BareNode:
             *(mount.path for mount in self.mounts()),
             *names_in(layout.daemons),
             *names_in(layout.caches),
+            *names_in(layout.staged),
             *(f"{TOP}/{name}" for name in Cgroups(None).names()),
         ]
 
