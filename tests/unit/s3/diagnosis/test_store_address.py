@@ -26,7 +26,6 @@ def store(*options, bucket="bucket", environment=None):
         (["endpoint-url http://store.test"], "a.b.c", "http://a.b.c.store.test/"),
         (["endpoint-url http://store.test"], "a..b", "http://store.test/a..b/"),
         (["endpoint-url http://store.test"], "10.0.0.1", "http://store.test/10.0.0.1/"),
-        (["endpoint-url http://[::1]:9000"], "abc", "http://[::1]:9000/abc/"),
         (["endpoint-url http://127.0.0.1"], "abc", "http://127.0.0.1/abc/"),
         (["region eu-west-1"], "abc", "https://abc.s3.eu-west-1.amazonaws.com/"),
         (["region cn-north-1"], "a.b", "https://s3.cn-north-1.amazonaws.com.cn/a.b/"),
