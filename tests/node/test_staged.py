@@ -79,6 +79,8 @@ def test_closed_files_outlast_crashes_and_a_replacement_in_an_outage(node, minio
 
     with open(os.open("relayed", os.O_WRONLY | os.O_CREAT, dir_fd=folder), "w") as file:
         file.write(os.readlink("link", dir_fd=folder))
+    os.utime("link", (1, 1), dir_fd=folder, follow_symlinks=False)  # As tar does.
+    os.chown("link", 0, 0, dir_fd=folder, follow_symlinks=False)
     os.close(folder)
     pid = pod.daemon["pid"]
     node.stop()
@@ -144,7 +146,7 @@ def test_a_pod_stays_for_its_files_and_an_operator_can_give_them_up(node, minio,
     until(lambda: not node.findings("UploadsPending"))
 
 
-def test_new_keys_are_used_under_an_open_file_which_holds_up_no_other_pod(node, minio):
+def test_new_keys_are_used_under_an_open_file_which_holds_up_no_other_pod(node, minio, threads):
     bucket = minio.bucket()
     old, new = (minio.user(f"{name}-{bucket}", bucket) for name in ("old", "new"))
     node.start()
@@ -155,11 +157,11 @@ def test_new_keys_are_used_under_an_open_file_which_holds_up_no_other_pod(node, 
         minio.mc("admin", "user", "remove", "lab", old.key_id)
         (leaves.target / "result").write_text("1")
         until(lambda: pending(node)[0]["problem"], "the store to refuse the old keys")
-        for pod in (stays, leaves):
-            with_keys(pod, new).publish()
+        leaving = threads.submit(leaves.unpublish)  # It has ended, and brings no new keys.
+        with_keys(stays, new).publish()
+        leaving.result(60)
         late = with_keys(staged(node, bucket), new).publish()
         assert (late.target / "log").read_text() == "before\n"
-        leaves.unpublish()
         assert objects_in(minio, bucket) == {"result": b"1"}
         print("after", file=log)
     wait_for_uploads(late.target)

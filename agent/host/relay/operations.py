@@ -10,6 +10,7 @@ import os
 import struct
 import threading
 from collections.abc import Callable
+from functools import partial
 
 from agent.host import syscalls as linux
 from agent.host.mounts import fd_path
@@ -300,9 +301,11 @@ class Operations:
 
         def change(root: Descriptor) -> os.stat_result:
             what = writer.file.fd if isinstance(writer, Writer) else fd_path(root.fd) + node.path
+            follow = isinstance(what, int)  # A path may be a symlink's own.
+            look = partial(os.stat, what, follow_symlinks=follow)
             if node.unlinked and not writer:
                 raise stale()
-            if not node.writers and not node.attributes.describe_the_same(os.stat(what)):
+            if not node.writers and not node.attributes.describe_the_same(look()):
                 raise self._nodes.retire(node)
             if valid & _SET_SIZE:
                 if node.readers and not node.writers:
@@ -310,14 +313,14 @@ class Operations:
                 os.truncate(what, size)
                 self._nodes.written(node)
             if valid & _SET_OWNER:
-                os.chown(what, -1, -1)  # Backends take or refuse it, but owners are fixed.
+                os.chown(what, -1, -1, follow_symlinks=follow)  # Owners are fixed in any case.
             if valid & _SET_MODE:
                 os.chmod(what, mode & 0o777)
             if valid & _SET_NOW:
-                os.utime(what)
+                os.utime(what, follow_symlinks=follow)
             elif valid & _SET_TIMES:
-                os.utime(what, ns=(mtime * 10**9 + part,) * 2)
-            return os.stat(what)
+                os.utime(what, ns=(mtime * 10**9 + part,) * 2, follow_symlinks=follow)
+            return look()
 
         node.attributes = wire.Attributes.of(self._upstream.once(change), node.attributes.inode)
         return wire.attr_out(node.attributes)

@@ -18,7 +18,7 @@ from agent.s3.capacity.slots import Seat, refusal
 from agent.s3.daemons.daemon import Daemon, State
 from agent.s3.daemons.lifecycle import Step, Urgency
 from agent.s3.daemons.record import Record, seat_of
-from agent.s3.daemons.removal import destroy
+from agent.s3.daemons.removal import await_uploads, destroy
 from agent.s3.daemons.run import Role
 from agent.s3.daemons.users import is_used, sources_under
 from agent.s3.daemons.work import WorkQueue
@@ -148,22 +148,33 @@ class Pool:
             return None
         if not daemon.stop_if_unused(lambda: is_used(daemon.id, read_mountinfo())):
             return None
+        return self._ask_for_removal(daemon)
+
+    def _ask_for_removal(self, daemon: Daemon) -> Future[None]:
         retire = partial(self.retire, daemon)
         return self.work.ask(daemon, Step.RETIRE, retire, lambda: Urgency.AWAITED)
 
     def retire(self, daemon: Daemon, failure: str = "") -> None:
-        """Stop and remove a daemon whose turn the caller has. The collector retries a failure."""
+        """Stop and remove a daemon whose turn the caller has. The collector retries a failure.
+
+        While an upload goes on the daemon stays, stopping, so that its pod hears of a failure.
+        """
         if daemon.id not in self._daemons:
             return
         daemon.stop(failure)
+        read_log = partial(daemon.output.forward, to_the_end=True)
+        writable = [] if daemon.record.recipe.read_only else _live_sources(daemon)
+        if not await_uploads(daemon.folder, self.cgroups, writable):
+            log.info("a daemon with no pod is still uploading", daemon=daemon.id)
+            daemon.output.forward()
+            self._ask_for_removal(daemon)
+            return
         process = daemon.run.process if daemon.run else None
         earlier = [run.process for run in daemon.earlier]
-        writable = [] if daemon.record.recipe.read_only else _live_sources(daemon)
         daemon.forget_runs()
-        read_log = partial(daemon.output.forward, to_the_end=True)
         try:
             read_log()
-            destroy(daemon.folder, self.cgroups, process, read_log, writable=writable)
+            destroy(daemon.folder, self.cgroups, process, read_log, awaited=True)
             for each in earlier:
                 each.wait(1)  # Or it would stay as a zombie.
         except OSError as error:

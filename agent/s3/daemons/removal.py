@@ -42,30 +42,40 @@ def remove_unit(folder: DaemonFolder, cgroups: Cgroups, unit: str) -> None:
     remove_tree(folder.cache_of(unit))
 
 
+def await_uploads(folder: DaemonFolder, cgroups: Cgroups, sources: Collection[str]) -> bool:
+    """Wait a while for the uploads on these sources, and let no more begin. Whether they ended.
+
+    mount-s3 sends an empty file, or one that another process closed, after the close has returned.
+    """
+    units = units_of(folder, cgroups)
+    for unit in units:
+        cgroups.resume(unit)
+    deadline = time.monotonic() + _LAST_UPLOADS_SECONDS
+    for source in sources:
+        while _is_served(source, units, cgroups) and may_be_writing(source, seal=True):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.02)
+    return True
+
+
 def destroy(
     folder: DaemonFolder,
     cgroups: Cgroups,
     process: Process | None = None,
     on_exit: Callable[[], None] = lambda: None,
     *,
-    writable: Collection[str] | None = None,
+    awaited: bool = False,
 ) -> None:
     """Remove whatever is left of a daemon that nothing uses. Any step can be repeated.
 
-    Raises EBUSY, and leaves it running, if an upload does not end soon: mount-s3 sends an empty
-    file, or one that another process closed, after the close has returned. `writable` are the
-    sources on which that can be; the default is all. `on_exit` is called while its log is there.
+    Raises EBUSY, and leaves it running, if an upload does not end soon. `awaited` says that the
+    caller has seen to that. `on_exit` is called while its log is there.
     """
     sources = [folder.source(generation) for generation in folder.generations()]
+    if not awaited and not await_uploads(folder, cgroups, sources):
+        raise OSError(errno.EBUSY, "a file may still be being written to it")
     units = units_of(folder, cgroups)
-    for unit in units:
-        cgroups.resume(unit)
-    deadline = time.monotonic() + _LAST_UPLOADS_SECONDS
-    for source in sources if writable is None else writable:
-        while _is_served(source, units, cgroups) and may_be_writing(source, seal=True):
-            if time.monotonic() > deadline:
-                raise OSError(errno.EBUSY, "a file may still be being written to it")
-            time.sleep(0.02)
     deadline = time.monotonic() + _LAST_UPLOADS_SECONDS
     alarm = threading.Timer(_LAST_UPLOADS_SECONDS, lambda: list(map(cgroups.kill, units)))
     alarm.start()  # The last unmount itself can wait for the daemon.

@@ -110,6 +110,8 @@ class Publisher:
         with self._claim(path, volume_id):
             self._forget_failure(path)
             try:
+                if (owner := self._pool.owner_of(path)) and owner.staged:
+                    owner.excuse({owner.record.targets[path].pod_uid})  # It may wait for new keys.
                 if why := self._let_go(path):
                     raise CsiError(Code.UNAVAILABLE, why)
                 if owner := self._pool.owner_of(path):

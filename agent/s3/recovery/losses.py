@@ -57,12 +57,15 @@ class _Case:
     told: set[str] = field(default_factory=set)
     """The pods that have heard of a loss since the serving process died."""
     healed: list[Target] = field(default_factory=list)
-    left: dict[str, tuple[Target, Run, float]] = field(default_factory=dict)
+    left: dict[tuple[str, Run], tuple[Target, float]] = field(default_factory=dict)
     """The targets that left while an upload may have been under way, and until when it counts."""
     failed: list[Loss] = field(default_factory=list)
     """The uploads that a living daemon has failed, and the targets that it had then."""
     failed_for: dict[str, Target] = field(default_factory=dict)
     quiet_until: float = 0
+
+    def targets_that_left(self) -> dict[str, Target]:
+        return {path: target for (path, _), (target, _) in self.left.copy().items()}
 
 
 class Losses:
@@ -113,8 +116,7 @@ class Losses:
             case.failed[_MOST_FAILED:] = [
                 Loss(path=path if len(case.failed) < _MOST_FAILED else "")
             ]
-            case.failed_for |= {at: target for at, (target, _, _) in case.left.items()}
-            case.failed_for |= daemon.record.targets
+            case.failed_for |= case.targets_that_left() | daemon.record.targets
         self._wake()
 
     def before_leaving(self, daemon: Daemon, path: str) -> None:
@@ -123,7 +125,7 @@ class Losses:
         for run in daemon.runs() if target and not (target.read_only or daemon.staged) else ():
             if target and (run.process.wait(0) or requests_under_way(run.device)):
                 with self._lock:
-                    self._case(daemon).left[path] = target, run, time.monotonic() + _UPLOAD_SECONDS
+                    self._case(daemon).left[path, run] = target, time.monotonic() + _UPLOAD_SECONDS
                 if run is daemon.run and run.process.wait(0):  # The last pod's gets no heal.
                     self.at_death(daemon)
                 self._wake()
@@ -166,8 +168,7 @@ class Losses:
     ) -> None:
         with self._lock:
             case = self._case(daemon)
-            left = {path: target for path, (target, _, _) in case.left.items()}
-            death = _Death(how, source, device, left | daemon.record.targets)
+            death = _Death(how, source, device, case.targets_that_left() | daemon.record.targets)
             case.deaths.setdefault(source + kind, death)
         self._wake()
 
@@ -193,15 +194,16 @@ class Losses:
 
     def _tend(self, daemon: Daemon, case: _Case, now: float) -> bool:
         """Tell what can be told by now. Returns whether a death is still open."""
-        for path, (_, run, until) in case.left.copy().items():
+        for (path, run), (_, until) in case.left.copy().items():
             has_ended, is_stopping = run.process.wait(0), daemon.state is State.STOPPING
             if is_stopping and (run.process.exit_code or 0) < 0:
                 self._note(daemon, f"its daemon {run.process.describe_exit()}", run.source, None)
             is_noted = any(key.startswith(f"{run.source}.") for key in case.deaths.copy())
             is_over = is_noted or is_stopping
-            if now > until or (is_over if has_ended else not requests_under_way(run.device)):
+            is_late = now > until and not is_stopping  # Other pods can keep it busy for ever.
+            if is_late or (is_over if has_ended else not requests_under_way(run.device)):
                 daemon.output.forward()  # It may say that the upload has failed.
-                case.left.pop(path)
+                del case.left[path, run]
         if case.failed and (now >= case.quiet_until or daemon.state is State.STOPPING):
             with self._lock:
                 failed, targets = case.failed, case.failed_for

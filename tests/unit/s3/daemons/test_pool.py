@@ -1,0 +1,26 @@
+"""A daemon's removal."""
+
+from unittest.mock import Mock
+
+from agent.s3.daemons import pool
+from agent.s3.daemons.daemon import State
+from hack.lab.waiting import wait_until
+from tests.support.fake_daemons import new_daemon, start
+
+
+def test_a_daemon_with_no_pod_stays_in_sight_until_its_upload_ends(tmp_path, monkeypatch):
+    uploads = Mock(return_value=False)
+    monkeypatch.setattr(pool, "await_uploads", uploads)
+    monkeypatch.setattr(pool, "destroy", destroy := Mock())
+    daemons, daemon = pool.Pool(Mock(), Mock(), Mock(), 8), new_daemon(tmp_path / "daemon")
+    run = start(daemon)
+    daemons.add(daemon)
+
+    assert daemons.retire_if_unused(daemon)
+    wait_until(lambda: uploads.call_count > 2)
+    assert (daemons.all(), daemon.state, daemon.runs()) == ([daemon], State.STOPPING, [run])
+    assert not destroy.called
+
+    uploads.return_value = True
+    wait_until(lambda: not daemons.all())
+    destroy.assert_called_once()
