@@ -62,7 +62,7 @@ def manifest(_scratch: Path) -> Files:
 def settings(_scratch: Path) -> Files:
     from hack.reference import settings_page
 
-    return {Path("docs/settings.md"): settings_page()}
+    return {Path("docs/reference/settings.md"): settings_page()}
 
 
 def dashboard(_scratch: Path) -> Files:

@@ -1,4 +1,4 @@
-"""docs/settings.md, written from the command line itself so that it cannot fall behind."""
+"""docs/reference/settings.md, written from the command line so that it cannot fall behind."""
 
 import inspect
 import re
@@ -24,7 +24,7 @@ _TITLES = {
 _INTRODUCTION = f"""<!-- Written by `hack/update settings`. Edit agent/settings/ or agent/cli/. -->
 # Commands and settings
 
-The [chart's values](install.md#values) set the common flags, and `extraArgs` sets the rest.
+The [chart's values](values.md) set the common flags, and `extraArgs` sets the rest.
 
 - Each setting has an environment twin: `--taint-key` is `{ENV_PREFIX}TAINT_KEY`. The flag wins.
   Separate repeated values with commas, and write a switch as `true` or `false`.

@@ -17,7 +17,7 @@ log = Log(__name__)
 Handler = Callable[[dict[str, Any]], dict[str, Any]]
 
 SCHEMA_VERSION = 1
-"""Of the answers in docs/output.md. Adding a field does not change it."""
+"""Of the answers in docs/reference/output.md. Adding a field does not change it."""
 
 _REQUEST_LIMIT = 4096
 

@@ -77,7 +77,7 @@ s3:
   caBundle: ""
   # Mount options to allow besides the built-in list.
   allowOptions: []
-  # For every volume that does not say otherwise. See docs/defaults.md.
+  # For every volume that does not say otherwise. See docs/volumes.md.
   defaults:
     # The store, like https://s3.example.com. null: AWS_ENDPOINT_URL in extraEnv, or else AWS.
     endpoint: null
@@ -252,5 +252,5 @@ prometheusRule:
   # The rules cover every release, so enable them in one.
   enabled: false
   labels: {}
-  # Where you publish docs/troubleshooting.md. Each alert links to a section of it.
-  runbookUrl: docs/troubleshooting.md
+  # Where you publish docs/reference/reasons.md. Each alert links to a section of it.
+  runbookUrl: docs/reference/reasons.md

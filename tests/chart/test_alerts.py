@@ -174,11 +174,11 @@ def test_an_alert_fires_for_the_sick_node_only(name, tmp_path):
 
 
 def test_every_alert_links_to_a_troubleshooting_section():
-    headings = re.findall(r"(?m)^#+ (.*)", (REPO / "docs/troubleshooting.md").read_text())
+    headings = re.findall(r"(?m)^#+ (.*)", (REPO / "docs/reference/reasons.md").read_text())
     anchors = {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
     linked = set()
     for rule in alerts().values():
-        anchor = rule["annotations"]["runbook_url"].removeprefix("docs/troubleshooting.md#")
+        anchor = rule["annotations"]["runbook_url"].removeprefix("docs/reference/reasons.md#")
         linked |= set(map(str.lower, reasons_of(rule))) if anchor == REASON_AS_ANCHOR else {anchor}
     assert linked - anchors == set()
 
@@ -193,7 +193,7 @@ def test_alerts_name_reasons_that_the_agent_gives():
 def test_the_docs_list_every_alert_with_its_severity_and_delay():
     rows = re.findall(
         r"(?m)^\| \[(CsiNodeAgent\w+)\]\S+ \| (\w+) \| (\w*) ?\|",
-        (REPO / "docs/metrics.md").read_text(),
+        (REPO / "docs/reference/metrics.md").read_text(),
     )
     assert rows == [
         (name, rule["labels"]["severity"], rule.get("for", "")) for name, rule in alerts().items()
@@ -203,7 +203,9 @@ def test_the_docs_list_every_alert_with_its_severity_and_delay():
 def test_the_prometheusrule_is_the_rule_file_with_the_operators_links(render):
     values = {"enabled": True, "runbookUrl": "https://example.com/help", "labels": {"team": "sre"}}
     rule = render({"prometheusRule": values}).one("PrometheusRule")
-    expected = RULE_FILE.read_text().replace("docs/troubleshooting.md", "https://example.com/help")
+    expected = RULE_FILE.read_text().replace(
+        "docs/reference/reasons.md", "https://example.com/help"
+    )
     assert rule["spec"] == yaml.safe_load(expected)
     assert rule["metadata"]["labels"]["team"] == "sre"
 

@@ -46,7 +46,8 @@ def test_it_is_off_by_default_and_gives_the_nodes_nothing(render):
 
 
 def test_the_page_explains_exactly_what_is_granted(render):
-    rows = re.findall(r"(?m)^\| `([a-z]+)` \| ([a-z, ]+) \|", (REPO / "docs/claims.md").read_text())
+    page = (REPO / "docs/reference/permissions.md").read_text().partition("## The controller")[2]
+    rows = re.findall(r"(?m)^\| `([a-z]+)` \| ([a-z, ]+) \|", page)
     release = render({"controller": {"enabled": True, "secrets": [{"name": "keys"}]}})
     assert {grant[1:3] for grant in granted(release, "csi-node-agent-controller")} == {
         (resource, verb) for resource, verbs in rows for verb in verbs.split(", ")

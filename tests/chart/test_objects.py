@@ -185,7 +185,7 @@ def test_two_releases_share_no_object(render, first, second):
     ],
 )
 def test_the_security_page_explains_exactly_what_is_granted(render, values, cases):
-    page = (REPO / "docs/security.md").read_text().partition("## API permissions")[2]
+    page = (REPO / "docs/reference/permissions.md").read_text().partition("## API permissions")[2]
     rows = re.findall(r"(?m)^\| `([a-z/]+)` \| ([a-z, ]+) \| (\S+) \|", page)
     assert render(values).permissions == {
         (resource, verb)

@@ -199,7 +199,8 @@ def troubled(lab):
 @pytest.fixture(scope="module")
 def operator(lab):
     """A kubeconfig with just the rights that the manual lists."""
-    rights = (REPO / "docs/laptop.md").read_text().partition("## Rights")[2].partition("\n## ")[0]
+    page = (REPO / "docs/reference/permissions.md").read_text()
+    rights = page.partition("## Rights")[2].partition("\n## ")[0]
     rows = [line.split("|")[2] for line in rights.splitlines() if line.startswith("| `")]
     resources = [name for row in rows for name in row.split("`")[1::2]]
     rule = {"apiGroups": ["*"], "resources": resources, "verbs": ["get", "list"]}

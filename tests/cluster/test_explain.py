@@ -108,9 +108,9 @@ NOT_STAGED = ("previousDriver", "s3.staged[]", "s3.daemons[].earlier[]", "s3.dae
 
 
 def documented(command):
-    """Each field's type in docs/output.md. In a row, `.b` is a sibling of the first field."""
+    """Each field's type in output.md. In a row, `.b` is a sibling of the first field."""
     fields = {}
-    for section in (REPO / "docs/output.md").read_text().split("\n## "):
+    for section in (REPO / "docs/reference/output.md").read_text().split("\n## "):
         if section.startswith(("Both commands", command)):
             for names, kind in re.findall(r"(?m)^\| (`.*?`) \| (\S+) \|", section):
                 first, *siblings = re.findall(r"`(.*?)`", names)

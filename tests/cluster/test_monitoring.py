@@ -137,7 +137,7 @@ def test_the_pod_is_told_that_its_volume_fails(lab):
 def test_the_reference_lists_exactly_the_metrics_that_are_served(agent):
     table = re.findall(
         r"(?m)^\| `(\w+)` \| (gauge|counter|histogram) \|(.*?)\|",
-        (REPO / "docs/metrics.md").read_text(),
+        (REPO / "docs/reference/metrics.md").read_text(),
     )
     documented = {(name, kind, *sorted(re.findall(r"\w+", labels))) for name, kind, labels in table}
     served = {

@@ -261,7 +261,7 @@ def test_a_drain_names_the_terminating_pod_and_passes_over_the_daemonset(lab, wo
 
 
 def test_the_documented_command_shows_every_node(lab, world):
-    blocks = (REPO / "docs/drains.md").read_text().split("```")
+    blocks = (REPO / "docs/troubleshooting.md").read_text().split("```")
     (script,) = [block.removeprefix("sh") for block in blocks if "xargs" in block]
     finding(world.agent, "DetachFailed", "undetachable")
     (line,) = lab.run("sh", "-ec", script).stdout.splitlines()

@@ -257,8 +257,9 @@ def test_the_examples_pass_without_a_warning(backend):
 
 
 def test_the_manual_shows_real_output_and_every_option_and_attribute():
-    page = (REPO / "docs/volumes.md").read_text()
-    assert CliRunner().invoke(command, [str(EXAMPLES[0])]).stdout in page
+    shown = (REPO / "docs/volumes.md").read_text()
+    assert CliRunner().invoke(command, [str(EXAMPLES[0])]).stdout in shown
+    page = (REPO / "docs/reference/options.md").read_text()
     names = {*catalog.RULES, *catalog.IGNORED, *catalog.REFUSED, *attributes.KNOWN}
     assert [name for name in sorted(names) if f"`{name}`" not in page] == []
 

@@ -8,7 +8,7 @@ from agent import __version__
 from hack.paths import REPO
 
 README = REPO / "README.md"
-PAGES = [README, *sorted(REPO.glob("docs/*.md"))]
+PAGES = [README, *sorted(REPO.glob("docs/**/*.md"))]
 
 
 def prose(page):

@@ -37,7 +37,7 @@ spec:
   {{- $rules := .Files.Get "files/alerts.yaml" | fromYaml }}
   {{- range $rules.groups }}
   {{- range .rules }}
-  {{- $_ := set .annotations "runbook_url" (.annotations.runbook_url | replace "docs/troubleshooting.md" $.Values.prometheusRule.runbookUrl) }}
+  {{- $_ := set .annotations "runbook_url" (.annotations.runbook_url | replace "docs/reference/reasons.md" $.Values.prometheusRule.runbookUrl) }}
   {{- end }}
   {{- end }}
   {{- toYaml $rules | nindent 2 }}

@@ -5,7 +5,7 @@ import re
 
 from hack.paths import REPO
 
-PAGE = (REPO / "docs/troubleshooting.md").read_text()
+PAGE = (REPO / "docs/reference/reasons.md").read_text()
 REPORTERS = {"Finding", "finding", "warning", "normal"}
 KINDS = {"StorageClass", "VolumeAttachment"}  # They only look like reasons.
 
