@@ -1,15 +1,22 @@
 """A staged volume does what a disk does, and its bucket ends up with the same."""
 
 import errno
+import json
 import os
 import random
+import signal
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
+import psutil
 import pytest
 
 from agent.base.units import MIB
+from agent.host.staging import BARRIER
+from hack.lab.waiting import SLOWDOWN
 from tests.support.bare_node import until
 from tests.support.staged import objects_for, objects_in, staged, wait_for_uploads
 from tests.support.stall import Stall
@@ -135,17 +142,144 @@ def test_nothing_stays_under_the_old_name_of_what_is_renamed_in_mid_upload(node,
     assert objects_in(minio, pod.bucket) == objects_for(pod.target) == wanted
 
 
-def test_names_reach_the_bucket_as_they_are_or_are_refused(node, minio):
-    pod = staged(node.start(), None, "prefix=team/").publish()
+def test_a_folder_whose_old_objects_cannot_all_be_deleted_is_whole_under_its_new_name(node, minio):
+    keys = minio.user(bucket := minio.bucket(), bucket)
+    rules = [
+        {"Effect": "Allow", "Action": "s3:*", "Resource": f"arn:aws:s3:::{bucket}*"},
+        {"Effect": "Deny", "Action": "s3:DeleteObject", "Resource": f"arn:aws:s3:::{bucket}/tmp/b"},
+    ]
+    policy = node.folder / "policy.json"
+    policy.write_text(json.dumps({"Version": "2012-10-17", "Statement": rules}))
+    minio.mc("admin", "policy", "create", "lab", bucket, str(policy))
+    for name in "ab":
+        minio.put(bucket, f"tmp/{name}", name)
+    pod = staged(node.start(), bucket)
+    pod.request.secrets.update(key_id=keys.key_id, access_key=keys.access_key)
+    with open(pod.publish().target / "tmp/pending", "w") as file:
+        file.write("c")
+        with pytest.raises(OSError, match="Input/output"):
+            os.rename(pod.target / "tmp", pod.target / "done")
+        assert os.listdir(pod.target / "tmp") == ["b"]
+    wait_for_uploads(pod.target)
+    wanted = {"done/a": b"a", "done/b": b"b", "done/pending": b"c", "tmp/b": b"b"}
+    assert objects_in(minio, bucket) == objects_for(pod.target) == wanted
+
+
+def test_a_closed_file_reaches_the_bucket_whoever_else_has_it_open(node, minio):
+    minio.put(bucket := minio.bucket(), "db", "old")
+    stays, leaves = (staged(node, bucket) for _ in "12")
+    node.start()
+    path = leaves.publish().target / "db"
+    with open(stays.publish().target / "db", "r+b", buffering=0) as other:
+        path.write_text("1")
+        wait_for_uploads(leaves.target)
+        assert minio.get(bucket, "db") == b"1"
+        path.write_text("2")
+        until(lambda: minio.get(bucket, "db") == b"2", "an upload that nobody waits for")
+
+        other.write(b"3")
+        with open(path, "a") as file:
+            file.write("4")
+        leaves.unpublish()
+        assert minio.get(bucket, "db") == b"34"
+
+        (stays.target / "db").write_text("superseded")
+        other.truncate(0)
+        os.pwrite(other.fileno(), b"half", 0)
+        wait_for_uploads(stays.target)
+        assert minio.get(bucket, "db") != b"half"
+    wait_for_uploads(stays.target)
+    assert minio.get(bucket, "db") == b"half"
+
+
+def test_any_number_of_programs_can_wait_for_uploads(node, minio):
+    def is_waiting(process):
+        return psutil.Process(process.pid).status() != psutil.STATUS_RUNNING
+
+    with Stall(minio, b"/slow") as store:
+        pod = staged(node.start(), None, store.option).publish()
+        store.flowing.clear()
+        (pod.target / "slow").write_text("1")
+        killed, *others = (subprocess.Popen(["cat", pod.target / BARRIER]) for _ in range(100))
+        until(lambda: all(map(is_waiting, (killed, *others))), "all to wait")
+        assert subprocess.Popen(["touch", pod.target / "other"]).wait(60 * SLOWDOWN) == 0
+        killed.terminate()
+        assert killed.wait(60 * SLOWDOWN) == -signal.SIGTERM
+        assert {each.poll() for each in others} == {None}
+        store.flowing.set()
+        assert {each.wait(60 * SLOWDOWN) for each in others} == {0}
+    assert minio.get(pod.bucket, "slow") == b"1"
+
+
+def replace_from_another_node(minio, bucket, *keys):
+    """With the same size, so that only the time tells. A download gives that in whole seconds."""
+    time.sleep(1.1)
+    for key in keys:
+        minio.put(bucket, key, minio.get(bucket, key).upper())
+
+
+def test_a_copy_that_stays_for_an_open_file_never_stands_for_a_newer_object(node, minio):
+    pod = staged(node.start(), None, "metadata-ttl=indefinite").publish()
+    names, held = ("read", "appended", "patched", "renamed"), {}
+    with ExitStack() as files:
+        for name in names:
+            with open(pod.target / name, "w") as file:
+                file.write("old")
+                mode = "r+b" if name == "patched" else "rb"
+                held[name] = files.enter_context(open(file.name, mode, buffering=0))
+        wait_for_uploads(pod.target)
+        replace_from_another_node(minio, pod.bucket, *names)
+
+        assert (pod.target / "read").read_text() == "OLD"
+        assert held["read"].read() == b"old"
+        with open(pod.target / "appended", "a") as file:
+            file.write("+")
+        for _ in range(2):
+            with pytest.raises(OSError, match="Stale"):
+                held["patched"].write(b"+")
+        assert (pod.target / "renamed").rename(pod.target / "moved").read_text() == "OLD"
+    wait_for_uploads(pod.target)
+    wanted = {"read": b"OLD", "appended": b"OLD+", "patched": b"OLD", "moved": b"OLD"}
+    assert objects_in(minio, pod.bucket) == wanted
+
+
+def test_readers_of_uploaded_files_go_on_with_each_next_daemon(node, minio):
+    pod = staged(node.start()).publish()
+    (folder := pod.target / "tmp").mkdir()
+    early, late, touched, replaced = paths = [pod.target / name for name in "abcd"]
+    for path in (*paths, folder / "moved"):
+        path.write_text("old")
+    with ExitStack() as files:
+        held = [files.enter_context(early.open("rb"))]
+        wait_for_uploads(pod.target)
+        held += (files.enter_context(p.open("rb")) for p in (late, touched, folder / "moved"))
+        outdated = files.enter_context(replaced.open("rb"))
+        os.utime(touched, (5, 5))
+        replace_from_another_node(minio, pod.bucket, replaced.name)
+        folder.rename(pod.target / "done")
+
+        replace = [sys.executable, "-m", "agent", "replace", "data"]
+        subprocess.run([*replace, f"--control-socket={node.control}"], check=True)
+        assert late.read_text() == "old"
+        pod.kill_daemon()
+        assert [file.read() for file in held] == [b"old"] * 4
+        with pytest.raises(OSError, match="Stale"):
+            outdated.read()
+
+
+@pytest.mark.parametrize("prefix", ["team/", "team/[a]/b/"])
+def test_names_reach_the_bucket_as_they_are_or_are_refused(node, minio, prefix):
+    pod = staged(node.start(), None, f"prefix={prefix}").publish()
     names = ["a b+c%20?#", " é ", "e\u0301", "a\tb", "\uff0f", "\u201bx", "[x]", "a\\b", "x" * 255]
+    names += ["a\nb", "\n\u240a\u201b\uff0f\u2421\t", "\u240a", "a\rb", "\x01\x7f", "\uff0e"]
     for name in names:
         (pod.target / name).mkdir()
         (pod.target / name / name).write_text(name)
     wait_for_uploads(pod.target)
-    wanted = {f"team/{name}/{name}": name.encode() for name in names}
+    wanted = {f"{prefix}{name}/{name}": name.encode() for name in names}
     assert objects_in(minio, pod.bucket) == wanted
     pod.kill_daemon()
-    assert {f"team/{key}": data for key, data in objects_for(pod.target).items()} == wanted
+    assert {prefix + key: data for key, data in objects_for(pod.target).items()} == wanted
 
     (deep := pod.target.joinpath(*["d" * 250] * 4)).mkdir(parents=True)
     for path, code in (
@@ -161,7 +295,8 @@ def test_a_reader_never_gets_two_versions_and_the_last_upload_wins(node, minio):
     pod = staged(node.start()).publish()
     minio.put(pod.bucket, "model", b"1" * 8 * MIB)
     with open(until(lambda: next(pod.target.iterdir(), None)), "rb", buffering=0) as file:
-        assert file.read(1) == b"1"
+        assert file.read() == b"1" * 8 * MIB  # MinIO would keep a writer waiting for the rest.
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         minio.put(pod.bucket, "model", b"2" * 9 * MIB)
         with pytest.raises(OSError, match="Stale"):
             os.pread(file.fileno(), 1, 7 * MIB)

@@ -108,7 +108,7 @@ class _Daemon:
         self._uploads = uploads = Uploads(tree, disk)
         names = Names(tree, disk, staging["longest_key"])
         owner = Owner(*(staging[name] for name in Owner._fields))
-        self._operations = Operations(tree, disk, names, uploads, owner)
+        self._operations = Operations(fuse, tree, disk, names, uploads, owner)
         self._threads, self._busy = 1, 0
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(CONTROL)

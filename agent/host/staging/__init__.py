@@ -5,7 +5,7 @@ under the old name of a renamed folder, can upload old bytes after a crash, and 
 """
 
 UPLOADS = "files"
-"""The folder that holds each pending file, whole and under its own path. Nothing else is stored."""
+"""The folder that holds each pending file, whole and under its own path. Only it must last."""
 CONTROL = "control.sock"
 BARRIER = ".wait-for-uploads"
 """Opening this name, in any folder, returns once the files closed so far are in the bucket."""

@@ -25,21 +25,21 @@ class File:
         self._disk = disk
         self._streams: deque[Stream] = deque(maxlen=_STREAMS)
         self._unsynced = False
+        self._written = 0.0
         self.entry = entry
         self.writes = writes
         if entry.local and entry.fd is None:
             entry.fd = os.open(place_of(entry), os.O_RDWR)
-        if writes and not entry.writers:
-            entry.opened = time.monotonic()
         entry.handles += 1
-        entry.writers += writes
 
     def close(self) -> None:
         entry = self.entry
         entry.handles -= 1
-        entry.writers -= self.writes
-        if self.writes:
+        entry.writers -= bool(self._written)
+        if self._written and self._written >= entry.emptied:
             entry.closed = time.monotonic()
+        if not entry.handles:
+            self._tree.times.forget(entry.number)
         if not entry.handles and entry.fd is not None:
             os.close(entry.fd)
             entry.fd = None
@@ -47,9 +47,13 @@ class File:
 
     def check(self) -> None:
         """Begin the download. ESTALE at `open` makes the kernel look for the newer object."""
-        if self.entry.fd is None:
-            with self._tree.use(self.entry) as key:
-                self._streams.append(self._download(key, 0))
+        entry = self.entry
+        if not entry.local and not entry.writers:
+            with self._tree.use(entry) as key:
+                stream = self._download(key, 0)
+            if entry.fd is None and not self.writes:  # On MinIO, an idle one holds up an upload.
+                self._streams.append(stream)
+            self._tree.pass_on_time(entry)
 
     def read(self, offset: int, size: int) -> bytes:
         with suppress(StoreError):  # A download that was idle for long may have been cut.
@@ -89,7 +93,7 @@ class File:
                 return stream
         if entry.parent and not entry.local:
             entry.parent.expire()
-            entry.detach()
+            entry.lose()
         raise failure(errno.ESTALE)
 
     def write(self, offset: int, data: bytes) -> int:
@@ -102,21 +106,26 @@ class File:
     def truncate(self, size: int) -> None:
         fd = self._writable(size, size, keep=size)
         os.ftruncate(fd, size)
+        if not size:
+            self.entry.emptied = time.monotonic()
         self._note_change(fd)
 
     def sync(self, *, always: bool = False) -> None:
         """Make what was written outlast a power cut. Each `close` of a writer does this too."""
         entry, wrote, self._unsynced = self.entry, self._unsynced, False
-        if self.writes and entry.discarded:
+        if self._written and entry.lost:
             raise failure(errno.ESTALE)
         if (wrote or always) and entry.local and entry.fd is not None:
             self._disk.sync(os.dup(entry.fd))
 
     def _note_change(self, fd: int) -> None:
-        found = os.fstat(fd)
-        self.entry.size, self.entry.mtime_ns = found.st_size, found.st_mtime_ns
-        self._unsynced = True
-        self._disk.mark_changed(self.entry)
+        entry, found = self.entry, os.fstat(fd)
+        entry.size, entry.mtime_ns = found.st_size, found.st_mtime_ns
+        if not entry.writers:
+            entry.opened = time.monotonic()
+        entry.writers += not self._written
+        self._unsynced, self._written = True, time.monotonic()
+        self._disk.mark_changed(entry)
 
     def _writable(self, start: int, end: int, keep: int | None = None) -> int:
         """The local file, once it may be changed from `start` and has room up to `end`.
@@ -125,6 +134,8 @@ class File:
         """
         entry = self.entry
         while True:
+            if entry.lost:
+                raise failure(errno.ESTALE)
             pending = self._disk.pending.get(entry)
             if pending and pending.sending and start < entry.size:
                 self._tree.changed.wait()
@@ -155,14 +166,17 @@ class File:
         if entry.fd is not None:
             os.close(entry.fd)
         entry.fd, entry.local = fd, True
+        self._streams.clear()
         self._note_change(fd)
 
     def _fill(self, fd: int, key: str, size: int) -> None:
+        """A kept copy is used only if it is still the object, or a writer is in the midst of it."""
         kept = self.entry.fd
-        stream = self._download(key, 0) if kept is None else None
+        if kept is None or not self.entry.writers:
+            stream = self._download(key, 0)
         with self._tree.unlocked(), open(fd, "wb", closefd=False) as copy:
             for offset in range(0, size, _PIECE):
                 piece = min(_PIECE, size - offset)
-                copy.write(stream.read(piece) if stream else os.pread(kept or 0, piece, offset))
+                copy.write(stream.read(piece) if kept is None else os.pread(kept, piece, offset))
             copy.flush()
             os.fsync(fd)

@@ -19,6 +19,8 @@ class Pending:
     """When the oldest change that the bucket lacks was made."""
     due: float | None = None
     """When to upload it. None until it is closed."""
+    awaited: bool = False
+    """Somebody waits for what one writer has closed, so it goes although another has it open."""
     sending: bool = False
     changed: float | None = None
     """When it was first changed during this upload."""
@@ -60,7 +62,8 @@ class Disk:
                 entry = Entry(None, name, kind, size, about.st_mtime_ns, stored=True, local=True)
                 entry.attach(folder, name)
                 age = max(0, time.time() - about.st_ctime)
-                self.pending[entry] = Pending(time.monotonic() - age, due=0)
+                entry.closed = entry.emptied = time.monotonic() - age
+                self.pending[entry] = Pending(entry.closed, due=0)
                 self.charge(entry)
                 folders += [entry] if entry.is_folder else []
 

@@ -1,18 +1,19 @@
 """Making, removing and renaming entries.
 
-Whatever must leave the bucket goes first, and the disk is changed last, in one step. So a crash or
-a failure of the store can leave a file under both names, but never under neither.
+A rename copies in the bucket before it deletes there, and changes the disk in one step. So a crash
+or a failure of the store can leave files under both names, but one of the two is always whole.
 """
 
 import errno
 import os
 import stat
 import time
+from collections.abc import Callable
 
 from agent.host.staging import BARRIER
 from agent.host.staging.content import INCOMING
 from agent.host.staging.disk import Disk, place_of
-from agent.host.staging.tree import LINK_SUFFIX, Entry, Tree, failure
+from agent.host.staging.tree import LINK_SUFFIX, NAME_SECONDS, Entry, Tree, failure
 
 _LONGEST_NAME = 255
 
@@ -64,28 +65,58 @@ class Names:
         if target and target.is_folder:
             self._tree.refresh(target)
         place = Entry(new_folder, new_name, entry.kind)
-        with self._tree.change(entry, place, target or place):
+        remains = Entry(folder, name, entry.kind, stored=True)
+        with self._tree.change(entry, place, target or place, remains):
             if target and target.children:
                 raise failure(errno.ENOTEMPTY)
             old = len(entry.key.encode())
             below = max(len(each.key.encode()) for each in entry.descendants()) - old
             self._check(place, below)
+            held = [each for each in entry.descendants() if each.handles and not each.local]
+            current = [each for each in held if each.served == self._tree.version(each)]
             try:
-                self._move_stored(entry, place, target)
+                remove_originals = self._move_stored(entry, place, target)
             except OSError:
                 for each in (folder, new_folder, *entry.descendants()):
                     each.expire()
                 raise
             self._move_local(entry, place, target)
-            self._left(folder)
+            if remove_originals:
+                remains.attach(folder, name)
+            for each in current:
+                each.served = self._tree.version(each)
+                self._tree.pass_on_time(each)
+            try:
+                if remove_originals:
+                    self._remove_remains(remains, entry, remove_originals)
+            finally:
+                self._left(folder)
 
-    def _move_stored(self, entry: Entry, place: Entry, target: Entry | None) -> None:
+    def _remove_remains(self, remains: Entry, moved: Entry, remove: Callable[[], None]) -> None:
+        """Delete a renamed folder's old objects. What the store keeps shows under the old name."""
+        try:
+            if moved.local:
+                self._disk.sync(os.open(place_of(moved), os.O_RDONLY))
+            with self._tree.unlocked():
+                remove()
+        except OSError:
+            # After an error the kernel's old name leads to the moved folder until it expires, and
+            # a program that tidies up would delete the only whole copy.
+            with self._tree.unlocked():
+                time.sleep(NAME_SECONDS + 0.1)
+            raise
+        remains.detach()
+
+    def _move_stored(
+        self, entry: Entry, place: Entry, target: Entry | None
+    ) -> Callable[[], None] | None:
+        """A folder is only copied. Returns what deletes it, once its pending files have left."""
         store, old, new = self._tree.store, entry.key, place.key
         if entry.is_folder:
             if entry.stored:
                 place.mark_stored()
                 with self._tree.unlocked():
-                    store.move_folder(old, new)
+                    return store.copy_folder(old, new)
         elif not entry.local:
             place.mark_stored()
             with self._tree.unlocked():
@@ -97,6 +128,7 @@ class Names:
             self._disk.sync(os.open(place_of(place.parent or place), os.O_RDONLY))
         if not entry.is_folder:
             self._remove_stored(entry)
+        return None
 
     def _move_local(self, entry: Entry, place: Entry, target: Entry | None) -> None:
         folder = place.parent
@@ -111,7 +143,8 @@ class Names:
         entry.attach(folder, place.name)
         entry.stored = place.stored or bool(target and target.stored)
         for each in entry.descendants():
-            each.listed = each.served = None
+            each.listed = None
+            each.served = each.served if each.handles else None
         folder.mtime_ns = time.time_ns()
         self._disk.prune(folder)
 

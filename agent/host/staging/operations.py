@@ -22,7 +22,7 @@ from agent.host.staging import BARRIER
 from agent.host.staging.content import File
 from agent.host.staging.disk import BLOCK, Disk, place_of
 from agent.host.staging.names import Names
-from agent.host.staging.tree import Entry, Tree, failure
+from agent.host.staging.tree import NAME_SECONDS, Entry, Tree, failure
 from agent.host.staging.uploads import Uploads
 
 LARGEST_WRITE = 1 << 20
@@ -47,8 +47,9 @@ class Owner(NamedTuple):
 
 class Operations:
     def __init__(
-        self, tree: Tree, disk: Disk, names: Names, uploads: Uploads, owner: Owner
+        self, fuse: int, tree: Tree, disk: Disk, names: Names, uploads: Uploads, owner: Owner
     ) -> None:
+        self._fuse = fuse
         self._tree = tree
         self._disk = disk
         self._names = names
@@ -93,7 +94,7 @@ class Operations:
         }
 
     def answer(self, request: Request) -> bytes | None:
-        """The reply's body, or None if the request takes no reply. Raises OSError."""
+        """The reply's body, or None if the request takes none now. Raises OSError."""
         if request.opcode not in self._answers:
             raise failure(errno.ENOSYS)
         if request.opcode in _CHANGES_A_FOLDER:
@@ -133,10 +134,10 @@ class Operations:
         return wire.attr_out(self._attributes(self._nodes[request.node], request), seconds=0)
 
     def _enter(self, entry: Entry, request: Request) -> bytes:
-        """The name holds for a second. The attributes depend on the caller, so none is kept."""
+        """The kernel keeps the name. The attributes depend on the caller, so none is kept."""
         entry.lookups += 1
         self._nodes[entry.number] = entry
-        head = struct.pack("<4Q8x", entry.number, 0, 1, 0)
+        head = struct.pack("<4Q8x", entry.number, 0, NAME_SECONDS, 0)
         return head + self._attributes(entry, request).pack()
 
     def _lookup(self, request: Request) -> bytes:
@@ -157,7 +158,9 @@ class Operations:
 
     def _interrupt(self, request: Request) -> None:
         """Only the wait for uploads has no end of its own, so only that is interrupted."""
-        self._interrupted += struct.unpack_from("<Q", request.body)
+        (unique,) = struct.unpack_from("<Q", request.body)
+        self._interrupted.append(unique)  # Another thread may only just have read that request.
+        self._uploads.end_wait(unique, errno.EINTR)
 
     def _set_attributes(self, request: Request) -> bytes:
         valid, handle, size, seconds, part = struct.unpack_from("<I4xQQ16xq12xI", request.body)
@@ -174,6 +177,8 @@ class Operations:
             entry.mtime_ns = time.time_ns() if valid & _SET_MTIME_NOW else seconds * 10**9 + part
             if entry.local:
                 os.utime(place_of(entry), ns=(entry.mtime_ns,) * 2)
+            else:
+                self._tree.pass_on_time(entry)
         return self._get_attributes(request)
 
     def _statfs(self, _: Request) -> bytes:
@@ -185,7 +190,7 @@ class Operations:
         with closing(File(self._tree, self._disk, self._nodes[request.node], writes=False)) as file:
             return file.read(0, BLOCK - 1)
 
-    def _open(self, request: Request) -> bytes:
+    def _open(self, request: Request) -> bytes | None:
         entry, (flags,) = self._nodes[request.node], struct.unpack_from("<I", request.body)
         writes = bool(flags & (os.O_ACCMODE | os.O_TRUNC))
         self._require(request, os.W_OK if writes else os.R_OK)
@@ -193,8 +198,14 @@ class Operations:
             return self._keep(entry, writes=writes, truncates=bool(flags & os.O_TRUNC))
         if writes:
             raise failure(errno.EPERM)
-        self._uploads.wait(lambda: request.unique in self._interrupted)
-        return wire.open_out(0)
+        if request.unique in self._interrupted:
+            raise failure(errno.EINTR)
+
+        def answer(error: int) -> None:
+            wire.reply(self._fuse, request.unique, b"" if error else wire.open_out(0), error)
+
+        self._uploads.wait(request.unique, answer)
+        return None
 
     def _create(self, request: Request) -> bytes:
         folder, name = self._nodes[request.node], request.name(16)

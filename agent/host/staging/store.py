@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 import socket
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,8 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 _MOVES_AT_ONCE = 8
+_STAND_INS = re.compile("[\u201b\uff0f\u2400-\u241f\u2421]")
+"""What rclone writes inside for a quote, a slash and the control characters."""
 
 
 class StoreError(OSError):
@@ -76,8 +79,20 @@ class Store:
         ]
 
     def open(self, key: str, offset: int) -> Stream:
+        """In rclone's address, the part in brackets can hold no bracket, and none a newline."""
+        remote = self._remote.partition("]")[0].rpartition("/")[0] + "/"
+        path = self._remote.removeprefix(remote) + key
+        if "\n" in path:
+            remote = remote.replace(":s3:", ":s3,encoding=Raw:", 1)
+            path = _STAND_INS.sub("\u201b\\g<0>", path).replace("\n", "\u240a")
         headers = {"Range": f"bytes={offset}-"} if offset else {}
-        return Stream(self._request("GET", f"[{self._remote}]/{key}", None, headers), offset)
+        return Stream(self._request("GET", f"[{remote}]/{path}", None, headers), offset)
+
+    def version(self, key: str) -> str:
+        """As a download would give it. If the store fails, one that no object has."""
+        with suppress(StoreError):
+            return self.open(key, 0).version
+        return "unknown"
 
     def upload(self, key: str) -> None:
         self._copy(self._uploads, key, key)
@@ -99,17 +114,21 @@ class Store:
     def remove_folder(self, key: str) -> None:
         self._call("operations/rmdir", fs=self._with_markers, remote=key)
 
-    def move_folder(self, old: str, new: str) -> None:
-        """Copy every object, and only then delete any, so that a failure loses none."""
+    def copy_folder(self, old: str, new: str) -> Callable[[], None]:
+        """Copy every object. Returns the call that deletes the originals."""
         found = self.list(old, None, recurse=True)
         files = [each.key for each in found if not each.is_folder]
         folders = {old, *(each.key for each in found if each.is_folder)}
         empty = folders - {os.path.dirname(each.key) for each in found}
         _for_each(files, lambda key: self.copy(key, new + key.removeprefix(old)))
         _for_each(empty, lambda key: self.make_folder(new + key.removeprefix(old)))
-        _for_each(files, self.remove)
-        for key in sorted(folders, reverse=True):
-            self.remove_folder(key)
+
+        def remove_originals() -> None:
+            _for_each(files, self.remove)
+            for key in sorted(folders, reverse=True):
+                self.remove_folder(key)
+
+        return remove_originals
 
     def _copy(self, source: str, old: str, new: str) -> None:
         names = {"srcFs": source, "srcRemote": old, "dstFs": self._remote, "dstRemote": new}

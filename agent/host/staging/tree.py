@@ -12,13 +12,16 @@ import stat
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from agent.host.staging.store import Listed, Store, StoreError
+from agent.host.staging.times import Times
 
 LINK_SUFFIX = ".rclonelink"
 """A symlink is an object with this ending that holds its target, as for rclone itself."""
+NAME_SECONDS = 1
+"""For how long the kernel keeps the answer to a lookup."""
 
 _PATIENCE = 5.0
 _LISTING_SHARE = 0.2  # The most of its time that a program waits for one folder's listings.
@@ -50,16 +53,19 @@ class Entry:
     """Likewise in downloads, for which some stores give another time."""
     local: bool = False
     """It is on the node's disk."""
-    discarded: bool = False
+    lost: bool = False
+    """An operator has discarded it, or another node has replaced or deleted it."""
     charged: int = 0
     fd: int | None = None
     """Its local content while it is open. That outlasts its upload, and its name."""
     handles: int = 0
     writers: int = 0
+    """How many of its handles have changed it."""
     opened: float = 0
     """When its first writer came."""
     closed: float = 0
-    """When its last writer left."""
+    """When a writer last left some of its bytes in it."""
+    emptied: float = 0
     children: "dict[str, Entry]" = field(default_factory=dict)
     fresh_until: float | None = None
     """When `children` must be listed again. None if they never were."""
@@ -110,6 +116,10 @@ class Entry:
             del self.parent.children[self.name]
         self.parent = None
 
+    def lose(self) -> None:
+        self.lost = True
+        self.detach()
+
     def mark_stored(self) -> None:
         for entry in self.ancestry():
             entry.stored = True
@@ -130,6 +140,7 @@ def named(name: str, *, is_folder: bool) -> tuple[str, int]:
 class Tree:
     def __init__(self, store: Store, ttl: float) -> None:
         self.store = store
+        self.times = Times()
         self.lock = threading.Lock()
         self.changed = threading.Condition(self.lock)
         self.root = Entry(None, "", stat.S_IFDIR, number=1, lookups=1, stored=True)
@@ -179,6 +190,17 @@ class Tree:
                 self.changing.remove(entry)
             self.changed.notify_all()
 
+    def version(self, entry: Entry) -> str:
+        key = entry.key
+        with self.unlocked():
+            return self.store.version(key)
+
+    def pass_on_time(self, entry: Entry) -> None:
+        """Call it when a file is opened, and when its object, key or time has changed."""
+        if entry.handles and entry.served and entry.mtime_ns != entry.listed:
+            with suppress(OSError):  # It has lost its name, or the disk is full.
+                self.times.keep(entry.number, entry.key, entry.size, entry.served, entry.mtime_ns)
+
     def find(self, folder: Entry, name: str) -> Entry | None:
         known = folder.children.get(name)
         if not known or not known.local:
@@ -222,13 +244,15 @@ class Tree:
                 ours.stored |= listed is not None
             elif ours and listed and kind == ours.kind and _is_the_same(ours, listed):
                 ours.listed, ours.stored = listed.mtime_ns, True
-            elif listed:
-                new = Entry(None, name, kind, listed.size, listed.mtime_ns, listed=listed.mtime_ns)
-                new.attach(folder, name)
-                new.mark_stored()
-                self._listed_since_trim += 1
-            elif ours:
-                ours.detach()
+            else:
+                if ours:
+                    ours.lose()
+                if listed:
+                    shown = self.times.of(listed)
+                    new = Entry(None, name, kind, listed.size, shown, listed=listed.mtime_ns)
+                    new.attach(folder, name)
+                    new.mark_stored()
+                    self._listed_since_trim += 1
         if self._listed_since_trim > _TRIM_AFTER:
             self._trim()
 

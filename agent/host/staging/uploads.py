@@ -1,4 +1,4 @@
-"""Sends each pending file to the bucket once no program has it open for writing."""
+"""Sends each pending file to the bucket once the programs that wrote to it have closed it."""
 
 import errno
 import os
@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from agent.host.staging.disk import Disk, Pending, place_of
-from agent.host.staging.tree import Entry, Tree, failure
+from agent.host.staging.tree import Entry, Tree
 
 _AT_ONCE = 8
 _TICK = 0.2
@@ -25,37 +25,52 @@ class Uploads:
         self._disk = disk
         self._due: deque[Entry] = deque()
         self._has_work = threading.Condition(tree.lock)
-        self._discards = 0
+        self._waits: dict[int, tuple[float, Callable[[int], object]]] = {}
 
     def loops(self) -> list[Callable[[], NoReturn]]:
         """What must run, each in a thread of its own."""
         return [self._schedule, *[self._send] * _AT_ONCE]
 
     def holding_up(self, before: float) -> list[Entry]:
-        """The entries that were changed before that time, closed, and are not in the bucket."""
-        recently = time.monotonic() - _CLOSE_LAG
-        return [
-            entry
-            for entry, pending in self._disk.pending.items()
-            if pending.since <= before
-            and (not entry.writers or max(before, entry.opened) > recently)
-        ]
+        """The entries that were changed before that time, closed, and are not in the bucket.
 
-    def wait(self, is_interrupted: Callable[[], bool]) -> None:
-        """Return once all that has been closed so far is in the bucket."""
-        before, discards = time.monotonic(), self._discards
-        while self.holding_up(before):
-            if is_interrupted():
-                raise failure(errno.EINTR)
-            with self._tree.unlocked():
-                time.sleep(_TICK)
-        if discards != self._discards:
-            raise failure(errno.EIO)
+        From now on they are awaited.
+        """
+        recently, found = time.monotonic() - _CLOSE_LAG, []
+        for entry, pending in self._disk.pending.items():
+            if pending.since <= before:
+                pending.awaited |= before <= recently
+                if self._is_closed(entry) or max(before, entry.opened) > recently:
+                    found.append(entry)
+        return found
+
+    def wait(self, request: int, answer: Callable[[int], object]) -> None:
+        """Call `answer` with 0 once all that has been closed so far is in the bucket.
+
+        It returns at once, so that no number of waits can use up the daemon's threads.
+        """
+        self._waits[request] = time.monotonic(), answer
+        self._end_waits()
+
+    def end_wait(self, request: int, error: int) -> None:
+        if request in self._waits:
+            self._waits.pop(request)[1](error)
+
+    def _end_waits(self) -> None:
+        for request, (before, _) in list(self._waits.items()):
+            if self.holding_up(before):
+                return
+            self.end_wait(request, 0)
+
+    def _is_closed(self, entry: Entry) -> bool:
+        pending = self._disk.pending[entry]
+        is_owed = entry.closed >= max(pending.since, entry.emptied)
+        return not entry.writers or (pending.awaited and is_owed)
 
     def describe(self, before: float) -> dict[str, Any]:
         now, pending = time.monotonic(), self._disk.pending
         files = [entry for entry in pending if not entry.children]
-        closed = [entry for entry in files if not entry.writers]
+        closed = list(filter(self._is_closed, files))
         closed.sort(key=lambda entry: not pending[entry].failure)
         waits = (now - max(pending[entry].since, entry.closed) for entry in closed)
         return {
@@ -74,7 +89,8 @@ class Uploads:
 
         Calls on those that are open fail from now on.
         """
-        self._discards += 1
+        for request in list(self._waits):
+            self.end_wait(request, errno.EIO)
         lost = [(entry.key, entry.size) for entry in self._disk.pending if not entry.is_folder]
         for entry in reversed(self._tree.root.descendants()[1:]):
             if entry.local and entry.parent:
@@ -84,14 +100,14 @@ class Uploads:
                     entry.fd = None
                 self._disk.drop(entry)
                 if not entry.is_folder:
-                    entry.discarded = True
-                    entry.detach()
+                    entry.lose()
         return lost
 
     def _schedule(self) -> NoReturn:
         with self._tree.lock:
             while True:
-                self._tree.changed.wait_for(lambda: self._disk.pending)
+                self._tree.changed.wait_for(lambda: self._disk.pending or self._waits)
+                self._end_waits()
                 if not self._due:
                     self._due += filter(self._is_due, self._disk.pending)
                     self._has_work.notify(len(self._due))
@@ -100,7 +116,9 @@ class Uploads:
 
     def _is_due(self, entry: Entry) -> bool:
         pending = self._disk.pending.get(entry)
-        if not pending or pending.sending or entry.writers or self._tree.is_changing(entry):
+        if not pending or pending.sending or self._tree.is_changing(entry):
+            return False
+        if not self._is_closed(entry):
             return False
         if pending.due is None:
             pending.due = max(pending.since, entry.closed) + _DELAY
@@ -130,6 +148,7 @@ class Uploads:
                 entry.mark_stored()
                 with self._tree.unlocked():
                     (store.make_folder if entry.is_folder else store.upload)(key)
+            entry.served = self._tree.version(entry) if entry.handles else None
         finally:
             pending.sending = False
         if self._disk.pending.get(entry) is not pending or not entry.parent:
@@ -140,7 +159,8 @@ class Uploads:
             del self._disk.pending[entry]
             self._disk.prune(entry)
         else:
-            entry.listed = entry.served = None
+            entry.listed = None
+            self._tree.pass_on_time(entry)
             self._disk.drop(entry)
             folder = os.open(place_of(entry.parent), os.O_RDONLY)
             self._disk.prune(entry.parent)
