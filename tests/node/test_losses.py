@@ -106,6 +106,7 @@ def test_a_write_through_a_relay_fails_and_is_named_when_the_next_daemon_dies(no
     other = node.pod(pod.bucket).publish()
     with open_folder(pod) as folder:
         pod.kill_daemon()
+        told(other, "works again", "MountHealed")  # Until then, an `open` passes for a writer.
         with redirect(pod, folder) as cat:
             cat.stdin.write(b"part")
             until(lambda: (pod.target / "out").stat().st_size)
