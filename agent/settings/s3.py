@@ -224,7 +224,8 @@ class S3Settings:
     )
     max_volumes: int | None = option(
         "--max-volumes",
-        "The volume limit to advertise, or none. Default: one per 256Mi of the budget.",
+        "The volume limit to advertise, or none. Default: one per 256Mi of the budget, and at "
+        "least 16 unless the budget is set.",
         _volume_limit,
         metavar="N|none",
     )

@@ -48,7 +48,8 @@ s3:
   # One daemon's memory ceiling, unless its PersistentVolume sets one. null: a third of the
   # budget, and at least 2Gi.
   mountMemoryLimit: null
-  # The volume limit that the scheduler sees. null: one per 256Mi of the budget.
+  # The volume limit that the scheduler sees. null: one per 256Mi of the budget,
+  # and at least 16 unless the budget is set.
   # none advertises no limit, which keeps Karpenter from launching too small a node again and again.
   maxVolumes: null
   # The most daemons on a node. null: twice the volume limit.

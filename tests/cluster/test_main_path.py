@@ -13,7 +13,7 @@ from hack.lab.options import STARTUP_TAINT, Options
 from hack.lab.waiting import wait_until
 
 LAB = Options(max_pods=5, taints=(STARTUP_TAINT,), audit=True)
-VALUES = {"s3": {"maxVolumes": 8}}  # By default a machine of 4 GiB gets too few for these tests.
+VALUES = {"s3": {"maxVolumes": 8}}
 
 # One file is read and one written, each through a single descriptor, until /tmp/finish appears.
 # Beside them, small files are written and read back. Only errors and "round" reach the log.

@@ -133,13 +133,15 @@ def test_a_cache_stays_where_it_is_and_goes_with_its_daemon(node, disk):
 
 
 @needs_mount_s3
-def test_busy_volumes_fit_in_a_small_budget(node, minio):
-    node.start("--mount-budget=512Mi")
+@pytest.mark.parametrize(("budget", "volumes"), [("512Mi", 2), ("1Gi", 16)])
+def test_busy_volumes_fit_in_a_small_budget(node, minio, budget, volumes):
+    """The second is what a node of 4 GiB has by default."""
+    node.start(f"--mount-budget={budget}", f"--max-volumes={volumes}")
     bucket = minio.bucket()
     minio.put(bucket, "big", bytes(96 << 20))
-    pods = [node.pod(bucket, volume=f"v{n}").publish() for n in range(2)]
-    assert read_at_once([pod.target / "big" for pod in pods] * 8) == []
-    assert [pod.daemon["restarts"] for pod in pods] == [0, 0]
+    pods = [node.pod(bucket, volume=f"v{n}").publish() for n in range(volumes)]
+    assert read_at_once([pod.target / "big" for pod in pods] * (16 // volumes)) == []
+    assert [pod.daemon["restarts"] for pod in pods] == [0] * volumes
 
 
 @needs_mount_s3

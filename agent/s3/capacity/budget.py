@@ -12,6 +12,7 @@ NO_LIMIT = 0
 """As a volume limit. kubelet then writes none in CSINode."""
 LEAST_DEFAULT_LIMIT = 2 * GIB
 
+_LEAST_DEFAULT_VOLUMES = 16  # Karpenter launches node after node for a pod that has more.
 _DISK_KEPT_FREE_PERCENT = 15  # Below this, kubelet by default starts to evict pods.
 _OTHER_DISK_KEPT_FREE_PERCENT = 5
 
@@ -46,8 +47,9 @@ def plan_budget(
     handle needs a daemon per identity and fsGroup. The headroom is there so that a pod which the
     scheduler placed is rarely refused.
     """
+    least = 1 if memory else _LEAST_DEFAULT_VOLUMES
     memory = memory or node_memory // 4
-    volumes = max_volumes or min(max(1, memory // BYTES_PER_VOLUME), 2**31 - 1)
+    volumes = max_volumes or min(max(least, memory // BYTES_PER_VOLUME), 2**31 - 1)
     advertised = NO_LIMIT if max_volumes == NO_LIMIT else volumes
     return Budget(memory, advertised, max_daemons or 2 * volumes, capped=bool(max_daemons))
 

@@ -38,8 +38,8 @@ def fill(budget, count):
 @pytest.mark.parametrize(
     ("node", "volumes", "target", "window", "writers"),
     [
-        (4, 4, 512, 8 * MIB, 47),
-        (8, 8, 512, None, 47),
+        (4, 16, 512, 8 * MIB, 47),
+        (8, 16, 512, None, 47),
         (16, 16, 1024, None, 111),
         (64, 64, 4096, None, 447),
         (256, 256, 16384, None, 1791),

@@ -13,7 +13,7 @@ from agent.s3.capacity.slots import Seat, refusal
 
 
 def budget(max_volumes=None, max_daemons=None):
-    return plan_budget(4 * GIB, None, max_volumes, max_daemons)
+    return plan_budget(4 * GIB, GIB, max_volumes, max_daemons)
 
 
 def seats(handle, count, namespace="greedy"):

@@ -43,10 +43,10 @@ def test_backoff_starts_at_once_grows_and_is_capped(deaths, longest):
 @pytest.mark.parametrize(
     ("settings", "budget"),
     [
-        pytest.param((None, None, None), Budget(GIB, 4, 8), id="a-quarter-of-a-small-node"),
+        pytest.param((None, None, None), Budget(GIB, 16, 32), id="a-quarter-of-a-small-node"),
         pytest.param((GIB // 8, None, None), Budget(GIB // 8, 1, 2), id="never-zero-volumes"),
         pytest.param((None, 20, None), Budget(GIB, 20, 40), id="the-cap-follows-the-limit"),
-        pytest.param((None, None, 3), Budget(GIB, 4, 3), id="a-cap-of-its-own"),
+        pytest.param((None, None, 3), Budget(GIB, 16, 3), id="a-cap-of-its-own"),
     ],
 )
 def test_the_budget_of_a_4_gib_node(settings, budget):
