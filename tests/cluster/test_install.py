@@ -22,7 +22,7 @@ def clone(tmp_path_factory):
     """A repository with the working tree's files, so that uncommitted changes are tested too."""
     folder = tmp_path_factory.mktemp("clone")
     shutil.copytree(REPO / "agent", folder / "agent")
-    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+    for name in ("hatch_build.py", "pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(REPO / name, folder)
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--no-verify", "-m", "Test"]):

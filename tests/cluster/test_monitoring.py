@@ -71,7 +71,8 @@ def start_prometheus(lab):
 def a_bad_day(lab, agent):
     """A daemon dies three times, and the API goes away.
 
-    A bucket is missing, two PVs share a handle, and one has keys that may not write.
+    A bucket is missing, two PVs share a handle, one has keys that may not write, and one has room
+    for only one writer.
     """
     start_prometheus(lab)
     bucket, endpoint = lab.minio.bucket(), lab.minio.endpoint
@@ -83,11 +84,17 @@ def a_bad_day(lab, agent):
             "writer", "while :; do date | tee /d/f; sleep 2; done", claims={"/d": "denied"}
         ),
         *objects.s3_volume("data", bucket, endpoint),
+        *objects.s3_volume("staged", bucket, endpoint, attributes={"writeMode": "staged"}),
         *objects.s3_volume("missing", "no-such-bucket", endpoint),
         *objects.s3_volume("twin", "no-such-bucket", endpoint, volumeHandle="missing"),
-        objects.pod("reader", claims={"/data": "data"}),
+        objects.pod("reader", claims={"/data": "data", "/staged": "staged"}),
         objects.pod("unlucky", claims={"/a": "missing", "/b": "twin"}),
     )
+    if real_mount_s3():
+        tight = ["write-part-size 268435456", "memory-target 512"]
+        script = "while :; do (: 3>/d/one 4>/d/two); sleep 2; done"
+        lab.apply(*objects.s3_volume("tight", bucket, endpoint, options=tight))
+        lab.apply(objects.pod("crowd", script, claims={"/d": "tight"}))
     lab.wait_running("reader")
     for restarts in range(3):
         wait_for_values(f'csi_node_agent_s3_daemon_restarts_total{{volume="data"}} == {restarts}')
@@ -106,12 +113,14 @@ def test_every_query_of_the_dashboard_has_data():
 def test_every_selector_of_the_alerts_matches_real_series():
     selectors = {found for rule in alerts().values() for found in SELECTOR.findall(rule["expr"])}
     assert len(selectors) >= len(alerts())
-    wait_for_values(*selectors - NOT_STAGED)
+    wait_for_values(*available(selectors - NOT_STAGED))
 
 
 @pytest.mark.parametrize("name", alerts())
 def test_an_alert_has_the_labels_that_its_text_uses(name):
     rule = alerts()[name]
+    if not real_mount_s3() and REPORTED.search(rule["expr"]):
+        pytest.skip("NOT TESTED: only the real mount-s3 reports this")
     measured = re.sub(r" (==|>=?) [0-9.]+$", "", rule["expr"])
     for selector in NOT_STAGED:
         measured = measured.replace(selector, selector.partition("{")[0])

@@ -107,18 +107,20 @@ def test_two_tenants_reach_neither_each_others_bucket_nor_keys(lab, agent):
         assert lab.path(f"{folder}/credentials/visible/credentials").exists()
         assert not can_read(f"{folder}/credentials/visible/credentials")
 
+    said = "".join(
+        lab.path(f"/proc/{daemon['pid']}/{part}").read_text()
+        for daemon in daemons.values()
+        for part in ("cmdline", "environ")
+    )
     rotated = minio.user("red-user-rotated", buckets["red"])
     lab.apply(objects.keys_secret("red", rotated))
     lab.patch("Pod", "red", {"metadata": {"annotations": {"sync": "now"}}})
-    file = inside(lab, daemons["red"], "/credentials/credentials")
+    folder = f"/var/lib/kubelet/plugins/{objects.S3_DRIVER}/daemons/{daemons['red']['id']}"
+    file = lab.path(f"{folder}/credentials/visible/credentials")
     wait_until(lambda: rotated.access_key in file.read_text(), "the rotated keys")
-    assert daemon_of(agent, "red")["pid"] == daemons["red"]["pid"]
+    assert daemon_of(agent, "red")["restarts"] == 0
 
-    said = agent.logs() + str(lab.events()) + str(agent.status())
-    for daemon in daemons.values():
-        said += "".join(
-            lab.path(f"/proc/{daemon['pid']}/{part}").read_text() for part in ("cmdline", "environ")
-        )
+    said += agent.logs() + str(lab.events()) + str(agent.status())
     assert not [k for k in (*keys.values(), rotated, minio.keys) if k.access_key in said]
 
 
