@@ -14,7 +14,7 @@ from hack.vm import disks, qemu
 
 _PYTEST = ["python", "-m", "pytest", "-v", "--color=no", "--timeout=3600", "-p", "no:cacheprovider"]
 _PYTEST += ["-p", "hack.vm.progress", "-o", "console_output_style=times"]
-_BEFORE_REBOOT = Path("tests/vm/reboot/test_before.py")
+_EARLIER_BOOTS = ("tests/vm/reboot/test_reset.py", "tests/vm/reboot/test_before.py")
 _AFTER_REBOOT = Path("tests/vm/reboot/test_after.py")
 # All of tests/node takes hours when emulated. These are the ones that a kernel can break.
 _KERNEL_TESTS = (
@@ -39,7 +39,8 @@ _CLUSTER_PROGRAMS = "kube-apiserver kubelet kubectl helm etcd coredns containerd
 def cli(kernel: str, cluster: bool, timeout: int, pytest_arguments: tuple[str, ...]) -> None:
     """Run tests in a Debian 12 virtual machine with systemd and cgroup v2. Needs root.
 
-    Without PYTEST_ARGUMENTS: the launch, limit, adoption, heal and relay tests, with a reboot.
+    Without PYTEST_ARGUMENTS: the launch, limit, adoption, heal and relay tests, with a hard reset
+    and a reboot.
     """
     if os.geteuid() != 0:
         raise SystemExit("Building the machine's disk needs root. Use sudo.")
@@ -60,12 +61,12 @@ def cli(kernel: str, cluster: bool, timeout: int, pytest_arguments: tuple[str, .
 def _boots(arguments: list[str], *, cluster: bool) -> list[list[str]]:
     """The command for each boot.
 
-    The reboot test leaves its mounts up, so its first half has a boot to itself.
+    The tests before the reset and the reboot leave their mounts up, so each has a boot to itself.
     """
     arguments = arguments or (["tests/cluster/test_lab.py"] if cluster else _USUAL)
-    tests = [*_PYTEST, f"--ignore={_BEFORE_REBOOT}", *arguments]
+    tests = [*_PYTEST, *(f"--ignore={path}" for path in _EARLIER_BOOTS), *arguments]
     if any(_AFTER_REBOOT.is_relative_to(each.partition("::")[0]) for each in arguments):
-        return [[*_PYTEST, str(_BEFORE_REBOOT)], tests]
+        return [*([*_PYTEST, path] for path in _EARLIER_BOOTS), tests]
     return [tests]
 
 

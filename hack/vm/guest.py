@@ -7,6 +7,8 @@ import subprocess
 from pathlib import Path
 
 JOB = "vm-job.json"
+RESET = Path("/run/vm-reset")
+"""A test makes this to have its boot end in a hard reset, which loses all that is not synced."""
 _RESULTS = Path("/var/lib/vm-results.json")
 _OUTPUT, _VERDICT = "/dev/ttyS1", "/dev/ttyS2"
 
@@ -30,7 +32,11 @@ def main() -> None:
             stderr=output,
         )
     results.append(result.returncode)
-    _RESULTS.write_text(json.dumps(results))
+    with _RESULTS.open("w") as file:
+        print(json.dumps(results), file=file, flush=True)
+        os.fsync(file)
+    if RESET.exists():
+        Path("/proc/sysrq-trigger").write_text("b")
     os.sync()
     if len(results) == len(job["boots"]):
         Path(_VERDICT).write_text(json.dumps(results))

@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,6 @@ def lasting():
 
 @pytest.fixture(scope="module")
 def store(lasting):
-    if (certificates := lasting / "minio/certs").exists():
-        certificates.rename(lasting / "old-certs")
+    shutil.rmtree(lasting / "minio/certs", ignore_errors=True)
     with Minio(lasting / "minio", port=9200) as server:
         yield server

@@ -1,4 +1,4 @@
-"""The second boot: test_before.py's folders and targets are there, and its mounts are not."""
+"""The last boot: the earlier boots' folders and targets are there, and their mounts are not."""
 
 import json
 import subprocess
@@ -9,6 +9,7 @@ import psutil
 from agent.host.processes import Process
 from hack.lab.process import run
 from tests.support.bare_node import BareNode, pb, until
+from tests.support.staged import objects_in
 
 
 def restore_record_with_a_stranger(node, saved):
@@ -30,6 +31,24 @@ def unpublish(node, request):
     )
     node.call("NodeUnpublishVolume", call)
     assert not Path(request.target_path).exists()
+
+
+def test_a_closed_staged_file_outlasts_a_hard_reset_and_reaches_the_bucket(lasting, store):
+    node = BareNode(lasting / "staged", store)
+    request = pb.NodePublishVolumeRequest.FromString((node.folder / "request").read_bytes())
+    bucket, written = request.volume_context["bucketName"], (node.folder / "written").read_bytes()
+    unsynced = node.folder / "unsynced"
+    assert not (unsynced.exists() and unsynced.read_bytes()), "the reset was not a hard one"
+    assert store.objects(bucket) == []
+    try:
+        node.start()  # Now with keys that may write.
+        until(lambda: store.objects(bucket), "an upload that no pod asks for")
+        unpublish(node, request)
+        assert objects_in(store, bucket) == {"folder/result": written}
+        node.wait_for_leftovers()
+    finally:
+        print(node.logs())
+        node.close()
 
 
 def test_publish_remounts_unpublish_succeeds_and_no_stranger_is_signalled(lasting, store):
