@@ -309,6 +309,53 @@ def test_a_reader_never_gets_two_versions_and_the_last_upload_wins(node, minio):
     assert minio.get(pod.bucket, "model") == b"23" + b"2" * (9 * MIB - 2)
 
 
+def test_a_file_that_is_renamed_over_a_stored_one_ends_its_readers(node, minio):
+    minio.put(bucket := minio.bucket(), "model", bytes(2 * MIB))
+    pod = staged(node.start(), bucket).publish()
+    with open(pod.target / "model", "rb", buffering=0) as file:
+        assert file.read() == bytes(2 * MIB)
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        (pod.target / "new").write_text("1")
+        (pod.target / "new").rename(file.name)
+        with pytest.raises(OSError, match="Stale"):
+            os.pread(file.fileno(), 1, 0)
+
+
+def test_what_works_while_the_store_fails_every_request(node, minio):
+    keys = minio.user(bucket := minio.bucket(), bucket)
+    for key in ("stored", "overwritten", "unlisted/file"):
+        minio.put(bucket, key, "old")
+    pod, apart = (staged(node, bucket) for _ in "12")
+    apart.request.volume_capability.mount.volume_mount_group = "2000"
+    node.start(env={"AWS_ACCESS_KEY_ID": keys.key_id, "AWS_SECRET_ACCESS_KEY": keys.access_key})
+    top = pod.publish().target
+    apart.publish()
+    assert len(os.listdir(top)) == 3
+    minio.mc("admin", "user", "disable", "lab", keys.key_id)
+
+    (top / "new").write_text("1")
+    until(lambda: any(each["problem"] for each in node.status()["s3"]["staged"]), "a failed upload")
+    (top / "overwritten").write_text("2")
+    (top / "folder").mkdir()
+    (top / "folder/file").write_text("3")
+    assert (top / "new").read_text() == "1"
+    for call in (
+        (top / "stored").read_text,
+        (top / "unlisted/new").touch,
+        (top / "new").unlink,
+        lambda: (top / "new").rename(top / "other"),
+    ):
+        with pytest.raises(OSError, match="Input/output"):
+            call()
+    wait_for_uploads(apart.target)  # Another fsGroup has another daemon, with nothing pending.
+    assert minio.get(bucket, "new") is None
+
+    minio.mc("admin", "user", "enable", "lab", keys.key_id)
+    wait_for_uploads(top)
+    written = [minio.get(bucket, key) for key in ("new", "overwritten", "folder/file")]
+    assert written == [b"1", b"2", b"3"]
+
+
 def test_past_its_size_a_write_waits_for_uploads_or_gets_enospc(node, minio):
     pod = staged(node.start(), stagingSize="4Mi").publish()
     for number in range(3):
