@@ -75,7 +75,7 @@ class Program:
 
     def hold(self, path, _, data):
         fd = self.open[len(self.open)] = os.open(self.folder / path, os.O_RDWR | os.O_CREAT)
-        os.write(fd, data)
+        os.write(fd, data or b"1")  # Only on the disk does an open file outlast its name.
 
     def use_held(self, _, __, data):
         for fd in self.open.values():
