@@ -115,6 +115,22 @@ def test_a_relay_follows_no_symlink_that_has_taken_a_folders_place(node):
             os.stat("file", dir_fd=folder)
 
 
+def test_a_relay_lets_only_those_write_whom_the_daemon_would(node):
+    pod = staged(node.start())
+    pod.request.volume_capability.mount.volume_mount_group = "2000"
+    (pod.publish().target / "file").touch()
+    with mounts.closing(os.open(pod.target, os.O_RDONLY)) as folder:
+        pod.kill_daemon()
+
+        def works(script, groups):
+            shell = ["sh", "-ec", script.replace("/data", f"/proc/self/fd/{folder}")]
+            who = {"user": 4321, "group": 4321, "extra_groups": groups}
+            return subprocess.run(shell, pass_fds=[folder], **who).returncode == 0
+
+        for script in ("cat /data/file", "echo >/data/file", "mkdir /data/new", "rm /data/file"):
+            assert (works(script, []), works(script, [2000])) == (False, True), script
+
+
 def test_a_pod_stays_for_its_files_and_an_operator_can_give_them_up(node, minio, threads):
     bucket = minio.bucket()
     keys = minio.user(f"reader-{bucket}", bucket, read_only=True)

@@ -24,6 +24,7 @@ from agent.host import syscalls as linux
 from agent.host.helpers import join_cgroups, read_job
 from agent.host.openfiles import Search
 from agent.host.relay import report, wire
+from agent.host.relay.access import Owner
 from agent.host.relay.files import Node, Nodes
 from agent.host.relay.operations import Operations
 from agent.host.relay.report import Loss
@@ -73,7 +74,8 @@ def main() -> None:
     known = [Node(n, g, path, wire.Attributes(*rest)) for n, g, path, rest in found["nodes"]]
     nodes = Nodes([Node(wire.ROOT, 0, "/", root), *known], covered)
     upstream = Upstream(mount, job["patience"])
-    operations = Operations(upstream, nodes, job["users"], found["writers"], note_writers)
+    owner = Owner(*job["owner"]) if job["owner"] else None
+    operations = Operations(upstream, nodes, job["users"], found["writers"], note_writers, owner)
     toll = Toll(found, early, nodes)
     _Server(fuse, operations, toll.see, lambda: os.ftruncate(writing, 0)).start(early)
     unread = False

@@ -24,11 +24,12 @@ from agent.host import syscalls as linux
 from agent.host.helpers import read_job
 from agent.host.helpers.launcher import enter, place_descriptors
 from agent.host.relay import wire
+from agent.host.relay.access import Owner
 from agent.host.staging import CONTROL, UPLOADS
 from agent.host.staging.content import INCOMING
 from agent.host.staging.disk import Disk
 from agent.host.staging.names import Names
-from agent.host.staging.operations import LARGEST_WRITE, Operations, Owner
+from agent.host.staging.operations import LARGEST_WRITE, Operations
 from agent.host.staging.store import Store
 from agent.host.staging.tree import Tree
 from agent.host.staging.uploads import Uploads

@@ -7,6 +7,7 @@ the dead daemon took. Whatever it does not know is stale.
 import errno
 import itertools
 import os
+import stat
 import struct
 import threading
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from functools import partial
 from agent.host import syscalls as linux
 from agent.host.mounts import fd_path
 from agent.host.relay import wire
+from agent.host.relay.access import Owner, rights_needed
 from agent.host.relay.files import FIRST_OWN, Listing, Node, Nodes, Reader, Writer, stale
 from agent.host.relay.upstream import Descriptor, Upstream
 from agent.host.relay.wire import Request
@@ -35,6 +37,7 @@ class Operations:
 
     `users` may enter the volume; None means anyone. `had_writers` is as of the crash.
     `on_writers` gets the process and the path of each open writer, whenever those change.
+    Only a staged volume has an `owner`.
     """
 
     def __init__(
@@ -44,7 +47,9 @@ class Operations:
         users: tuple[int, ...] | None,
         had_writers: bool,
         on_writers: Callable[[list[tuple[str, str]]], None] = lambda _: None,
+        owner: Owner | None = None,
     ) -> None:
+        self._owner = owner
         self._upstream = upstream
         self._nodes = nodes
         self._users = users
@@ -91,6 +96,9 @@ class Operations:
             raise OSError(errno.EACCES, "allow-root")
         if request.opcode not in self._answers:
             raise OSError(errno.ENOSYS, "not relayed")
+        if self._owner and (wanted := rights_needed(request)):
+            kind = stat.S_IFMT(self._nodes.get(request.node).attributes.mode)
+            self._owner.require(request, kind, wanted)
         return self._answers[request.opcode](request)
 
     def let_go_of_upstream(self) -> None:

@@ -2,7 +2,7 @@
 
 Modes and owners are not stored. `chmod` and `chown` succeed and change nothing, and each caller is
 shown as the owner, since tar, git and rsync insist on both. So the kernel cannot check who may do
-what, and that is done here.
+what, and `Owner` does.
 """
 
 import errno
@@ -13,10 +13,10 @@ import struct
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import closing, suppress
-from typing import NamedTuple
+from contextlib import closing
 
 from agent.host.relay import wire
+from agent.host.relay.access import Owner, rights_needed
 from agent.host.relay.wire import Request
 from agent.host.staging import BARRIER
 from agent.host.staging.content import File
@@ -31,18 +31,6 @@ _INIT, _FSYNCDIR, _ACCESS = 26, 30, 34
 _ATOMIC_TRUNCATE, _BIG_WRITES, _PARALLEL_LOOKUPS, _MAX_PAGES = 1 << 3, 1 << 5, 1 << 18, 1 << 22
 _SET_SIZE, _SET_MTIME, _SET_HANDLE, _SET_MTIME_NOW = 8, 32, 64, 256
 _NO_REPLACE = 1
-_CHANGES_A_FOLDER = frozenset(
-    {wire.CREATE, wire.MKNOD, wire.MKDIR, wire.UNLINK, wire.RMDIR}
-    | {wire.RENAME, wire.RENAME2, wire.SYMLINK}
-)
-
-
-class Owner(NamedTuple):
-    uid: int | None
-    """None shows each caller as the owner, and gives the owner's rights to the daemon's user."""
-    gid: int
-    folder_mode: int
-    file_mode: int
 
 
 class Operations:
@@ -97,37 +85,24 @@ class Operations:
         """The reply's body, or None if the request takes none now. Raises OSError."""
         if request.opcode not in self._answers:
             raise failure(errno.ENOSYS)
-        if request.opcode in _CHANGES_A_FOLDER:
-            self._require(request, os.W_OK | os.X_OK)
+        if wanted := rights_needed(request):
+            self._owner.require(request, self._nodes[request.node].kind, wanted)
         return self._answers[request.opcode](request)
 
     def has_writers(self) -> bool:
         return any(file.writes for file in self._files.values())
 
-    def _mode(self, entry: Entry) -> int:
-        modes = {stat.S_IFDIR: self._owner.folder_mode, stat.S_IFREG: self._owner.file_mode}
-        return modes.get(entry.kind, 0o777)
-
-    def _require(self, request: Request, wanted: int) -> None:
-        mode, owner = self._mode(self._nodes[request.node]), self._owner
-        as_owner = request.uid == (owner.uid or os.geteuid()) and mode >> 6 & wanted == wanted
-        if not request.uid or as_owner or mode & wanted == wanted:
-            return
-        groups = _groups_of(request.pid)
-        is_relay = os.getegid() in groups  # Only this daemon's own processes have its group.
-        if not is_relay and not (owner.gid in groups and mode >> 3 & wanted == wanted):
-            raise failure(errno.EACCES)
-
     def _access(self, request: Request) -> bytes:
         (wanted,) = struct.unpack_from("<I", request.body)
-        if wanted & os.X_OK and not self._mode(self._nodes[request.node]) & 0o111:
+        kind = self._nodes[request.node].kind
+        if wanted & os.X_OK and not self._owner.mode_of(kind) & 0o111:
             raise failure(errno.EACCES)
-        self._require(request, wanted & 0o7)
+        self._owner.require(request, kind, wanted & 0o7)
         return b""
 
     def _attributes(self, entry: Entry, request: Request) -> wire.Attributes:
         uid = request.uid if self._owner.uid is None else self._owner.uid
-        mode = entry.kind | self._mode(entry)
+        mode = entry.kind | self._owner.mode_of(entry.kind)
         return wire.Attributes(entry.number, entry.size, entry.mtime_ns, mode, uid, self._owner.gid)
 
     def _get_attributes(self, request: Request) -> bytes:
@@ -141,7 +116,6 @@ class Operations:
         return head + self._attributes(entry, request).pack()
 
     def _lookup(self, request: Request) -> bytes:
-        self._require(request, os.X_OK)
         folder, name = self._nodes[request.node], request.name()
         if entry := self._barrier if name == BARRIER else self._tree.find(folder, name):
             return self._enter(entry, request)
@@ -168,12 +142,10 @@ class Operations:
         if valid & _SET_SIZE and valid & _SET_HANDLE:
             self._files[handle].truncate(size)
         elif valid & _SET_SIZE:
-            self._require(request, os.W_OK)
             with closing(File(self._tree, self._disk, entry, writes=True)) as file:
                 file.truncate(size)
                 file.sync()
         if valid & _SET_MTIME:
-            self._require(request, os.W_OK)
             entry.mtime_ns = time.time_ns() if valid & _SET_MTIME_NOW else seconds * 10**9 + part
             if entry.local:
                 os.utime(place_of(entry), ns=(entry.mtime_ns,) * 2)
@@ -193,7 +165,6 @@ class Operations:
     def _open(self, request: Request) -> bytes | None:
         entry, (flags,) = self._nodes[request.node], struct.unpack_from("<I", request.body)
         writes = bool(flags & (os.O_ACCMODE | os.O_TRUNC))
-        self._require(request, os.W_OK if writes else os.R_OK)
         if entry is not self._barrier:
             return self._keep(entry, writes=writes, truncates=bool(flags & os.O_TRUNC))
         if writes:
@@ -248,7 +219,6 @@ class Operations:
         return b""
 
     def _open_folder(self, request: Request) -> bytes:
-        self._require(request, os.R_OK)
         return wire.open_out(next(self._handles))
 
     def _list(self, request: Request) -> bytes:
@@ -303,10 +273,3 @@ def _init(request: Request) -> bytes:
     flags = offered & (_ATOMIC_TRUNCATE | _BIG_WRITES | _PARALLEL_LOOKUPS | _MAX_PAGES)
     pages = LARGEST_WRITE // os.sysconf("SC_PAGESIZE")
     return struct.pack("<4I2H2IH34x", 7, 31, readahead, flags, 64, 48, LARGEST_WRITE, 1, pages)
-
-
-def _groups_of(thread: int) -> set[int]:
-    with suppress(OSError), open(f"/proc/{thread}/status", "rb") as file:
-        lines = (line.split() for line in file if line.startswith((b"Gid:", b"Groups:")))
-        return {int(word) for line in lines for word in line[1:]}
-    return set()

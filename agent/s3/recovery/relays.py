@@ -18,7 +18,7 @@ from agent.s3.daemons.daemon import Daemon
 from agent.s3.daemons.record import Recipe
 from agent.s3.daemons.removal import remove_unit
 from agent.s3.daemons.run import MOST_EARLIER, Role, Run
-from agent.s3.model import DAEMON_UID
+from agent.s3.model import DAEMON_UID, Staging
 
 log = Log(__name__)
 
@@ -59,6 +59,7 @@ class Handover:
                 "pods": daemon.pod_uids(),
                 "read_only": recipe.read_only,
                 "users": (0, DAEMON_UID) if _is_private(recipe) else None,
+                "owner": _owner(recipe.staging) if recipe.staging else None,
                 "strict_modes": any(map(_DENIES_OWNER.fullmatch, recipe.argv)),
                 "uid": DAEMON_UID,
                 "gid": recipe.gid,
@@ -140,6 +141,10 @@ class Relays:
                         relay.recv(1)
                     except TimeoutError:
                         daemon.still_needs_source(run)
+
+
+def _owner(staging: Staging) -> tuple[int, int, int, int]:
+    return staging.uid or DAEMON_UID, staging.gid, staging.folder_mode, staging.file_mode
 
 
 def _is_private(recipe: Recipe) -> bool:
