@@ -7,6 +7,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
 
 from agent.host import mounts
@@ -54,6 +55,11 @@ def with_keys(pod, keys):
     return pod
 
 
+def leave(pod):
+    """Unpublish, and ask again as kubelet does."""
+    until(lambda: pod.unpublish() is None, "the pod to go", ignore=grpc.RpcError, interval=0.2)
+
+
 def pending(node):
     return node.status()["s3"]["staged"]
 
@@ -92,7 +98,7 @@ def test_closed_files_outlast_crashes_and_a_replacement_in_an_outage(node, minio
     assert objects_in(minio, bucket) == {"old": b"oooo"}
 
     outage.end()
-    pod.unpublish()
+    leave(pod)
     assert objects_in(minio, bucket) == {
         "old": b"nnnn",
         "unfinished": b"so far",
@@ -139,7 +145,9 @@ def test_a_pod_stays_for_its_files_and_an_operator_can_give_them_up(node, minio,
     (pod.publish().target / "result").write_text("12345")
     held = os.open(other.publish().target / "log", os.O_WRONLY | os.O_CREAT)
     waiting = subprocess.Popen(["cat", other.target / BARRIER])
-    leaving = threads.submit(pod.unpublish)
+    with pytest.raises(grpc.RpcError, match="'result'.*AccessDenied"):
+        threads.submit(pod.unpublish).result(60)  # Or kubelet would mount it for no other pod.
+    leaving = threads.submit(leave, pod)
 
     finding = until(lambda: node.findings("UploadsPending"))[0]
     assert "'result'" in finding["evidence"]
@@ -173,7 +181,7 @@ def test_new_keys_are_used_under_an_open_file_which_holds_up_no_other_pod(node, 
         minio.mc("admin", "user", "remove", "lab", old.key_id)
         (leaves.target / "result").write_text("1")
         until(lambda: pending(node)[0]["problem"], "the store to refuse the old keys")
-        leaving = threads.submit(leaves.unpublish)  # It has ended, and brings no new keys.
+        leaving = threads.submit(leave, leaves)  # It has ended, and brings no new keys.
         with_keys(stays, new).publish()
         leaving.result(60)
         late = with_keys(staged(node, bucket), new).publish()
@@ -213,7 +221,7 @@ def test_after_a_power_cut_files_go_on_with_their_own_identity_only(node, minio,
     remove_tree(node.kubelet / "plugins")
 
     node.start(env={})  # Now the driver's own keys could write to both buckets.
-    leaving = [threads.submit(pod.unpublish) for pod in pods]
+    leaving = [threads.submit(leave, pod) for pod in pods]
     leaving[0].result()
     assert minio.get(buckets[0], "result") == pods[0].name.encode()
     assert "only a pod brings" in until(lambda: node.findings("UploadsPending"))[0]["evidence"]
@@ -223,7 +231,7 @@ def test_after_a_power_cut_files_go_on_with_their_own_identity_only(node, minio,
     helper = with_keys(staged(node, buckets[1], volume="own"), minio.keys).publish()
     leaving[1].result()
     assert minio.get(buckets[1], "result") == pods[1].name.encode()
-    helper.unpublish()
+    leave(helper)
     node.wait_for_leftovers(str(node.layout.staged.parent))
     mounts.detach(str(node.layout.staged.parent))
 
@@ -239,7 +247,7 @@ def test_the_last_release_leaves_a_staged_daemon_and_its_files_alone(node, minio
 
     os.kill(pid, signal.SIGKILL)
     mounts.detach(str(pod.target))
-    pod.unpublish()
+    leave(pod)
     node.restart(wrapper=("env", f"--chdir={released.source('0.2.0')}"))
     until(lambda: not node.mounts(), "what is left of the daemon to be removed")
     outage.end()

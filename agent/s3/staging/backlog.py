@@ -23,6 +23,7 @@ log = Log(__name__)
 _EVERY, _IDLE = 2.0, 3600.0
 _RESUME_EVERY = 10.0
 _WAIT_FOR_UPLOADS = 100.0  # kubelet gives a call two minutes, and waits longer after each failure.
+_WAIT_IF_FAILING = 5.0  # During a call kubelet mounts the volume for no pod, which may bring keys.
 _HELD_TOO_LONG, _FAILING_TOO_LONG, _TOO_LONG = 5.0, 30.0, 600.0
 _NAMES_SHOWN, _LONGEST_TEXT = 3, 300
 
@@ -69,13 +70,14 @@ class Backlog:
         if not folder:
             return ""
         _, since = self._leaving.setdefault(path, (folder, time.monotonic()))
-        deadline = time.monotonic() + _WAIT_FOR_UPLOADS
+        began = time.monotonic()
         while not folder.is_empty():
             # What other pods write from now on, or keep open, is theirs to wait for.
             pending = folder.pending(since if len(folder.pods()) > 1 else math.inf)
             if not pending.holding_up:
                 break
-            if time.monotonic() > deadline:
+            is_failing = pending.failure or not pending.served
+            if time.monotonic() - began > (_WAIT_IF_FAILING if is_failing else _WAIT_FOR_UPLOADS):
                 return _evidence(self._describe(folder, pending), pending)
             time.sleep(0.1 + min(1, (time.monotonic() - since) / 10))
         folder.remove_target(path)
