@@ -145,7 +145,7 @@ def test_a_pod_stays_for_its_files_and_an_operator_can_give_them_up(node, minio,
     (pod.publish().target / "result").write_text("12345")
     held = os.open(other.publish().target / "log", os.O_WRONLY | os.O_CREAT)
     waiting = subprocess.Popen(["cat", other.target / BARRIER])
-    with pytest.raises(grpc.RpcError, match="'result'.*AccessDenied"):
+    with pytest.raises(grpc.RpcError, match=r"'result'.*AccessDenied"):
         threads.submit(pod.unpublish).result(60)  # Or kubelet would mount it for no other pod.
     leaving = threads.submit(leave, pod)
 
