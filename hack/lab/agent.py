@@ -98,12 +98,17 @@ class AgentRelease(Agent):
         self._selector = f"app.kubernetes.io/instance={name},app.kubernetes.io/component=agent"
 
     def install(
-        self, values: Object | None = None, *, backend: str = "", wait: bool = True
+        self,
+        values: Object | None = None,
+        *,
+        backend: str = "",
+        wait: bool = True,
+        tree: Path = REPO,
     ) -> "AgentRelease":
-        """Install or upgrade. Values of an earlier call are not kept."""
+        """Install or upgrade. Values of an earlier call are not kept. `tree` may be a release's."""
         lab, values = self._lab, dict(values or {})
         self.backend = backend or values.get("s3", {}).get("backend") or images.default_backend()
-        image = lab.node.load(images.agent(self.backend))
+        image = lab.node.load(images.agent(self.backend, tree))
         if self.backend == "mountpoint" and not images.real_mount_s3():
             extras = [f"--s3-backend-extra={path}" for path in images.STAND_IN_EXTRAS]
             values["extraArgs"] = [*extras, *values.get("extraArgs", [])]
@@ -112,8 +117,9 @@ class AgentRelease(Agent):
             values["extraEnv"] = [no_metadata, *values.get("extraEnv", [])]
         if lab.options.minio and not lab.get("Secret", "aws-secret", self.namespace):
             lab.apply(objects.keys_secret("aws-secret", lab.minio.keys, self.namespace))
+        chart = tree / CHART.relative_to(REPO)
         lab.helm(
-            *("upgrade", "--install", self.name, CHART, f"--namespace={self.namespace}"),
+            *("upgrade", "--install", self.name, chart, f"--namespace={self.namespace}"),
             "--values=-",
             f"--set-string=image.repository={image.repository},image.tag={image.tag}",
             f"--set-string=image.pullPolicy=Never,s3.backend={self.backend}",

@@ -68,13 +68,14 @@ def custom(name: str, dockerfile: str, files: Mapping[str, Path] | None = None) 
     return _once(name, key, lambda image: buildah.build_text(image, dockerfile, files))
 
 
-def agent(backend: str = "rclone") -> Image:
-    """The Dockerfile's target of that name, from the working tree as it is now."""
+def agent(backend: str = "rclone", tree: Path = REPO) -> Image:
+    """The Dockerfile's target of that name, from the working tree as it is now, or a release's."""
     builder, base = _stage("builder"), _runtime(backend)
     nothing = custom("empty", "FROM scratch\nLABEL empty=true\n")
     with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
         source = Path(scratch)
-        run(["cp", "-r", *_SOURCES, "Dockerfile", ".dockerignore", source], cwd=REPO)
+        present = [name for name in _SOURCES if (tree / name).exists()]
+        run(["cp", "-r", *present, "Dockerfile", ".dockerignore", source], cwd=tree)
         (source / GUARD).unlink(missing_ok=True)  # The image compiles its own.
         tag = f"{backend}-{fingerprint(source, str(builder), str(base))}"
 

@@ -12,15 +12,15 @@ _GIT = ["git", "-c", f"safe.directory={REPO}"]
 
 
 def source(release: str = LAST) -> Path:
-    """A folder with the release's package `agent`, taken from this repository's history."""
+    """A folder with the release's files, taken from this repository's history."""
     commit = RELEASES[release]
-    folder = CACHE / "released" / commit
+    folder = CACHE / "releases" / commit
     with locked("released"):
         if not folder.exists():
             folder.parent.mkdir(exist_ok=True)
             partial = Path(tempfile.mkdtemp(dir=folder.parent))
-            run([*_GIT, "archive", f"--output={partial}/agent.tar", commit, "agent"], cwd=REPO)
-            run(["tar", "-xf", "agent.tar"], cwd=partial)
+            run([*_GIT, "archive", f"--output={partial}/all.tar", commit], cwd=REPO)
+            run(["tar", "-xf", "all.tar"], cwd=partial)
             partial.rename(folder)
     return folder
 

@@ -1,0 +1,66 @@
+"""From the last release to this one and back, with the real charts."""
+
+import secrets
+
+from hack.lab import objects, released
+from hack.lab.agent import AgentRelease
+from hack.lab.waiting import wait_until
+from tests.support import readers
+from tests.support.readers import Readers
+from tests.support.writers import WRITER, content
+
+VALUES = {"s3": {"maxVolumes": 8, "mountHold": "1m", "mountDrain": "1s"}}
+
+
+def daemon(agent, name):
+    return next(daemon for daemon in agent.daemons() if daemon["volume"] == name)
+
+
+def test_no_call_fails_and_no_pending_file_is_lost(lab):
+    minio, agent = lab.minio, AgentRelease(lab).install(VALUES, tree=released.source())
+    model, output, staged = (minio.bucket() for _ in range(3))
+    readers.seed(minio, model)
+    lab.apply(
+        *objects.s3_volume("model", model, minio.endpoint, writable=False),
+        *objects.s3_volume("output", output, minio.endpoint),
+        objects.pod("reader", claims={"/data": "model"}),
+        objects.pod("writer", claims={"/data": "output"}),
+    )
+    wrap = lab.machine.wrap
+    reading = Readers(lab.container_pid("reader"), pause=0.3, wrap=wrap)
+    writing = Readers(lab.container_pid("writer"), kinds=[WRITER], pause=0.3, wrap=wrap)
+
+    def is_relayed():
+        """A change to the pod makes kubelet publish again, which a replacement waits for."""
+        lab.kubectl("annotate", "--overwrite", "pod", "reader", f"nudge={secrets.token_hex(4)}")
+        return [run["role"] for run in daemon(agent, "model")["earlier"]] == ["relay"]
+
+    with reading, writing:
+        agent.install(VALUES)
+        wait_until(is_relayed, "a new daemon, and a relay for the mapping", interval=1)
+        lab.apply(
+            objects.keys_secret("staged", minio.user(staged, staged, read_only=True)),
+            *objects.s3_volume(
+                "staged",
+                staged,
+                minio.endpoint,
+                attributes={"writeMode": "staged"},
+                nodePublishSecretRef={"name": "staged", "namespace": "default"},
+            ),
+            objects.pod("stager", claims={"/data": "staged"}),
+        )
+        lab.wait_running("stager")
+        lab.exec("stager", "echo pending >/data/file")
+
+        lab.helm("rollback", agent.name, "1", f"--namespace={agent.namespace}")
+        agent.wait_ready()
+        assert agent.status()["version"] == released.LAST
+        for calls in (reading, writing):
+            calls.wait_for_calls()
+            assert calls.problems() == []
+    assert writing.written
+    for name, size in writing.written.items():
+        assert minio.get(output, name) == content(name, size)
+    assert minio.objects(staged) == []
+    minio.policy(staged, staged)
+    assert wait_until(lambda: minio.get(staged, "file")) == b"pending\n"
