@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from hack.lab.machine import Machine
+from hack.lab.network import MAX_NODES, NODE_NAME
 from hack.lab.reaper import MACHINES, is_running
 from hack.lab.sandbox import run_attached, run_in_sandbox
 
@@ -14,7 +15,7 @@ _PASS_THROUGH = {"ignore_unknown_options": True, "allow_interspersed_args": Fals
 
 @click.group()
 def cli() -> None:
-    """A real one-node cluster and MinIO, in namespaces with no route out. Needs root."""
+    """A real cluster and MinIO, in namespaces with no route out. Needs root."""
 
 
 @cli.command()
@@ -22,7 +23,8 @@ def cli() -> None:
 @click.option("--max-pods", default=20, show_default=True)
 @click.option("--taint", "taints", multiple=True, metavar="KEY:EFFECT")
 @click.option("--node/--no-node", default=True, help="--no-node starts only the control plane.")
-def up(agent: bool, max_pods: int, taints: tuple[str, ...], node: bool) -> None:
+@click.option("--nodes", default=1, show_default=True, type=click.IntRange(1, MAX_NODES))
+def up(agent: bool, max_pods: int, taints: tuple[str, ...], node: bool, nodes: int) -> None:
     """Start a lab, leave it running and print its name."""
     from hack.lab.agent import AgentRelease
     from hack.lab.cluster import start_lab
@@ -30,7 +32,9 @@ def up(agent: bool, max_pods: int, taints: tuple[str, ...], node: bool) -> None:
 
     if agent and not node:
         raise click.UsageError("--agent needs a node")
-    with start_lab(Options(max_pods=max_pods, taints=taints, node=node)) as lab:
+    if nodes > 1 and not node:
+        raise click.UsageError("--nodes and --no-node contradict each other")
+    with start_lab(Options(max_pods=max_pods, taints=taints, node=node, workers=nodes - 1)) as lab:
         if agent:
             store = {"endpoint": lab.minio.endpoint, "mountOptions": ["force-path-style"]}
             AgentRelease(lab).install({"s3": {"defaults": store}})
@@ -39,21 +43,30 @@ def up(agent: bool, max_pods: int, taints: tuple[str, ...], node: bool) -> None:
 
 
 @cli.command(context_settings=_PASS_THROUGH)
+@click.option("--node", default=NODE_NAME, show_default=True, help="Give it before NAME.")
 @click.argument("name")
 @click.argument("command", nargs=-1, required=True)
-def run(name: str, command: tuple[str, ...]) -> None:
-    """Run a command, such as kubectl, on the node of the lab NAME."""
+def run(node: str, name: str, command: tuple[str, ...]) -> None:
+    """Run a command, such as kubectl, on a node of the lab NAME."""
     from hack.lab.cluster import client_environment
+    from hack.lab.worker import running_workers
 
-    machine = _attach(name)
-    sys.exit(run_attached(machine, command, **client_environment(machine)))
+    first = _attach(name)
+    machines = {NODE_NAME: first} | running_workers(first)
+    if node not in machines:
+        raise click.ClickException(f"The lab has no node {node}. It has: {' '.join(machines)}")
+    sys.exit(run_attached(machines[node], command, **client_environment(first)))
 
 
 @cli.command()
 @click.argument("name")
 def down(name: str) -> None:
     """Stop the lab NAME and remove all of it."""
-    _attach(name).stop()
+    from hack.lab.worker import running_workers
+
+    first = _attach(name)
+    for machine in (*running_workers(first).values(), first):
+        machine.stop()
 
 
 @cli.command(context_settings=_PASS_THROUGH)

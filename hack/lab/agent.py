@@ -108,7 +108,7 @@ class AgentRelease(Agent):
         """Install or upgrade. Values of an earlier call are not kept. `tree` may be a release's."""
         lab, values = self._lab, dict(values or {})
         self.backend = backend or values.get("s3", {}).get("backend") or images.default_backend()
-        image = lab.node.load(images.agent(self.backend, tree))
+        image = lab.load(images.agent(self.backend, tree))
         if self.backend == "mountpoint" and not images.real_mount_s3():
             extras = [f"--s3-backend-extra={path}" for path in images.STAND_IN_EXTRAS]
             values["extraArgs"] = [*extras, *values.get("extraArgs", [])]

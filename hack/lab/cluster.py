@@ -3,8 +3,9 @@
 import itertools
 import re
 import subprocess
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from hack.lab.network import API_SERVICE_IP, DNS_IP, NODE_IP, NODE_NAME
 from hack.lab.node import Node
 from hack.lab.options import Options
 from hack.lab.waiting import wait_until
+from hack.lab.worker import Worker
 from hack.paths import REPO
 
 _EXAMPLES_IMAGE = "docker.io/library/busybox:1.37"
@@ -30,17 +32,20 @@ def start_lab(options: Options | None = None) -> Iterator["Lab"]:
     Until the block ends, the calling thread is on the lab's network and on no other.
     """
     apt.install("openssl")
-    with Machine.start() as machine, machine.network():
-        yield Lab(machine, options or Options())
+    with Machine.start() as machine, machine.network(), ExitStack() as others:
+        yield Lab(machine, options or Options(), others)
 
 
 class Lab:
-    def __init__(self, machine: Machine, options: Options) -> None:
+    def __init__(self, machine: Machine, options: Options, others: ExitStack) -> None:
+        """`others` stops the further nodes' machines."""
         tools.require("kubectl", "helm", "rclone")
         self.machine, self.options = machine, options
         self.run, self.spawn, self.path = machine.run, machine.spawn, machine.path
         self.kubeconfig = machine.folder / "admin.conf"
         machine.env |= client_environment(machine)
+        self.workers: dict[str, Worker] = {}
+        self._others, self._node_numbers = others, itertools.count(2)
         self._minio_ports = itertools.count(9000)
         # The API's Service address is local, so no kube-proxy is needed.
         links = ["link add br0 type bridge", "link set br0 up"]
@@ -53,12 +58,54 @@ class Lab:
         self.api = api = self.control_plane.api
         self.apply, self.get, self.items, self.patch = api.apply, api.get, api.items, api.patch
         if options.node:
-            self.node.join(options)
+            self.node.join(options, machine.folder / "kubelet.conf", {})
         if options.minio:
             self.minio = self.start_minio(env=options.minio_env)
         wait_until(lambda: self.get("ServiceAccount", "default"), "the controller manager")
         if options.node:
-            wait_until(self._node_ready, "the node to be ready")
+            wait_until(lambda: self._is_up(NODE_NAME, self.node), "the node to be ready")
+        for number in range(options.workers):
+            self.add_node(f"node{number + 2}")
+
+    def add_node(
+        self,
+        name: str,
+        *,
+        labels: Mapping[str, str] | None = None,
+        preload: Iterable[images.Image] | None = None,
+        **changes: Any,
+    ) -> Worker:
+        """Boot one more node, and wait until it is Ready.
+
+        It has the first node's images, unless `preload` names others. `changes` replace the lab's
+        options for its kubelet, such as `taints` and `max_pods`.
+        """
+        if name == NODE_NAME or name in self.workers:
+            raise ValueError(f"The lab already has a node {name}")
+        options = replace(self.options, **changes)
+        worker = self.workers[name] = Worker(self.machine, name, next(self._node_numbers))
+        self._others.callback(worker.shut_down)
+        kubeconfig = self.control_plane.kubelet_kubeconfig(name)
+        preload = self.node.images if preload is None else preload
+        worker.boot(options, kubeconfig, labels or {}, preload)
+        wait_until(lambda: self._is_up(name, worker.node), f"node {name} to be ready")
+        return worker
+
+    def remove_node(self, name: str) -> None:
+        """Shut an added node down, with no drain, and delete its Node and its pods."""
+        self.workers.pop(name).shut_down()
+        self.delete("Node", name)
+        for pod in self.pods_on(name):  # The garbage collector would take a minute.
+            self.api.delete("Pod", pod["metadata"]["name"], pod["metadata"]["namespace"], grace=0)
+
+    def pods_on(self, node: str) -> list[Object]:
+        return self.items("Pod", None, fields=f"spec.nodeName={node}")
+
+    def load(self, image: images.Image) -> images.Image:
+        """Put an image on every node that runs."""
+        for node in self._nodes():
+            node.load(image)
+        return image
 
     def start_minio(
         self, *, env: Mapping[str, str] | None = None, tls_names: tuple[str, ...] = ()
@@ -73,8 +120,11 @@ class Lab:
     def keep(self) -> str:
         """Leave the lab running after this process ends. Returns how to use it."""
         if self.options.node:  # With no registry, daemonset/examples would not run as written.
-            self.run("ctr", "-n", "k8s.io", "images", "tag", str(images.busybox()), _EXAMPLES_IMAGE)
-        self.machine.keep()
+            for node in self._nodes():
+                node.tag(images.busybox(), _EXAMPLES_IMAGE)
+        for machine in (self.machine, *(w.machine for w in self.workers.values() if w.running)):
+            machine.keep()
+        self._others.pop_all()
         name, cli = self.machine.folder.name, REPO / "hack/labctl"
         lines = [
             "The cluster is still running. As root:",
@@ -179,11 +229,14 @@ class Lab:
         """The lines of the node's mount table."""
         return Path(f"/proc/{self.machine.pid}/mountinfo").read_text(errors="replace").splitlines()
 
-    def _node_ready(self) -> bool:
-        if self.node.kubelet.poll() is not None:
-            raise RuntimeError(f"kubelet exited:\n{self.node.kubelet.output()[-2000:]}")
-        return is_ready(self.get("Node", NODE_NAME)) and not any(
-            taint.startswith("node.kubernetes.io/not-ready") for taint in self.taints()
+    def _nodes(self) -> list[Node]:
+        return [self.node, *(worker.node for worker in self.workers.values() if worker.running)]
+
+    def _is_up(self, name: str, node: Node) -> bool:
+        if node.kubelet.poll() is not None:
+            raise RuntimeError(f"kubelet exited:\n{node.kubelet.output()[-2000:]}")
+        return is_ready(self.get("Node", name)) and not any(
+            taint.startswith("node.kubernetes.io/not-ready") for taint in self.taints(name)
         )
 
 

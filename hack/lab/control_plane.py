@@ -26,6 +26,7 @@ class ControlPlane:
     def __init__(self, machine: Machine, options: Options) -> None:
         tools.require("etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler")
         self._folder = folder = machine.folder
+        self._tokens: dict[str, str] = {}
         self._write_credentials()
         self.api = Api(folder / "admin.conf")
         # Slow heartbeats: a single member needs none, and they are most of an idle etcd's work.
@@ -83,7 +84,15 @@ class ControlPlane:
         lines = (self._folder / "audit.jsonl").read_text().split("\n")
         return [json.loads(line) for line in lines[:-1]]
 
-    def write_kubeconfig(self, name: str, token: str) -> Path:
+    def kubelet_kubeconfig(self, node: str) -> Path:
+        """A kubeconfig with the identity system:node:NODE, and only its rights.
+
+        The API server reads its tokens once, so a node that comes later is impersonated.
+        """
+        identity = {"as": f"system:node:{node}", "as-groups": ["system:nodes"]}
+        return self.write_kubeconfig(f"kubelet-{node}", self._tokens["admin"], identity)
+
+    def write_kubeconfig(self, name: str, token: str, identity: Object | None = None) -> Path:
         cluster = {
             "server": f"https://{NODE_IP}",
             "certificate-authority": f"{self._folder}/ca.crt",
@@ -93,7 +102,7 @@ class ControlPlane:
             "kind": "Config",
             "current-context": "lab",
             "clusters": [{"name": "lab", "cluster": cluster}],
-            "users": [{"name": "lab", "user": {"token": token}}],
+            "users": [{"name": "lab", "user": {"token": token, **(identity or {})}}],
             "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": "lab"}}],
         }
         path = self._folder / f"{name}.conf"
@@ -109,7 +118,7 @@ class ControlPlane:
         (folder / "tokens.csv").touch(0o600)
         with (folder / "tokens.csv").open("w") as tokens:
             for name, (user, group) in _USERS.items():
-                token = secrets.token_hex(16)
+                token = self._tokens[name] = secrets.token_hex(16)
                 print(token, user, user, group, sep=",", file=tokens)
                 self.write_kubeconfig(name, token)
 

@@ -18,10 +18,15 @@ def diagnostics(lab: Lab) -> Iterator[tuple[str, str]]:
         result = lab.run("kubectl", "--request-timeout=10s", *command, check=False)
         yield title, _tail(result.stdout + result.stderr, 40)
     yield "FUSE mounts", "\n".join(line for line in lab.mounts() if " - fuse" in line)
-    logs = lab.machine.logs
+    yield from _logs(lab.machine.logs, "")
+    for name, worker in lab.workers.items():
+        yield from _logs(worker.machine.logs, f"{name}: ")
+
+
+def _logs(logs: Path, prefix: str) -> Iterator[tuple[str, str]]:
     for log in [*sorted(logs.glob("*.log")), *sorted(logs.glob("pods/*/*/*.log"))]:
         if not log.name.startswith(_QUIET) and (text := _read(log)):
-            yield str(log.relative_to(logs)), text
+            yield f"{prefix}{log.relative_to(logs)}", text
 
 
 def _read(log: Path) -> str:

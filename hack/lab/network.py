@@ -16,9 +16,17 @@ SERVICE_RANGE = "10.78.0.0/24"
 API_SERVICE_IP = "10.78.0.1"
 DNS_IP = "10.78.0.10"
 POD_RANGE = "10.79.0.0/22"
+MAX_NODES = 250
 
 _OWN = "/proc/thread-self/ns/net"
 _HOST = os.open(_OWN, os.O_RDONLY)
+
+
+def worker_addresses(number: int) -> tuple[str, str]:
+    """The address and the pod range of the lab's second node, its third, and so on."""
+    if number > MAX_NODES:
+        raise ValueError(f"A lab has addresses for {MAX_NODES} nodes, and reuses none")
+    return f"10.77.0.{number}", f"10.79.{number + 2}.0/24"
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """containerd and kubelet."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 
 from hack import apt
@@ -28,22 +29,6 @@ version = 2
 [plugins."io.containerd.internal.v1.opt"]
   path = "/run/containerd-opt"
 """
-_NETWORK = {
-    "cniVersion": "0.4.0",
-    "name": "lab",
-    "plugins": [
-        {
-            "type": "bridge",
-            "bridge": "cni0",
-            "isGateway": True,
-            "ipam": {
-                "type": "host-local",
-                "subnet": POD_RANGE,
-                "routes": [{"dst": f"{NODE_IP}/32"}, {"dst": SERVICE_RANGE}],
-            },
-        }
-    ],
-}
 _KUBELET = {
     "apiVersion": "kubelet.config.k8s.io/v1beta1",
     "kind": "KubeletConfiguration",
@@ -62,17 +47,25 @@ _KUBELET = {
 }
 
 
+def _network(pod_range: str) -> str:
+    routes = [{"dst": f"{NODE_IP}/32"}, {"dst": SERVICE_RANGE}]
+    addresses = {"type": "host-local", "subnet": pod_range, "routes": routes}
+    bridge = {"type": "bridge", "bridge": "cni0", "isGateway": True, "ipam": addresses}
+    return json.dumps({"cniVersion": "0.4.0", "name": "lab", "plugins": [bridge]})
+
+
 class Node:
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: Machine, ip: str = NODE_IP, pod_range: str = POD_RANGE) -> None:
         """Start the container runtime. The node joins the cluster on `join`."""
         with host_network():
             apt.install("iptables", "libseccomp2")
         tools.require("containerd", "containerd-shim-runc-v2", "ctr", "runc", "kubelet")
-        self._machine = machine
+        self._machine, self._ip = machine, ip
+        self.images: list[Image] = []
         self._loaded: set[Path] = set()
         networks, config = machine.folder / "cni", machine.folder / "containerd.toml"
         networks.mkdir()
-        (networks / "lab.conflist").write_text(json.dumps(_NETWORK))
+        (networks / "lab.conflist").write_text(_network(pod_range))
         pause, programs = images.busybox(), tools.tool("bridge").parent
         config.write_text(_CONTAINERD.format(pause=pause, programs=programs, networks=networks))
         # In memory: imports are quicker, and overlayfs works whatever the host's disk holds.
@@ -87,17 +80,23 @@ class Node:
             if archive not in self._loaded:
                 self._machine.run("ctr", "-n", "k8s.io", "images", "import", archive)
                 self._loaded.add(archive)
+        if image not in self.images:
+            self.images.append(image)
         return image
 
-    def join(self, options: Options) -> None:
+    def tag(self, image: Image, name: str) -> None:
+        self._machine.run("ctr", "-n", "k8s.io", "images", "tag", str(image), name)
+
+    def join(self, options: Options, kubeconfig: Path, labels: Mapping[str, str]) -> None:
         folder = self._machine.folder
         config = _KUBELET | {"maxPods": options.max_pods} | options.kubelet_config
         (folder / "kubelet.json").write_text(json.dumps(config))
         self.kubelet = self._machine.spawn(
             "kubelet",
             f"--config={folder}/kubelet.json",
-            f"--kubeconfig={folder}/kubelet.conf",
-            f"--node-ip={NODE_IP}",
+            f"--kubeconfig={kubeconfig}",
+            f"--node-ip={self._ip}",
+            *(f"--node-labels={key}={value}" for key, value in labels.items()),
             f"--register-with-taints={','.join(options.taints)}",
             "-v=2",
             *options.gate_flags,

@@ -15,11 +15,13 @@ QUICK_RESTARTS = {
 class Options:
     node: bool = True
     """False: only the control plane, for which a Node and a CSINode object are node enough."""
+    workers: int = 0
+    """Nodes besides the first, called node2, node3 and so on. `Lab.add_node` adds more later."""
     minio: bool = True
     minio_env: dict[str, str] = field(default_factory=dict)
     max_pods: int = 20
     taints: tuple[str, ...] = ()
-    """The node registers with these, written as KEY[=VALUE]:EFFECT."""
+    """Each node registers with these, written as KEY[=VALUE]:EFFECT."""
     audit: bool = False
     feature_gates: dict[str, bool] = field(default_factory=dict)
     """For every Kubernetes component."""
