@@ -13,6 +13,7 @@ from tests.support import sidecars
 # Several labs run at once, and a long module that starts last would finish alone. A module that is
 # in neither list runs between them.
 LONGEST = (
+    "fleet",
     "staged",
     "healing",
     "chaos",
