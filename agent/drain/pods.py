@@ -144,7 +144,8 @@ def _waiting(facts: Facts, pod: Pod, volume: VolumeId) -> Finding:
             evidence=f"Volume {label} is still attached to node {other.node} by {other.name}, "
             f"so it cannot be attached here.{state}",
             next_step=f"Run `csi-node-agent explain` on {other.node} to see what holds it. If that "
-            "node is powered off, and only then, taint it node.kubernetes.io/out-of-service.",
+            "node is powered off, and only then, taint it node.kubernetes.io/out-of-service. If "
+            "its Node has been deleted, wait: by default Kubernetes detaches after six minutes.",
         )
     if error:
         return finding(

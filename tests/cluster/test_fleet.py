@@ -385,5 +385,5 @@ def test_with_the_agent_a_node_that_has_gone_is_named_too(lab, karpenter, attach
     pod = start_database(lab, karpenter, "gone")
     label(lab, NODE_NAME, {"pool": "gone"})
     karpenter.terminate("gone-old")
-    assert "gone-old" in lab.wait_event(pod, "VolumeAttachedElsewhere")
+    assert "has been deleted, wait" in lab.wait_event(pod, "VolumeAttachedElsewhere", "gone-old")
     assert placed(lab, NODE_NAME) == [pod]
