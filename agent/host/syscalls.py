@@ -28,6 +28,7 @@ CLONE_NEWIPC = 0x8000000
 CLONE_NEWNET = 0x40000000
 
 SIGPIPE = 13
+_PUNCH_HOLE_AND_KEEP_SIZE = 0x3
 SIGXFSZ = 25
 
 PR_SET_KEEPCAPS = 8
@@ -209,6 +210,11 @@ def open_handle(handle: bytes) -> int:
 
 def rename(folder: int, old: str, new: str, flags: int) -> None:
     _call("renameat2", old, folder, old, folder, new, flags)
+
+
+def punch_hole(fd: int, length: int) -> None:
+    """Free the room of a file's first bytes. It keeps its size, and they read as zeros."""
+    _call("fallocate", None, fd, _PUNCH_HOLE_AND_KEEP_SIZE, 0, length)
 
 
 def close_in_child(fd: int) -> None:

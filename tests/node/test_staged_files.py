@@ -2,6 +2,7 @@
 
 import errno
 import json
+import mmap
 import os
 import random
 import signal
@@ -391,3 +392,18 @@ def test_only_root_and_the_pods_group_may_enter(node):
     for script in ("cat /data/f", "ls /data/", "echo >/data/f", "rm /data/f", "mkdir /data/d"):
         assert not works(shared, script, extra_groups=[])
         assert not works(private, script, extra_groups=[2000])
+
+
+def test_a_closed_mapping_reaches_the_bucket_while_another_program_maps_the_file(node, minio):
+    """The kernel writes a mapping's pages back through the handle that was mapped last."""
+    minio.put(bucket := minio.bucket(), "shared", "old")
+    pod = staged(node.start(), bucket).publish()
+    with open(pod.target / "shared", "r+b") as first, open(pod.target / "shared", "r+b") as last:
+        with mmap.mmap(first.fileno(), 0) as writing:
+            idle = mmap.mmap(last.fileno(), 0)
+            writing[:] = b"new"
+        first.close()
+        wait_for_uploads(pod.target)
+        stored = minio.get(bucket, "shared")
+        idle.close()
+    assert stored == b"new"

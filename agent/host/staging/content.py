@@ -26,6 +26,7 @@ class File:
         self._streams: deque[Stream] = deque(maxlen=_STREAMS)
         self._unsynced = False
         self._written = 0.0
+        self._opened = time.monotonic()
         self.entry = entry
         self.writes = writes
         if entry.local and entry.fd is None:
@@ -36,7 +37,8 @@ class File:
         entry = self.entry
         entry.handles -= 1
         entry.writers -= bool(self._written)
-        if self._written and self._written >= entry.emptied:
+        written = max(self._written, entry.paged if self._may_have_mapped() else 0)
+        if written and written >= entry.emptied:
             entry.closed = time.monotonic()
         if not entry.handles:
             self._tree.times.forget(entry.number)
@@ -44,6 +46,9 @@ class File:
             os.close(entry.fd)
             entry.fd = None
             self._disk.charge(entry)
+
+    def _may_have_mapped(self) -> bool:
+        return self.writes and self.entry.paged >= self._opened
 
     def check(self) -> None:
         """Begin the download. ESTALE at `open` makes the kernel look for the newer object."""
@@ -96,12 +101,14 @@ class File:
             entry.lose()
         raise failure(errno.ESTALE)
 
-    def write(self, offset: int, data: bytes) -> int:
+    def write(self, offset: int, data: bytes, *, paged: bool = False) -> int:
         fd = self._writable(offset, offset + len(data))
         try:
             return os.pwrite(fd, data, offset)
         finally:
             self._note_change(fd)
+            if paged:
+                self.entry.paged = self._written
 
     def truncate(self, size: int) -> None:
         fd = self._writable(size, size, keep=size)
@@ -115,7 +122,7 @@ class File:
         entry, wrote, self._unsynced = self.entry, self._unsynced, False
         if self._written and entry.lost:
             raise failure(errno.ESTALE)
-        if (wrote or always) and entry.local and entry.fd is not None:
+        if (wrote or always or self._may_have_mapped()) and entry.local and entry.fd is not None:
             self._disk.sync(os.dup(entry.fd))
 
     def _note_change(self, fd: int) -> None:

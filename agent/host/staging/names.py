@@ -9,6 +9,7 @@ import os
 import stat
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from agent.host.staging import BARRIER
 from agent.host.staging.content import INCOMING
@@ -84,7 +85,9 @@ class Names:
             if remove_originals:
                 remains.attach(folder, name)
             for each in current:
-                each.served = self._tree.version(each)
+                each.served = None
+                with suppress(OSError):  # Its next download tells.
+                    each.served = self._tree.version(each)
                 self._tree.pass_on_time(each)
             try:
                 if remove_originals:

@@ -30,7 +30,7 @@ LARGEST_WRITE = 1 << 20
 _INIT, _FSYNCDIR, _ACCESS = 26, 30, 34
 _ATOMIC_TRUNCATE, _BIG_WRITES, _PARALLEL_LOOKUPS, _MAX_PAGES = 1 << 3, 1 << 5, 1 << 18, 1 << 22
 _SET_SIZE, _SET_MTIME, _SET_HANDLE, _SET_MTIME_NOW = 8, 32, 64, 256
-_NO_REPLACE = 1
+_NO_REPLACE = _WRITE_CACHE = 1
 
 
 class Operations:
@@ -203,8 +203,9 @@ class Operations:
         return self._files[handle].read(offset, size) if handle else b""
 
     def _write(self, request: Request) -> bytes:
-        handle, offset = struct.unpack_from("<QQ", request.body)
-        return struct.pack("<I4x", self._files[handle].write(offset, request.body[40:]))
+        handle, offset, flags = struct.unpack_from("<QQ4xI", request.body)
+        file, paged = self._files[handle], bool(flags & _WRITE_CACHE)
+        return struct.pack("<I4x", file.write(offset, request.body[40:], paged=paged))
 
     def _sync(self, request: Request) -> bytes:
         if file := self._files.get(*struct.unpack_from("<Q", request.body)):

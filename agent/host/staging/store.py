@@ -89,9 +89,12 @@ class Store:
         return Stream(self._request("GET", f"[{remote}]/{path}", None, headers), offset)
 
     def version(self, key: str) -> str:
-        """As a download would give it. If the store fails, one that no object has."""
-        with suppress(StoreError):
+        """As a download would give it. If the object has gone, one that no object has."""
+        try:
             return self.open(key, 0).version
+        except StoreError as error:
+            if not error.absent:
+                raise
         return "unknown"
 
     def upload(self, key: str) -> None:

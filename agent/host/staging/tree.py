@@ -66,6 +66,8 @@ class Entry:
     closed: float = 0
     """When a writer last left some of its bytes in it."""
     emptied: float = 0
+    paged: float = 0
+    """When a mapping's pages last came. The kernel sends them through any writable handle."""
     children: "dict[str, Entry]" = field(default_factory=dict)
     fresh_until: float | None = None
     """When `children` must be listed again. None if they never were."""

@@ -10,12 +10,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from agent.base.logs import Log
+from agent.host.syscalls import punch_hole
 
 log = Log(__name__)
 
 LOG_BYTES = 1 << 20
 
-_TRUNCATE_PAST = LOG_BYTES // 4
+_FREE_PAST = LOG_BYTES // 4
 _BYTES_PER_PASS = 32 << 10
 _LINE_LIMIT = 2000
 _LEVEL = re.compile(r"(?:\S+ +|[\d/]+ [\d:]+ )(WARN|ERROR|CRITICAL)")
@@ -54,19 +55,23 @@ class Output:
     def forward(self, *, to_the_end: bool = False) -> None:
         """Log the new lines. Of a flood it keeps the newest, and those that tell of a lost file."""
         with self._lock, suppress(FileNotFoundError):
-            size = os.stat(self._path).st_size
-            if size == self._offset:
+            found = os.stat(self._path)
+            if found.st_size == self._offset:
                 return
-            full = size > _TRUNCATE_PAST
-            start = self._offset if self._offset < size else 0
-            with self._path.open("r+b") as file:
-                file.seek(start)
-                data = file.read() if full else file.read(size - start)
-                if full:
-                    file.truncate(0)
-            *lines, unfinished = data.split(b"\n")
-            if to_the_end:
-                lines, unfinished = [*lines, unfinished], b""
+            start = self._offset if self._offset < found.st_size else 0
+            with self._path.open("r+b", buffering=0) as file:
+                try:
+                    start = file.seek(start, os.SEEK_DATA)
+                except OSError:  # All of it has been freed.
+                    return
+                data = file.readall()
+                *lines, unfinished = data.lstrip(b"\0").split(b"\n")
+                if to_the_end or len(unfinished) > _BYTES_PER_PASS:
+                    lines, unfinished = [*lines, unfinished], b""
+                self._offset = start + len(data) - len(unfinished)
+                if found.st_blocks * 512 > _FREE_PAST:
+                    # Truncating would drop what the daemon has written since the read.
+                    punch_hole(file.fileno(), self._offset)
             if len(data) > _BYTES_PER_PASS:
                 older = data.count(b"\n", 0, -_BYTES_PER_PASS) + 1
                 losses = list(filter(_FAILED_CLOSE.search, lines[:older]))
@@ -74,7 +79,6 @@ class Output:
                 if self._may_log("dropped"):
                     dropped = len(data) - _BYTES_PER_PASS
                     log.warning("daemon output dropped", **self._tags, bytes=dropped)
-            self._offset = 0 if full else size - len(unfinished)
             with suppress(OSError):
                 self._bookmark.write_text(str(self._offset))
             for raw in filter(bytes.strip, lines):

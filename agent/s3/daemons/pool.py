@@ -164,17 +164,19 @@ class Pool:
         daemon.stop(failure)
         read_log = partial(daemon.output.forward, to_the_end=True)
         writable = [] if daemon.record.recipe.read_only else _live_sources(daemon)
-        if not await_uploads(daemon.folder, self.cgroups, writable):
-            log.info("a daemon with no pod is still uploading", daemon=daemon.id)
-            daemon.output.forward()
-            self._ask_for_removal(daemon)
-            return
+        awaited = False
+        with suppress(OSError):  # `destroy` then looks for itself.
+            if not (awaited := await_uploads(daemon.folder, self.cgroups, writable)):
+                log.info("a daemon with no pod is still uploading", daemon=daemon.id)
+                daemon.output.forward()
+                self._ask_for_removal(daemon)
+                return
         process = daemon.run.process if daemon.run else None
         earlier = [run.process for run in daemon.earlier]
         daemon.forget_runs()
         try:
             read_log()
-            destroy(daemon.folder, self.cgroups, process, read_log, awaited=True)
+            destroy(daemon.folder, self.cgroups, process, read_log, awaited=awaited)
             for each in earlier:
                 each.wait(1)  # Or it would stay as a zombie.
         except OSError as error:

@@ -24,3 +24,13 @@ def test_a_daemon_with_no_pod_stays_in_sight_until_its_upload_ends(tmp_path, mon
     uploads.return_value = True
     wait_until(lambda: not daemons.all())
     destroy.assert_called_once()
+
+
+def test_an_error_in_that_wait_leaves_the_daemon_to_the_collector(tmp_path, monkeypatch):
+    monkeypatch.setattr(pool, "await_uploads", Mock(side_effect=OSError))
+    monkeypatch.setattr(pool, "destroy", destroy := Mock(side_effect=OSError))
+    daemons, daemon = pool.Pool(Mock(), Mock(), Mock(), 8), new_daemon(tmp_path / "daemon")
+    start(daemon)
+    daemons.add(daemon)
+    assert daemons.retire_if_unused(daemon)
+    assert (daemons.all(), destroy.call_args.kwargs) == ([], {"awaited": False})

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import random
 from types import SimpleNamespace
 
@@ -130,3 +131,22 @@ def test_a_daemons_lines_keep_their_level_and_a_flood_is_heard_but_not_logged(tm
         output.forward()
     assert [record.levelname for record in caplog.records] == ["WARNING"] * 51 + ["ERROR", "INFO"]
     assert (caplog.records[50].message, heard) == ("daemon output muted", lines)
+
+
+def test_no_line_is_lost_while_a_floods_room_is_freed(tmp_path):
+    output, heard = Output(tmp_path, str), []
+    output.listeners.append(heard.append)
+    with open(output.open_for_daemon(), "wb", buffering=0) as daemon:
+        daemon.write(b"flood\n" * 100_000 + b"release fai")
+        output.forward()
+        assert os.fstat(daemon.fileno()).st_blocks * 512 < 100_000
+        daemon.write(b"led for one\n")
+        output.forward()
+        assert heard[-1] == "release failed for one"
+
+        (tmp_path / "forwarded").write_text("")  # As when the folder was full.
+        daemon.write(b"release failed for two\n")
+        (next_agent := Output(tmp_path, str)).listeners.append(heard.append)
+        next_agent.forward()
+    assert heard[-1] == "release failed for two"
+    assert not any("\0" in line for line in heard)
