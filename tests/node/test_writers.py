@@ -256,3 +256,19 @@ def test_an_upload_that_the_store_refuses_at_a_programs_exit_is_told(node, minio
     [finding, *_] = until(lambda: node.findings("OpenFilesLost"))
     assert (r'"a \"b\""' if log == "flooded" else "may be lost") in finding["evidence"]
     assert minio.objects(bucket) == []
+
+
+def test_an_upload_that_fails_while_no_agent_runs_is_told(node, minio):
+    keys = minio.user(f"user-{(bucket := minio.bucket())}", bucket)
+    pod = with_keys(node.start().pod(bucket), keys).publish()
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    shell = subprocess.Popen(["sh", "-c", "exec 3>out; echo; read _"], cwd=pod.target, **pipes)
+    shell.stdout.readline()
+    minio.mc("admin", "user", "remove", "lab", keys.key_id)
+    node.stop()
+    shell.communicate(b"\n")
+    output = next(node.layout.daemons.glob("*/log/output"))
+    failed = "(flush|release) failed|(Flush|Release) error"
+    until(lambda: re.search(failed, output.read_text()), "the upload to fail")
+    node.start()
+    assert '"out"' in until(lambda: node.findings("OpenFilesLost"))[0]["evidence"]

@@ -84,6 +84,10 @@ class Monitor:
             self._tokens[_digest(token)] = daemon.id
         return Reporting(f"http://{HOST}:{self._port}", self._interval, f"{TOKEN_HEADER}={token}")
 
+    def adopted(self, daemon: Daemon) -> None:
+        """Listen before anything reads its output, which may tell of a failed upload."""
+        self._follow(daemon)
+
     def published(self, path: str) -> None:
         """Look once whether a read-only prefix is empty, as a mistyped one mounts all the same."""
         daemon = self._pool.owner_of(path)
