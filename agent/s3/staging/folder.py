@@ -112,7 +112,8 @@ class StagingFolder:
     def pods(self) -> list[PodRef | None]:
         """One for each target. None stands for a pod that kubelet did not name."""
         pods: list[PodRef | None] = []
-        for file in (self.path / "pods").glob("[!.]*"):
+        folder = self.path / "pods"  # It can go at any moment, which `glob` does not allow for.
+        for file in (folder / name for name in names_in(folder) if not name.startswith(".")):
             with suppress(OSError, ValueError, TypeError):
                 pods.append((pod := json.loads(file.read_bytes())) and PodRef(**pod))
         return pods
