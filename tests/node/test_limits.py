@@ -265,7 +265,9 @@ def test_daemon_output_is_tagged_redacted_and_bounded(node, minio):
     written = os.write(output, b"flood\n" * (1 << 20))
     assert written <= 1 << 20
     node.start()
-    until(lambda: os.fstat(output).st_size == 0, "the log to be emptied")
+    until(lambda: os.fstat(output).st_blocks * 512 <= 4096, "the log's room to be freed")
+    os.write(output, b"\nafter the flood\n")
+    until(lambda: "after the flood" in node.logs())
     os.close(output)
     until(lambda: "daemon output dropped" in node.logs())
     assert node.logs().count("while no agent ran") == 1
