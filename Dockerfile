@@ -23,6 +23,15 @@ RUN python3 -m venv /opt/build \
     && install="install --no-cache-dir --no-deps --only-binary :all: --require-hashes" \
     && /opt/build/bin/pip $install -r /locks/build.txt \
     && /opt/build/bin/pip --python /opt/agent/bin/python $install -r /locks/runtime.txt
+# Every new node waits for this image, so it leaves out 130 MB that the agent never loads: the
+# Kubernetes client's asyncio twin with its HTTP library, its typed API classes, and botocore's
+# models of all services but S3 and those that give credentials. tests/cluster/test_image.py checks.
+RUN /opt/build/bin/pip --python /opt/agent/bin/python uninstall --yes \
+        aiohappyeyeballs aiohttp aiohttp-retry aiosignal attrs frozenlist multidict propcache yarl \
+    && cd /opt/agent/lib/python3*/site-packages \
+    && rm -r kubernetes/aio kubernetes/client/api kubernetes/client/apis \
+    && find botocore/data -mindepth 1 -maxdepth 1 -type d \
+        ! -name s3 ! -name sts ! -name 'sso*' ! -name signin -exec rm -r {} +
 
 FROM builder AS mountpoint-release
 ARG MOUNTPOINT_VERSION=1.24.0

@@ -21,6 +21,11 @@ STAND_IN = REPO / "tests/support/mount_s3_standin.py"
 # What the stand-in, unlike the real mount-s3, needs in a daemon's private root.
 STAND_IN_EXTRAS = ("/usr/bin/python3", "/usr/lib/python3.11", "/usr/local/bin/rclone")
 _SOURCES = ("agent", "hatch_build.py", "pyproject.toml", "README.md", "LICENSE")
+# As in Debian's own images, apt keeps neither its index nor the packages that it has installed.
+_APT_KEEPS_NOTHING = """Dir::Cache::pkgcache "";
+Dir::Cache::srcpkgcache "";
+DPkg::Post-Invoke { "rm -f /var/cache/apt/archives/*.deb"; };
+"""
 
 
 @dataclass(frozen=True)
@@ -139,7 +144,7 @@ def _stand_ins() -> dict[str, str]:
         fingerprint(str(rclone)),
         lambda image: buildah.build_text(image, dockerfile, {"rclone": rclone}),
     )
-    base = _once("debian", "bookworm", _bootstrap)
+    base = _once("debian", "bookworm-slim", _bootstrap)
     return {"BASE_IMAGE": str(base), "RCLONE_IMAGE": str(rclone_image)}
 
 
@@ -149,6 +154,7 @@ def _bootstrap(image: str) -> None:
         root = Path(scratch, "root")
         private = ["unshare", "--mount", "--pid", "--fork", "--kill-child"]
         run([*private, "debootstrap", "--variant=minbase", "bookworm", root])
+        (root / "etc/apt/apt.conf.d/keep-nothing").write_text(_APT_KEEPS_NOTHING)
         slim = ["dev/*", "var/cache/apt", "var/lib/apt/lists/*"]
         slim += [f"usr/share/{name}/*" for name in ("doc", "info", "locale", "man")]
         files = Path(scratch, "root.tar")

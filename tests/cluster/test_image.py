@@ -1,4 +1,4 @@
-"""The Dockerfile and `--mountpoint` take mount-s3 only with a good signature from a pinned key."""
+"""The image has all that the agent loads, and takes mount-s3 only if a pinned key signed it."""
 
 import os
 import subprocess
@@ -6,8 +6,9 @@ import subprocess
 import pytest
 
 from hack.lab import images, mountpoint, release
-from hack.lab.buildah import build_text
+from hack.lab.buildah import build_text, extract
 from hack.lab.process import CommandError
+from hack.paths import REPO
 
 IMAGE = "localhost/release-test"
 
@@ -27,6 +28,15 @@ def downloads(site, tmp_path, monkeypatch):
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(mountpoint, "_DOWNLOADS", tmp_path / "downloads")
     return tmp_path / "downloads"
+
+
+def test_nothing_that_the_agent_loads_was_left_out_of_the_image(tmp_path):
+    image = images.agent(images.default_backend())
+    dockerfile = f"FROM {image}\nCOPY check.py /\nRUN python3 /check.py >/loaded"
+    build_text(f"{IMAGE}-loads", dockerfile, {"check.py": REPO / "tests/support/image_check.py"})
+    extract(f"{IMAGE}-loads", "/loaded", tmp_path)
+    loaded = set((tmp_path / "loaded").read_text().split())
+    assert {"agent.app.controller", "agent.remote.pod", "exec", "certificate", "sts"} <= loaded
 
 
 def test_a_signed_release_is_unpacked_and_runs(site):
