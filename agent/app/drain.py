@@ -19,6 +19,7 @@ from agent.drain.observer import Observer, driver_problem
 from agent.drain.repair import Repairer
 from agent.drain.settings_check import SettingsCheck
 from agent.drain.subpaths import SubPaths
+from agent.drain.vacancy import Vacancy
 from agent.gate.registry import Registry
 from agent.host.disks import Disks
 from agent.inventory import export as inventory_export
@@ -29,6 +30,7 @@ from agent.report import metrics
 
 _START_UP_SPREAD = 30.0
 _PROBE_SECONDS = 10.0
+_VACANT_SECONDS = 10.0  # The longest that the scheduler backs off from a pod.
 
 
 def start(context: Context, own: OwnDriver | None) -> None:
@@ -75,6 +77,15 @@ def start(context: Context, own: OwnDriver | None) -> None:
     context.commands["explain"] = explainer.answer
     if own:
         context.linger.append(Linger(cluster, own.pods_served).reason)
+        vacancy = Vacancy(
+            cluster,
+            context.events,
+            lambda: monitor.report.facts.snapshot if monitor.report else None,
+            driver=own.name,
+            taint_key=context.settings.gate.taint_key,
+            wait=min(_VACANT_SECONDS, patience),
+        )
+        context.run_loop(vacancy.loop)
     if own and own.prober:
         subpaths = SubPaths(cluster.pods, kubelet_dir, own.name, own.pods_served, own.prober)
         cluster.pods.subscribe(subpaths.loop.wake)

@@ -112,6 +112,7 @@ def pod_text(answer: _Json) -> str:
     lines = [paragraph(f"Pod {answer['pod']} is {answer['phase']} {where}.")]
     if answer["scheduler"]:
         lines.append(paragraph(f"The scheduler says: {answer['scheduler']}", "  "))
+    lines += (paragraph(obstacle, "  ") for obstacle in answer["obstacles"])
     for volume in answer["volumes"]:  # No table, which would break an address across lines.
         name = f"Claim {volume['claim']}" if volume["claim"] else "Volume"
         facts = (f"{key} {volume[key]}" for key in ("volume", "driver", "address") if volume[key])

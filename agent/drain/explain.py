@@ -18,7 +18,6 @@ from agent.report.events import PodRef
 from agent.report.findings import Finding, Findings
 
 _POD_NAME = re.compile(r"(?:([a-z0-9][-a-z0-9]{0,62})/)?([a-z0-9][-a-z0-9.]{0,252})")
-_UNSCHEDULED = "spec.nodeName=,status.phase=Pending"
 _PAGE_LIMIT = 20
 _NEVER_WAITS = {"name", "emptyDir", "downwardAPI"}
 
@@ -128,7 +127,7 @@ class _Inquiry:
             if not pod.finished and (pod.waiting or pod.deadline or pod.phase == "Pending"):
                 self._examine(pod)
         node = self._cluster.node.one()
-        pages = self._cluster.api.pages("/api/v1/pods", fieldSelector=_UNSCHEDULED)
+        pages = self._cluster.api.pages("/api/v1/pods", fieldSelector=placement.UNSCHEDULED)
         for page in itertools.islice(pages, _PAGE_LIMIT):
             for item in page["items"] or ():
                 if node and placement.is_pinned(item["spec"], node):

@@ -5,8 +5,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from agent.inventory.model import Volume
-from agent.inventory.slots import Slots, limit_setting, slot_of
+from agent.inventory.slots import Slots, limit_setting, slot_of, slots_needed, too_many_volumes
 from agent.kube.client import Json
+
+UNSCHEDULED = "spec.nodeName=,status.phase=Pending"
+"""The field selector for pods that wait for a node."""
 
 _HOSTNAME = "kubernetes.io/hostname"
 _CORDON = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}
@@ -117,7 +120,7 @@ def obstacles(
             "Move a pod away, raise kubelet's maxPods, or give this pod a higher priority."
         )
     needed = {slot for volume in volumes if (slot := slot_of(volume))}
-    in_all = Counter(slot.driver for slot in needed)
+    in_all = slots_needed(volumes)
     for driver, count in sorted(Counter(slot.driver for slot in needed - slots.taken).items()):
         usage, setting = slots.volumes.get(driver), limit_setting(driver, own_driver)
         if usage is None or usage.fits(count):
@@ -125,8 +128,7 @@ def obstacles(
         advice = f"Move a pod with such a volume away, or raise {setting}."
         if in_all[driver] > (usage.limit or 0):
             advice = (
-                f"It can never fit here: it has {in_all[driver]} volumes of that driver. "
-                f"Raise {setting}, or give the pod fewer volumes."
+                f"It can never fit here: {too_many_volumes(in_all[driver], driver, own_driver)}"
             )
         yield (
             f"It needs {count} more of driver {driver}'s volume slots, and {usage.used} of "

@@ -35,6 +35,11 @@ def slot_of(volume: Volume) -> VolumeId | None:
     return volume.id
 
 
+def slots_needed(volumes: Iterable[Volume]) -> Counter[str]:
+    """How many slots of each driver a pod with these volumes takes on an empty node."""
+    return Counter(slot.driver for slot in set(map(slot_of, volumes)) if slot)
+
+
 def count_slots(snapshot: Snapshot, attached: Iterable[VolumeId]) -> Slots:
     """The pod slots and the volume slots in use.
 
@@ -57,6 +62,14 @@ def limit_setting(driver: str, own_driver: str | None) -> str:
     """What to raise for more of a driver's slots."""
     ours = "s3.maxVolumes (--max-volumes) or s3.mountBudget (--mount-budget)"
     return ours if driver == own_driver else "the driver's limit"
+
+
+def too_many_volumes(count: int, driver: str, own_driver: str | None) -> str:
+    """The end of a sentence about a pod that alone is over a limit, and the next step."""
+    return (
+        f"it has {count} volumes of driver {driver}. "
+        f"Raise {limit_setting(driver, own_driver)}, or give the pod fewer volumes."
+    )
 
 
 def slot_findings(slots: Slots, own_driver: str | None) -> Iterator[Finding]:

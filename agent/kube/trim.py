@@ -27,7 +27,9 @@ def trim_node(node: Json) -> Json:
         for condition in status.get("conditions") or ()
     ]
     return {
-        "metadata": _pick(node["metadata"], *_METADATA, "labels", "annotations"),
+        "metadata": _pick(
+            node["metadata"], *_METADATA, "creationTimestamp", "labels", "annotations"
+        ),
         "spec": _pick(node.get("spec"), "taints", "unschedulable", "providerID"),
         "status": _pick(status, "allocatable", "volumesInUse", "volumesAttached")
         | {"conditions": conditions},

@@ -1,6 +1,10 @@
 """The answer to `explain NAMESPACE/POD` with a kubeconfig. Only the pod itself must be readable."""
 
-from agent.inventory.claims import claim_names
+import math
+from collections.abc import Iterator
+
+from agent.inventory.claims import Lookup, claim_names
+from agent.inventory.slots import slots_needed, too_many_volumes
 from agent.kube.client import Json, segment
 from agent.remote.overview import overview
 from agent.remote.reader import Reader, condition, name_of, pod_path, time_of
@@ -30,7 +34,11 @@ def explain_pod(reader: Reader, namespace: str, name: str) -> Json:
     with reader.trying("Events"):
         for uid in (owner["metadata"]["uid"] for owner in owners):
             events += reader.items(f"{scope}/events", fieldSelector=f"involvedObject.uid={uid}")
-    attention = []
+    attention, obstacles = [], []
+    scheduler = condition(pod, "PodScheduled").get("message")
+    if "max volume count" in (scheduler or ""):
+        with reader.trying("the nodes' volume limits"):
+            obstacles = list(_over_every_limit(reader, pod, volumes))
     if node:
         with reader.trying(f"node {node} and its agent"):
             reader.api.find(f"/api/v1/nodes/{segment(node)}")  # One gap, if rights end here.
@@ -42,12 +50,27 @@ def explain_pod(reader: Reader, namespace: str, name: str) -> Json:
         "phase": "Terminating"
         if "deletionTimestamp" in pod["metadata"]
         else pod["status"]["phase"],
-        "scheduler": condition(pod, "PodScheduled").get("message"),
+        "scheduler": scheduler,
+        "obstacles": obstacles,
         "volumes": volumes,
         "events": _telling(events),
         "attention": attention,
         "couldNotCheck": reader.gaps,
     }
+
+
+def _over_every_limit(reader: Reader, pod: Json, volumes: list[Json]) -> Iterator[str]:
+    """A sentence for each driver of which the pod alone has more volumes than any node allows."""
+    highest: dict[str, float] = {}
+    for csinode in reader.items("/apis/storage.k8s.io/v1/csinodes"):
+        for entry in csinode["spec"].get("drivers") or ():
+            limit = (entry.get("allocatable") or {}).get("count", math.inf)
+            highest[entry["name"]] = max(limit, highest.get(entry["name"], 0))
+    with_buckets = {volume["driver"] for volume in volumes if volume["address"]}
+    for driver, count in sorted(slots_needed(Lookup(reader.api).volumes(pod)).items()):
+        if count > highest.get(driver, math.inf):
+            rest = too_many_volumes(count, driver, driver if driver in with_buckets else None)
+            yield f"It fits on no node, as the highest limit is {highest[driver]}: {rest}"
 
 
 def _volume(**known: str | None) -> Json:

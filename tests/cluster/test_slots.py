@@ -251,6 +251,34 @@ def test_the_pod_count_is_the_schedulers_and_explains_a_helper_pod(lab, agent):
     assert missing.stderr == "csi-node-agent: there is no pod default/nobody\n"
 
 
+def test_a_new_empty_node_tells_the_pod_that_has_too_many_volumes(lab, agent):
+    name, driver, fence = "launched", "buckets.test", {"key": "pool", "effect": "NoSchedule"}
+    claims = [f"bucket-{number}" for number in range(3)]
+    for claim in claims:
+        pv, bound_claim = bound(claim, driver)
+        pv["spec"]["csi"]["volumeAttributes"] = {"bucketName": claim}
+        lab.apply(pv, bound_claim)
+    entry = {"name": driver, "nodeID": name, "allocatable": {"count": 2}}
+    node = objects.resource("Node", name)
+    node["metadata"]["labels"] = pool = {"pool": name}
+    lab.apply(node, storage("CSINode", name, spec={"drivers": [entry]}))
+    lab.patch("Node", name, {"spec": {"taints": [fence]}})
+    status = {"allocatable": {"pods": "9"}, "conditions": [{"type": "Ready", "status": "True"}]}
+    lab.patch("Node", name, {"status": status}, subresource="status")
+    lab.apply(pod("greedy", *claims, nodeSelector=pool, tolerations=[fence]))
+    refusal(lab, "greedy", "exceed max volume count")
+
+    lab.run("mkdir", "/var/lib/kubelet/second")
+    flags = ["--kubelet-dir=/var/lib/kubelet/second", "--control-socket=/run/second.sock"]
+    flags += [f"--s3-driver-name={driver}", "--gate=observe", "--stuck-after=1s"]
+    with AgentProcess(lab, *flags, node=name, port=9808, env={"AWS_EC2_METADATA_DISABLED": "true"}):
+        told = lab.wait_event("greedy", "TooManyVolumes")
+    advice = f"is 2: it has 3 volumes of driver {driver}. Raise s3.maxVolumes"
+    assert advice in told
+    (obstacle,) = explain(agent, "default/greedy", f"--kubeconfig={lab.kubeconfig}")["obstacles"]
+    assert advice in obstacle
+
+
 def test_a_stalled_drain_lists_attachments_once(lab, agent):
     def lists():
         return sum(request[:2] == ("list", "volumeattachments") for request in requests(lab))

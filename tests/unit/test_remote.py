@@ -217,6 +217,35 @@ def test_a_pod_that_is_not_scheduled():
     )
 
 
+@pytest.mark.parametrize(
+    ("limits", "bucket", "want"),
+    [
+        pytest.param([1, 2], "b", "is 2: it has 3 volumes of driver d. Raise s3.maxV", id="ours"),
+        pytest.param([2], "", "Raise the driver's limit", id="another-driver"),
+        pytest.param([2, 3], "b", None, id="a-larger-node-is-only-full"),
+        pytest.param([2, None], "b", None, id="a-node-has-no-limit"),
+        pytest.param([], "b", None, id="no-node-has-the-driver"),
+    ],
+)
+def test_a_pod_with_more_volumes_than_any_node_allows(limits, bucket, want):
+    volumes = [{"name": name, "persistentVolumeClaim": {"claimName": name}} for name in "xyz"]
+    refused = {"type": "PodScheduled", "message": "2 node(s) exceed max volume count."}
+    entries = [{"name": "d"} | ({"allocatable": {"count": n}} if n else {}) for n in limits]
+    answers = {"/csinodes": [{"spec": {"drivers": [entry]}} for entry in entries]}
+    answers["/pods/job"] = {
+        "metadata": {"namespace": "team", "name": "job", "uid": "1"},
+        "spec": {"volumes": volumes},
+        "status": {"phase": "Pending", "conditions": [refused]},
+    }
+    for name in "xyz":
+        csi = {"driver": "d", "volumeHandle": name, "volumeAttributes": {"bucketName": bucket}}
+        answers[f"volumes/{name}"] = {"metadata": {}, "spec": {"csi": csi}}
+        claim = {"spec": {"volumeName": name}, "status": {"phase": "Bound"}}
+        answers[f"claims/{name}"] = claim | {"metadata": {}}
+    text = " ".join(pod_text(explain_pod(reader(answers), "team", "job")).split())
+    assert want in text if want else "fits on no node" not in text
+
+
 def test_the_bundle_hides_what_people_type_and_keeps_the_rest():
     pod = agent(
         "a",
