@@ -6,7 +6,19 @@ import os
 import platform
 import sys
 
-from hack.benchmark import cache, calls, crashes, deaths, fleet, gate, node, overview, pods, staged
+from hack.benchmark import (
+    cache,
+    calls,
+    crashes,
+    deaths,
+    fleet,
+    gate,
+    image,
+    node,
+    overview,
+    pods,
+    staged,
+)
 from hack.benchmark.rows import table
 from hack.lab import images
 
@@ -16,6 +28,7 @@ PARTS = {
     "calls": calls.measure,
     "pods": pods.measure,
     "secret": pods.with_a_secret,
+    "join": pods.on_a_new_node,
     "crashes": crashes.measure,
     "deaths": deaths.measure,
     "cache": cache.measure,
@@ -23,6 +36,7 @@ PARTS = {
     **_NODE,
     "fleet": fleet.measure,
     "overview": overview.measure,
+    "image": image.measure,
 }
 
 
