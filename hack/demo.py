@@ -35,6 +35,8 @@ _TRANSFERS = {
     "upload": "{{ head -c 9m; {pause}; head -c 9m; }} </dev/urandom | tee /tmp/sent | "
     "dd of=/data/upload.bin bs=64k && md5sum </tmp/sent",
 }
+_NEW_NODE = "node2"
+_WRITER = "trap 'echo goodbye >/data/last.txt; exit' TERM; echo started; sleep 1d & wait"
 
 _DATABASE = """python3 -c '
 import sqlite3
@@ -67,19 +69,7 @@ class Demo:
         seen("CSINode lists no driver yet", not self.lab.csi_drivers())
         self.agent.install(backend=self.backend, wait=False)
         seen(f"pod {self.agent.pod()['metadata']['name']} is created")
-
-        def limit() -> int | None:
-            tainted = STARTUP_TAINT in self.lab.taints()  # First, so that the order is certain.
-            entry = self.lab.csi_drivers().get(objects.S3_DRIVER, {})
-            count = entry.get("allocatable", {}).get("count")
-            if not tainted and not count:
-                raise Failed("the taint went before the volume limit was known")
-            return count
-
-        count = wait_until(limit, "the volume limit in CSINode", interval=0.05, timeout=180)
-        seen(f"CSINode has {objects.S3_DRIVER}, with a limit of {count} volumes")
-        wait_until(lambda: STARTUP_TAINT not in self.lab.taints(), "the taint to go")
-        seen("the taint is gone")
+        self._watch_gate(NODE_NAME)
         self.lab.wait_running(*_WAITING)
         seen(f"{' and '.join(_WAITING)} are running")
         self.agent.wait_ready()
@@ -171,11 +161,49 @@ class Demo:
             (rows,) = copy.execute("select count(*) from orders").fetchone()
         seen(f"db is deleted, and s3://{bucket}/shop.db has {rows} rows", rows == 1000)
 
+    def rollover(self) -> None:
+        heading("A writer moves from a drained node to a new one")
+        lab, labels = self.lab, {"app": "writer"}
+        claims = {"/data": "data"}
+        pod = objects.pod("writer", _WRITER, claims=claims, terminationGracePeriodSeconds=60)
+        template = {"metadata": {"labels": labels}, "spec": pod["spec"]}
+        spec = {"selector": {"matchLabels": labels}, "template": template}
+        lab.apply(objects.resource("StatefulSet", "writer", "default", "apps/v1", spec=spec))
+        lab.wait_running("writer-0")
+        wait_until(lambda: lab.logs("writer-0"), "the writer to start")
+        seen(f"pod writer-0 runs on {NODE_NAME}, and writes /data/last.txt when it is told to end")
+        lab.kubectl("drain", NODE_NAME, "--pod-selector=app=writer")
+        lab.wait_event("writer-0", "FailedScheduling")
+        seen(f"`kubectl drain {NODE_NAME}` has evicted it, and its successor waits for a node")
+        lab.add_node(_NEW_NODE)
+        seen(f"{_NEW_NODE} has joined")
+        self._watch_gate(_NEW_NODE)
+        seen(f"its agent says: {lab.wait_event(_NEW_NODE, 'TaintRemoved')}")
+        lab.wait_running("writer-0")
+        moved = lab.get("Pod", "writer-0")["spec"]["nodeName"] == _NEW_NODE
+        last = lab.exec("writer-0", "cat /data/last.txt").stdout.strip()
+        seen(f"writer-0 runs on {_NEW_NODE}, and reads '{last}'", moved and last == "goodbye")
+        lab.kubectl("uncordon", NODE_NAME)
+
     def nothing_left(self) -> None:
-        heading("The pod is deleted")
+        heading("Pod app is deleted")
         self.lab.delete("Pod", "app")
         wait_until(lambda: not leftovers(self.lab), "the node to be clean")
-        seen("no mount, daemon, cgroup or credential file is left on the node")
+        seen(f"no mount, daemon, cgroup or credential file is left on {NODE_NAME}")
+
+    def _watch_gate(self, node: str) -> None:
+        def limit() -> int | None:
+            tainted = STARTUP_TAINT in self.lab.taints(node)  # First, so that the order is certain.
+            entry = self.lab.csi_drivers(node).get(objects.S3_DRIVER, {})
+            count = entry.get("allocatable", {}).get("count")
+            if not tainted and not count:
+                raise Failed("the taint went before the volume limit was known")
+            return count
+
+        count = wait_until(limit, "the volume limit in CSINode", interval=0.05, timeout=180)
+        seen(f"CSINode has {objects.S3_DRIVER}, with a limit of {count} volumes")
+        wait_until(lambda: STARTUP_TAINT not in self.lab.taints(node), "the taint to go")
+        seen("the taint is gone")
 
     def _begin(self, transfer: str) -> None:
         script = _TRANSFERS[transfer].format(pause=_PAUSE.format(transfer))
@@ -216,7 +244,7 @@ def seen(claim: str, holds: bool = True) -> None:
 @click.option("--keep", is_flag=True, help="Leave the cluster running, and say how to use it.")
 @click.option("--mountpoint", "download", is_flag=True, help=mountpoint.HELP)
 def command(keep: bool, download: bool) -> None:
-    """Gate a new node and serve an S3 volume, on a real one-node cluster with no route out.
+    """Gate new nodes and serve an S3 volume, on a real two-node cluster with no route out.
 
     Needs root. The first run installs its tools and builds the image, and says what goes where.
     """
@@ -228,7 +256,7 @@ def command(keep: bool, download: bool) -> None:
     with start_lab(Options(max_pods=len(_WAITING) + 2, taints=(STARTUP_TAINT,))) as lab:
         demo = Demo(lab, backend)
         steps = [demo.node_joins, demo.gate_opens, demo.last_slot, demo.rollout]
-        steps += [demo.heal, demo.replace, demo.staged]
+        steps += [demo.heal, demo.replace, demo.staged, demo.rollover]
         try:
             for step in steps if keep else [*steps, demo.nothing_left]:
                 step()
