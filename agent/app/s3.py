@@ -17,7 +17,6 @@ from agent.s3.capacity.budget import plan_budget
 from agent.s3.credentials import Identities, SecretReferences, ServiceAccountRoles
 from agent.s3.daemons import copies
 from agent.s3.daemons.collector import Collector
-from agent.s3.daemons.daemon import Daemon
 from agent.s3.daemons.planning import Planner
 from agent.s3.daemons.pool import Pool
 from agent.s3.daemons.runner import Runner
@@ -92,12 +91,7 @@ def start(context: Context) -> OwnDriver | None:
     )
     collector = Collector(layout, pool, runner, cgroups, findings)
     traffic.on_failed_upload = losses.at_failed_upload
-
-    def on_adopted(daemon: Daemon) -> None:
-        traffic.adopted(daemon)
-        losses.after_adoption(daemon)
-
-    collector.on_adopted = on_adopted
+    collector.on_adopted = losses.after_adoption
     references = SecretReferences(cluster.api)
     ceiling = volumes.memory_limit or budget.default_limit
     planner = Planner(

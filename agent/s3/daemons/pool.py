@@ -59,6 +59,8 @@ class Pool:
         """Wakes the supervisor."""
         self.is_outdated: Callable[[Daemon], bool] = lambda _: False
         """Such a daemon keeps its pods, and takes no new one."""
+        self.on_output: Callable[[Daemon, str], None] = lambda *_: None
+        """Gets each line of every daemon, from the moment that it is added."""
         self.work = WorkQueue(self.all, lambda: self.changed())
 
     def all(self) -> list[Daemon]:
@@ -86,6 +88,7 @@ class Pool:
         return [daemon for daemon in self.all() if daemon.state is not State.STOPPING]
 
     def add(self, daemon: Daemon) -> None:
+        daemon.output.listeners.append(lambda line: self.on_output(daemon, line))
         self._daemons[daemon.id] = daemon
 
     def reserve(self, key: str, describe: Callable[[int], Record]) -> tuple[Daemon, bool]:

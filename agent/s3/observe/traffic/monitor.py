@@ -55,6 +55,7 @@ class Monitor:
         """Called when `is_refused` becomes true. It runs under locks, so it must only wake."""
         self.on_failed_upload: Callable[[Daemon, str], None] = lambda *_: None
         """Gets the file's name, or empty text if that is not known."""
+        pool.on_output = self._hear
         self._receiver = self._listen()
         self.loop = Loop("s3-traffic", self._step)
 
@@ -83,10 +84,6 @@ class Monitor:
         with self._lock:
             self._tokens[_digest(token)] = daemon.id
         return Reporting(f"http://{HOST}:{self._port}", self._interval, f"{TOKEN_HEADER}={token}")
-
-    def adopted(self, daemon: Daemon) -> None:
-        """Listen before anything reads its output, which may tell of a failed upload."""
-        self._follow(daemon)
 
     def published(self, path: str) -> None:
         """Look once whether a read-only prefix is empty, as a mistyped one mounts all the same."""
@@ -125,7 +122,8 @@ class Monitor:
                 daemon.output.forward()
             self._post(daemon)
 
-    def _hear(self, daemon: Daemon, watch: Watch, line: str) -> None:
+    def _hear(self, daemon: Daemon, line: str) -> None:
+        watch = self._follow(daemon)
         watch.take_line(line)
         if (name := failed_upload_in(line)) is not None:
             watch.failed_closes += 1
@@ -183,7 +181,6 @@ class Monitor:
                 watch.stages = daemon.staged is not None
                 watch.on_refused = lambda: self.on_refused(daemon)
                 self._watches[daemon.id] = watch
-                daemon.output.listeners.append(lambda line: self._hear(daemon, watch, line))
                 with suppress(OSError, UnicodeError):
                     self._tokens[_digest(daemon.folder.metrics_token.read_text())] = daemon.id
             return self._watches[daemon.id]
