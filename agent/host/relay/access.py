@@ -10,7 +10,6 @@ from typing import NamedTuple
 from agent.host.relay import wire
 from agent.host.relay.wire import Request
 
-_SET_SIZE, _SET_MTIME, _SET_HANDLE = 8, 32, 64
 _CHANGES_A_FOLDER = frozenset(
     {wire.CREATE, wire.MKNOD, wire.MKDIR, wire.UNLINK, wire.RMDIR}
     | {wire.RENAME, wire.RENAME2, wire.SYMLINK}
@@ -48,7 +47,8 @@ def rights_needed(request: Request) -> int:
     (flags,) = struct.unpack_from("<I", request.body)
     if request.opcode == wire.OPEN:
         return os.W_OK if flags & (os.O_ACCMODE | os.O_TRUNC) else os.R_OK
-    return os.W_OK if flags & _SET_MTIME or flags & (_SET_SIZE | _SET_HANDLE) == _SET_SIZE else 0
+    truncates_by_path = flags & wire.SET_SIZE and not flags & wire.SET_HANDLE
+    return os.W_OK if flags & wire.SET_MTIME or truncates_by_path else 0
 
 
 def _groups_of(thread: int) -> set[int]:

@@ -27,7 +27,6 @@ _ON_AN_OPEN_FILE = frozenset(
     | {wire.RELEASE, wire.RELEASEDIR, wire.FORGET, wire.BATCH_FORGET, wire.INTERRUPT}
 )
 _PASSED_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_TRUNC | os.O_EXCL | os.O_SYNC
-_SET_MODE, _SET_OWNER, _SET_SIZE, _SET_TIMES, _SET_HANDLE, _SET_NOW = 1, 6, 8, 48, 64, 256
 
 _Open = Reader | Writer
 
@@ -305,7 +304,7 @@ class Operations:
             "<I4xQQ16xQ12xI4xI", request.body
         )
         node = self._nodes.uncovered(request.node)
-        writer = self._open.get((request.node, handle)) if valid & _SET_HANDLE else None
+        writer = self._open.get((request.node, handle)) if valid & wire.SET_HANDLE else None
 
         def change(root: Descriptor) -> os.stat_result:
             what = writer.file.fd if isinstance(writer, Writer) else fd_path(root.fd) + node.path
@@ -315,18 +314,18 @@ class Operations:
                 raise stale()
             if not node.writers and not node.attributes.describe_the_same(look()):
                 raise self._nodes.retire(node)
-            if valid & _SET_SIZE:
+            if valid & wire.SET_SIZE:
                 if node.readers and not node.writers:
                     raise self._nodes.retire(node)
                 os.truncate(what, size)
                 self._nodes.written(node)
-            if valid & _SET_OWNER:
+            if valid & wire.SET_OWNER:
                 os.chown(what, -1, -1, follow_symlinks=follow)  # Owners are fixed in any case.
-            if valid & _SET_MODE:
+            if valid & wire.SET_MODE:
                 os.chmod(what, mode & 0o777)
-            if valid & _SET_NOW:
+            if valid & wire.SET_MTIME_NOW:
                 os.utime(what, follow_symlinks=follow)
-            elif valid & _SET_TIMES:
+            elif valid & (wire.SET_ATIME | wire.SET_MTIME):
                 os.utime(what, ns=(mtime * 10**9 + part,) * 2, follow_symlinks=follow)
             return look()
 

@@ -29,7 +29,6 @@ LARGEST_WRITE = 1 << 20
 
 _INIT, _FSYNCDIR, _ACCESS = 26, 30, 34
 _ATOMIC_TRUNCATE, _BIG_WRITES, _PARALLEL_LOOKUPS, _MAX_PAGES = 1 << 3, 1 << 5, 1 << 18, 1 << 22
-_SET_SIZE, _SET_MTIME, _SET_HANDLE, _SET_MTIME_NOW = 8, 32, 64, 256
 _NO_REPLACE = _WRITE_CACHE = 1
 
 
@@ -139,14 +138,15 @@ class Operations:
     def _set_attributes(self, request: Request) -> bytes:
         valid, handle, size, seconds, part = struct.unpack_from("<I4xQQ16xq12xI", request.body)
         entry = self._nodes[request.node]
-        if valid & _SET_SIZE and valid & _SET_HANDLE:
+        if valid & wire.SET_SIZE and valid & wire.SET_HANDLE:
             self._files[handle].truncate(size)
-        elif valid & _SET_SIZE:
+        elif valid & wire.SET_SIZE:
             with closing(File(self._tree, self._disk, entry, writes=True)) as file:
                 file.truncate(size)
                 file.sync()
-        if valid & _SET_MTIME:
-            entry.mtime_ns = time.time_ns() if valid & _SET_MTIME_NOW else seconds * 10**9 + part
+        if valid & wire.SET_MTIME:
+            given = seconds * 10**9 + part
+            entry.mtime_ns = time.time_ns() if valid & wire.SET_MTIME_NOW else given
             if entry.local:
                 os.utime(place_of(entry), ns=(entry.mtime_ns,) * 2)
             else:
