@@ -23,6 +23,7 @@ With no suite: lint, unit, chart, node and cluster. It goes on after a failure.
   vm       node tests under systemd and cgroup v2, in QEMU (root; never run by default)
 
 Run whole, node and cluster use three sandboxes or labs at once. CSI_LAB_WORKERS sets how many.
+CSI_LAB_KUBERNETES sets the labs' version of Kubernetes, such as 1.30.3.
 
 Volumes are served by mount-s3 if it is on PATH, and otherwise by rclone. --mountpoint downloads
 the signed release of mount-s3 first, as `hack/demo --mountpoint` does (root).

@@ -1,6 +1,8 @@
 """The programs that the lab runs, installed into the cache on first use."""
 
 import asyncio
+import os
+import re
 import shutil
 from pathlib import Path
 
@@ -8,8 +10,10 @@ from hack import apt
 from hack.lab.network import host_network
 from hack.paths import CACHE, locked, say
 
-BIN = CACHE / "bin"
-KUBERNETES = "1.34.3"
+KUBERNETES = os.environ.get("CSI_LAB_KUBERNETES") or "1.34.3"
+if not re.fullmatch(r"1\.\d+\.\d+", KUBERNETES):
+    raise SystemExit(f"CSI_LAB_KUBERNETES must be a version such as 1.30.3; it is {KUBERNETES!r}.")
+BIN = CACHE / f"bin-{KUBERNETES}"
 
 _CONDA = {
     f"kubernetes-server=={KUBERNETES}": "kube-apiserver kube-controller-manager kube-scheduler",

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from hack import apt
+from hack.lab import tools
 from hack.paths import CACHE, say
 from hack.vm import disks, guest
 
@@ -69,12 +70,13 @@ def _boot_options() -> str:
 
 def _environment() -> dict[str, str]:
     return {
-        "PATH": f"{CACHE}/bin:{disks.VENV}/bin:{disks.PROGRAMS}:/usr/sbin:/usr/bin:/sbin:/bin",
+        "PATH": f"{tools.BIN}:{disks.VENV}/bin:{disks.PROGRAMS}:/usr/sbin:/usr/bin:/sbin:/bin",
         "HOME": "/root",
         "LANG": "C.UTF-8",
         "PYTHONUNBUFFERED": "1",
         "AWS_EC2_METADATA_DISABLED": "true",
         "CSI_LAB_CACHE": str(CACHE),
+        "CSI_LAB_KUBERNETES": tools.KUBERNETES,
         "CSI_LAB_SANDBOX": "1",
         "TEST_SLOWDOWN": str(_SLOWDOWN),
     }
