@@ -14,11 +14,17 @@ from hack.vm import disks, qemu
 
 _PYTEST = ["python", "-m", "pytest", "-v", "--color=no", "--timeout=3600", "-p", "no:cacheprovider"]
 _PYTEST += ["-p", "hack.vm.progress", "-o", "console_output_style=times"]
-_EARLIER_BOOTS = ("tests/vm/reboot/test_reset.py", "tests/vm/reboot/test_before.py")
-_AFTER_REBOOT = Path("tests/vm/reboot/test_after.py")
+# Each of these ends its boot. The `test_after.py` beside it then looks at what is left.
+_EARLIER_BOOTS = (
+    Path("tests/vm/reboot/test_reset.py"),
+    Path("tests/vm/reboot/test_poweroff.py"),
+    Path("tests/vm/reboot/test_before.py"),
+    Path("tests/vm/shutdown/test_before.py"),
+)
+_NEEDS_A_CLUSTER = Path("tests/vm/shutdown")
 # All of tests/node takes hours when emulated. These are the ones that a kernel can break.
 _KERNEL_TESTS = (
-    "test_machine or test_systemd or test_after",
+    "test_machine or test_systemd or test_after or stay_out_of_swap",
     "a_daemon_has_no_privilege or runs_out_of_memory_dies_alone or a_budget_below",
     "every_kind and this-kernel",
     "a_working_directory_goes_on or a_close_that_was_under_way or before_linux_6_9",
@@ -33,14 +39,14 @@ _CLUSTER_PROGRAMS = "kube-apiserver kubelet kubectl helm etcd coredns containerd
 
 @click.command(context_settings={"ignore_unknown_options": True})
 @click.option("--kernel", type=click.Choice(list(disks.KERNELS)), default="6.1", show_default=True)
-@click.option("--cluster", is_flag=True, help="Bring what tests/cluster needs into the machine.")
+@click.option("--cluster", is_flag=True, help="Bring what a lab needs into the machine.")
 @click.option("--timeout", default=7200, show_default=True, help="Seconds for the whole run.")
 @click.argument("pytest_arguments", nargs=-1, type=click.UNPROCESSED)
 def cli(kernel: str, cluster: bool, timeout: int, pytest_arguments: tuple[str, ...]) -> None:
     """Run tests in a Debian 12 virtual machine with systemd and cgroup v2. Needs root.
 
-    Without PYTEST_ARGUMENTS: the launch, limit, adoption, heal and relay tests, with a hard reset
-    and a reboot.
+    Without PYTEST_ARGUMENTS: the launch, limit, adoption, heal and relay tests, with a hard reset,
+    a poweroff and a reboot; or with --cluster, kubelet's graceful shutdown.
     """
     if os.geteuid() != 0:
         raise SystemExit("Building the machine's disk needs root. Use sudo.")
@@ -59,15 +65,17 @@ def cli(kernel: str, cluster: bool, timeout: int, pytest_arguments: tuple[str, .
 
 
 def _boots(arguments: list[str], *, cluster: bool) -> list[list[str]]:
-    """The command for each boot.
-
-    The tests before the reset and the reboot leave their mounts up, so each has a boot to itself.
-    """
-    arguments = arguments or (["tests/cluster/test_lab.py"] if cluster else _USUAL)
-    tests = [*_PYTEST, *(f"--ignore={path}" for path in _EARLIER_BOOTS), *arguments]
-    if any(_AFTER_REBOOT.is_relative_to(each.partition("::")[0]) for each in arguments):
-        return [*([*_PYTEST, path] for path in _EARLIER_BOOTS), tests]
-    return [tests]
+    """The command for each boot."""
+    arguments = arguments or ([str(_NEEDS_A_CLUSTER)] if cluster else _USUAL)
+    left_out = [*_EARLIER_BOOTS, *([] if cluster else [_NEEDS_A_CLUSTER])]
+    earlier = [
+        [*_PYTEST, str(path)]
+        for path in _EARLIER_BOOTS
+        for after in [path.with_name("test_after.py")]
+        if path.parent not in left_out
+        and any(after.is_relative_to(each.partition("::")[0]) for each in arguments)
+    ]
+    return [*earlier, [*_PYTEST, *(f"--ignore={path}" for path in left_out), *arguments]]
 
 
 def _programs(names: str) -> list[Path]:

@@ -4,11 +4,13 @@ import json
 import platform
 import subprocess
 import tempfile
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from hack import apt
 from hack.lab import tools
+from hack.lab.process import run
 from hack.paths import CACHE, say
 from hack.vm import disks, guest
 
@@ -36,22 +38,33 @@ def run_boots(
     with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
         job = {"boots": boots, "cache": str(CACHE), "env": _environment()}
         source = disks.source(Path(scratch), {guest.JOB: json.dumps(job)}, programs)
-        verdict = Path(scratch, "verdict")
+        verdict, root, swap = (Path(scratch, name) for name in ("verdict", "root", "swap"))
+        run(["cp", "--sparse=always", system.disk, root])  # It alone outlasts a boot.
+        run(["truncate", "--size=1G", swap])
         command = ["qemu-system-x86_64", "-nodefaults", "-nic", "none", "-display", "none"]
-        command += ["-accel", "tcg", "-smp", "1", "-m", "4G", "-device", "virtio-rng-pci"]
+        command += ["-accel", "tcg", "-smp", "1", "-m", "6G", "-device", "virtio-rng-pci"]
         command += ["-kernel", system.kernel, "-initrd", system.initrd, "-append", _boot_options()]
-        for disk in (system.disk, source, cache, python):
-            file = str(disk).replace(",", ",,")
-            command += ["-drive", f"file={file},format=raw,if=virtio,snapshot=on"]
-        command += ["-serial", f"file:{console}", "-serial", "stdio", "-serial", f"file:{verdict}"]
+        for disk in (root, source, cache, python, swap):
+            keeping = "cache=unsafe" if disk == root else "snapshot=on"
+            command += ["-drive", f"file={_quoted(disk)},format=raw,if=virtio,{keeping}"]
+        command += ["-chardev", f"file,id=console,append=on,path={_quoted(console)}", "-no-reboot"]
+        command += ["-serial", "chardev:console", "-serial", "stdio", "-serial", f"file:{verdict}"]
         say(f"Booting Linux {kernel}; its console is in {console}")
+        console.unlink(missing_ok=True)
+        deadline = time.monotonic() + timeout
         try:
-            subprocess.run(command, stdin=subprocess.DEVNULL, timeout=timeout)
+            for _ in boots:
+                left = deadline - time.monotonic()
+                subprocess.run(command, stdin=subprocess.DEVNULL, timeout=left)
         except subprocess.TimeoutExpired:
             raise SystemExit(f"Stopped the machine after {timeout:.0f}s; see {console}") from None
         if not verdict.exists() or not verdict.read_text():
             raise SystemExit(f"The machine stopped before the tests had finished; see {console}")
         return json.loads(verdict.read_text())
+
+
+def _quoted(path: Path) -> str:
+    return str(path).replace(",", ",,")
 
 
 def _boot_options() -> str:

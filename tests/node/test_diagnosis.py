@@ -19,7 +19,7 @@ from agent.s3.diagnosis.inquiry import Inquiry, StoreState
 from agent.s3.diagnosis.watch import Pace
 from hack.lab.minio import Keys, Minio
 from tests.support import front
-from tests.support.bare_node import BACKEND, refusal, until
+from tests.support.bare_node import BACKEND, refusal, until, with_keys
 
 NAMED = "store.invalid"
 LOGIN = b"Basic " + base64.b64encode(b"me:proxy-password")
@@ -55,11 +55,6 @@ def store(tmp_path, minio):
 
 def ask(store):
     return Inquiry(store, for_bucket=True).ask()
-
-
-def with_keys(pod, keys, **more):
-    pod.request.secrets.update(key_id=keys.key_id, access_key=keys.access_key, **more)
-    return pod
 
 
 def test_each_fault_of_an_endpoint_has_its_own_words(store, minio, secure, servers):

@@ -15,7 +15,7 @@ from agent.s3.recovery.remount import SETTLE_SECONDS
 from hack.lab import released
 from hack.lab.certificates import issue
 from tests.support import readers
-from tests.support.bare_node import PROGRAM, is_running, other_build, until
+from tests.support.bare_node import PROGRAM, is_running, other_build, until, with_keys
 from tests.support.readers import Readers, content
 
 
@@ -36,11 +36,6 @@ def build_of(pod):
     with open(f"/proc/{pod.daemon['pid']}/exe", "rb") as program:
         program.seek(-3, os.SEEK_END)
         return program.read()
-
-
-def with_keys(pod, keys):
-    pod.request.secrets.update(key_id=keys.key_id, access_key=keys.access_key)
-    return pod
 
 
 def test_readers_see_no_replacement_and_a_relay_lets_the_old_daemon_go(node, minio):

@@ -16,7 +16,7 @@ from agent.host.files import remove_tree
 from agent.host.staging import BARRIER
 from agent.s3.uninstall import InUse, remove_everything
 from hack.lab import released
-from tests.support.bare_node import DRIVER, is_running, until
+from tests.support.bare_node import DRIVER, is_running, until, with_keys
 from tests.support.loop_disk import LoopDisk, make_image
 from tests.support.staged import lose_all_but_the_disk, objects_in, staged, wait_for_uploads
 
@@ -48,11 +48,6 @@ def threads(node):
 def cli(node, *arguments):
     command = [sys.executable, "-m", "agent", *arguments, f"--control-socket={node.control}"]
     return subprocess.run(command, capture_output=True, text=True)
-
-
-def with_keys(pod, keys):
-    pod.request.secrets.update(key_id=keys.key_id, access_key=keys.access_key)
-    return pod
 
 
 def leave(pod):

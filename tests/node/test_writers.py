@@ -17,7 +17,7 @@ from agent.host import mounts, writes
 from agent.report.control import ask
 from hack.lab import released
 from hack.lab.certificates import issue
-from tests.support.bare_node import BACKEND, MEMORY, is_running, until
+from tests.support.bare_node import BACKEND, MEMORY, is_running, until, with_keys
 from tests.support.load import needs_mount_s3, swollen
 from tests.support.readers import content
 from tests.support.stall import Stall
@@ -28,11 +28,6 @@ LIMIT = "mountpointContainerResourcesLimitsMemory"
 def source_of(node):
     [source] = [mount.path for mount in node.mounts() if "/source-" in mount.path]
     return source
-
-
-def with_keys(pod, keys):
-    pod.request.secrets.update(key_id=keys.key_id, access_key=keys.access_key)
-    return pod
 
 
 @pytest.mark.parametrize("history", ["started", "healed", "adopted"])

@@ -300,6 +300,12 @@ class BareNode:
         mounts.detach(str(self.kubelet))
 
 
+def with_keys(pod, keys, **more):
+    """As from the volume's own Secret."""
+    pod.request.secrets.update(key_id=keys.key_id, access_key=keys.access_key, **more)
+    return pod
+
+
 def refusal(call):
     """The code's name and the message of a call that must fail."""
     try:

@@ -4,12 +4,14 @@ import json
 import subprocess
 from pathlib import Path
 
+import grpc
 import psutil
 
 from agent.host.processes import Process
 from hack.lab.process import run
 from tests.support.bare_node import BareNode, pb, until
 from tests.support.staged import objects_in
+from tests.vm.reboot.writer import content
 
 
 def restore_record_with_a_stranger(node, saved):
@@ -45,6 +47,25 @@ def test_a_closed_staged_file_outlasts_a_hard_reset_and_reaches_the_bucket(lasti
         until(lambda: store.objects(bucket), "an upload that no pod asks for")
         unpublish(node, request)
         assert objects_in(store, bucket) == {"folder/result": written}
+        node.wait_for_leftovers()
+    finally:
+        print(node.logs())
+        node.close()
+
+
+def test_a_poweroff_under_writers_has_lost_nothing_that_they_closed(lasting, store):
+    node = BareNode(lasting / "poweroff", store)
+    try:
+        node.start()  # Now with keys that may write.
+        for mode in ("direct", "staged"):
+            saved = (node.folder / f"{mode}.request").read_bytes()
+            request = pb.NodePublishVolumeRequest.FromString(saved)
+            until(lambda r=request: unpublish(node, r) is None, "uploads", ignore=grpc.RpcError)
+            closed = (node.folder / f"{mode}.ledger").read_text().split()
+            assert any(name.startswith("stopping") for name in closed), "it ended too early"
+            stored = objects_in(store, request.volume_context["bucketName"])
+            assert [name for name in closed if stored.get(name) != content(name)] == []
+            print(f"{mode}: all {len(closed)} closed files are in the bucket")
         node.wait_for_leftovers()
     finally:
         print(node.logs())
