@@ -152,6 +152,11 @@ class Pod:
         while self.containers:
             self.containers.pop().stop()
 
+    def remove_cgroups(self):
+        for folder, _, _ in os.walk(self.cgroup, topdown=False):
+            os.rmdir(folder)
+        return True
+
     def remove_subpaths(self):
         while self.subpaths:
             mounts.detach(str(self.subpaths.pop()))
@@ -289,8 +294,7 @@ class BareNode:
             self.stop()
         for pod in self.pods:
             pod.stop_containers()
-            with suppress(FileNotFoundError):
-                pod.cgroup.rmdir()
+            until(pod.remove_cgroups, "the programs that were killed in a pod to end")
         for mount in reversed(self.mounts()):
             if "/pods/" in mount.path:
                 mounts.detach(mount.path)
