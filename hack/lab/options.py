@@ -3,12 +3,16 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from hack.lab.tools import MINOR
+
 STARTUP_TAINT = "csi-node-agent/not-ready:NoSchedule"
 # Otherwise kubelet waits up to five minutes before it restarts a container that we keep killing.
 QUICK_RESTARTS = {
     "feature_gates": {"KubeletCrashLoopBackOffMax": True},
     "kubelet_config": {"crashLoopBackOff": {"maxContainerRestartPeriod": "1s"}},
 }
+if MINOR < 32:  # It has no such setting yet.
+    QUICK_RESTARTS = {}
 
 
 @dataclass(frozen=True, kw_only=True)

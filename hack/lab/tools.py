@@ -13,6 +13,7 @@ from hack.paths import CACHE, locked, say
 KUBERNETES = os.environ.get("CSI_LAB_KUBERNETES") or "1.34.3"
 if not re.fullmatch(r"1\.\d+\.\d+", KUBERNETES):
     raise SystemExit(f"CSI_LAB_KUBERNETES must be a version such as 1.30.3; it is {KUBERNETES!r}.")
+MINOR = int(KUBERNETES.split(".")[1])
 BIN = CACHE / f"bin-{KUBERNETES}"
 
 _CONDA = {

@@ -14,16 +14,21 @@ from hack.lab.agent import CHART
 from hack.lab.api import Api, ApiError
 from hack.lab.network import NODE_IP
 from hack.lab.options import Options
+from hack.lab.tools import MINOR
 from hack.lab.waiting import wait_until
 from tests.support.api_proxy import Refusal
 from tests.support.gated_node import KEY, GatedNode, entry, taint
 
+CAN_TAINT = MINOR >= 32
+POLICY_API = f"admissionregistration.k8s.io/{'v1beta1' if MINOR >= 34 else 'v1alpha1'}"
 LAB = Options(
     node=False,
     minio=False,
-    feature_gates={"MutatingAdmissionPolicy": True},
-    apiserver_flags=("--runtime-config=admissionregistration.k8s.io/v1beta1=true",),
+    feature_gates={"ServiceAccountTokenNodeBinding": True}
+    | ({"MutatingAdmissionPolicy": True} if CAN_TAINT else {}),
+    apiserver_flags=(f"--runtime-config={POLICY_API}=true",),
 )
+needs_mutation = pytest.mark.skipif(not CAN_TAINT, reason="taintNewNodes needs Kubernetes 1.32")
 DISK = "disk.test"
 OFTEN = "--gate-resync=200ms"
 CILIUM = taint("node.cilium.io/agent-not-ready")
@@ -326,9 +331,10 @@ def releases(lab):
     }
     for name, values in pools.items():
         values |= {"s3": {"enabled": False}, "nodeSelector": {"pool": name}}
-        values |= {"admissionPolicy": {"taintNewNodes": True}, "repair": {"mode": "on"}}
+        values |= {"admissionPolicy": {"taintNewNodes": CAN_TAINT}, "repair": {"mode": "on"}}
         lab.helm("install", name, CHART, "-n", "kube-system", "-f", "-", input=json.dumps(values))
-    wait_until(lambda: KEY in taints_at_creation(lab, pool="pool-ebs"), "the policies to load")
+    if CAN_TAINT:
+        wait_until(lambda: KEY in taints_at_creation(lab, pool="pool-ebs"), "the policies to load")
 
 
 def taints_at_creation(lab, *taints, **labels):
@@ -341,11 +347,13 @@ def taints_at_creation(lab, *taints, **labels):
 
 def agents_kubeconfig(lab, node):
     """The token of pool-a's agent, which names its node as a pod's token does."""
-    bound = ("--bound-object-kind=Node", f"--bound-object-name={node.name}")
-    token = lab.kubectl("create", "token", "pool-a-csi-node-agent", "-n", "kube-system", *bound)
-    return lab.control_plane.write_kubeconfig(node.name, token.strip())
+    path = "/api/v1/namespaces/kube-system/serviceaccounts/pool-a-csi-node-agent/token"
+    bound = {"boundObjectRef": {"apiVersion": "v1", "kind": "Node", "name": node.name}}
+    token = lab.api.request("POST", path, json={"spec": bound}).json()["status"]["token"]
+    return lab.control_plane.write_kubeconfig(node.name, token)
 
 
+@needs_mutation
 def test_new_nodes_get_the_taint_of_the_release_that_will_run_there(lab, releases):
     fargate = {"eks.amazonaws.com/compute-type": "fargate"}
     assert taints_at_creation(lab, pool="pool-a") == [POOL_KEY]
@@ -356,6 +364,7 @@ def test_new_nodes_get_the_taint_of_the_release_that_will_run_there(lab, release
     assert taints_at_creation(lab, pool="pool-a", **{"kubernetes.io/os": "windows"}) == []
 
 
+@needs_mutation
 def test_a_hybrid_node_is_not_held_for_the_ebs_driver_which_never_runs_there(lab, releases):
     hybrid = {"eks.amazonaws.com/compute-type": "hybrid"}
     assert taints_at_creation(lab, pool="pool-ebs", **hybrid) == []
