@@ -34,7 +34,7 @@ RUN /opt/build/bin/pip --python /opt/agent/bin/python uninstall --yes \
         ! -name s3 ! -name sts ! -name 'sso*' ! -name signin -exec rm -r {} +
 
 FROM builder AS mountpoint-release
-ARG MOUNTPOINT_VERSION=1.24.0
+ARG MOUNTPOINT_VERSION=1.25.0
 ARG MOUNTPOINT_URL=https://s3.amazonaws.com/mountpoint-s3-release
 # The fingerprints of Mountpoint's current and previous release keys. No other key is trusted.
 ARG MOUNTPOINT_KEYS="8AEFE705EBE329C0948C75A66F1C3B3AEF4B030B 673FE4061506BB469A0EF857BE397A52B086DA5A"

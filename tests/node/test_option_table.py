@@ -44,7 +44,7 @@ VALUES = {
         *(f"{key} sse=aws:kms" for key in (KEY.replace(":key", ":alias"), "alias/a", "1234abcd")),
     ],
     "upload-checksums": ["crc32c", "crc64nvme", "off", "md5"],
-    "aws-max-attempts": [1, 64, 65],
+    "aws-max-attempts": [1, 64],  # Past that, mount-s3 panics before 1.25.
     "max-threads": [0, 1, 1000],
     "maximum-throughput-gbps": [0, 1, 400, "1.5"],
     "part-size": [
@@ -144,7 +144,9 @@ class Table:
         print(shlex.join(words), result.stderr[-400:], sep=os.linesep)
         # Some buckets become part of a host name, or are judged by the store. A request was made.
         asked = ("AWS_IO_DNS", "Forbidden", "Unknown response error", "initial PutObject")
-        return " is mounted at " in result.stdout or any(word in result.stderr for word in asked)
+        # From 1.25 it reads the descriptor before it says that it is mounted.
+        serves = " is mounted at " in result.stdout or "FUSE session from fd" in result.stderr
+        return serves or any(word in result.stderr for word in asked)
 
 
 def split(words):
