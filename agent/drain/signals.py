@@ -16,13 +16,15 @@ _KARPENTER_TAINTS = (
 _TAINTS = {
     **{taint["key"]: "karpenter" for taint in _KARPENTER_TAINTS},
     "ToBeDeletedByClusterAutoscaler": "cluster-autoscaler",
-    "aws-node-termination-handler/spot-itn": _NOTICE,
-    "aws-node-termination-handler/scheduled-maintenance": _NOTICE,
-    "aws-node-termination-handler/asg-lifecycle-termination": _NOTICE,
-    "aws-node-termination-handler/rebalance-recommendation": _NOTICE,
-    "cloud.google.com/impending-node-termination": _NOTICE,
     "node.cloudprovider.kubernetes.io/shutdown": _SHUTDOWN,
     "node.kubernetes.io/out-of-service": _SHUTDOWN,
+}
+_NOTICE_TAINTS = {
+    "aws-node-termination-handler/spot-itn",
+    "aws-node-termination-handler/scheduled-maintenance",
+    "aws-node-termination-handler/asg-lifecycle-termination",
+    "aws-node-termination-handler/rebalance-recommendation",
+    "cloud.google.com/impending-node-termination",
 }
 _GIVE_UP_AFTER = 60.0
 
@@ -35,6 +37,8 @@ def drained_by(node: Node) -> str | None:
             return actor
     if node.deleting or not node.exists:
         return "node-deletion"
+    if _NOTICE_TAINTS & node.taint_keys:  # After those: it stays when the real drain begins.
+        return _NOTICE
     if node.unschedulable or "node.kubernetes.io/unschedulable" in node.taint_keys:
         return CORDON
     return None

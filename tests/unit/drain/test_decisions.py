@@ -36,6 +36,7 @@ json_values = st.recursive(
     ),
     max_leaves=5,
 )
+NOTICE = "aws-node-termination-handler/scheduled-maintenance"
 
 
 @pytest.mark.parametrize(
@@ -52,6 +53,9 @@ json_values = st.recursive(
         (Node("n", unschedulable=True, shutting_down=True), "shutdown"),
         (Node("n", deleting=True), "node-deletion"),
         (Node("n", exists=False), "node-deletion"),
+        (Node("n", unschedulable=True, taint_keys={NOTICE}), "termination-notice"),
+        (Node("n", taint_keys={NOTICE, "node.kubernetes.io/out-of-service"}), "shutdown"),
+        (Node("n", deleting=True, taint_keys={NOTICE}), "node-deletion"),
     ],
 )
 def test_who_drains(node, by):
