@@ -24,6 +24,8 @@ log = Log(__name__)
 _NEW_FOR = 900.0
 _LOOK_EVERY = 1.0
 _MOST_PODS = 10
+# The endings of others' startup taints, which keep every node of a scale-up empty for a while.
+_STARTUP_TAINTS = ("/agent-not-ready", "karpenter.sh/unregistered", "kubernetes.io/uninitialized")
 
 
 class Vacancy:
@@ -69,8 +71,9 @@ class Vacancy:
 
     def _open_limit(self, snapshot: Snapshot) -> int | None:
         """The driver's limit, once the scheduler may use the node."""
-        is_open = snapshot.node.ready and self._taint_key not in snapshot.node.taint_keys
-        return snapshot.limits.get(self._driver) if is_open else None
+        keys = snapshot.node.taint_keys
+        is_held = self._taint_key in keys or any(key.endswith(_STARTUP_TAINTS) for key in keys)
+        return snapshot.limits.get(self._driver) if snapshot.node.ready and not is_held else None
 
     def _tell(self, node: Json, limit: int) -> None:
         api, driver = self._cluster.api, self._driver

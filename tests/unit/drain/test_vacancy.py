@@ -8,8 +8,6 @@ from agent.drain.vacancy import Vacancy
 from agent.inventory.tracker import Tracker
 from tests.support.fake_cluster import DRIVER
 
-GATE = {"key": "gate", "effect": "NoSchedule"}
-
 
 @pytest.fixture
 def node(rig):
@@ -26,8 +24,11 @@ def node(rig):
     return cluster.node.one()
 
 
-def test_it_looks_once_when_the_open_node_has_stayed_empty(rig, node):
-    node["spec"]["taints"] = [GATE]
+@pytest.mark.parametrize(
+    "key", ["gate", "node.cilium.io/agent-not-ready", "karpenter.sh/unregistered"]
+)
+def test_it_looks_once_when_the_open_node_has_stayed_empty(rig, node, key):
+    node["spec"]["taints"] = [{"key": key, "effect": "NoSchedule"}]
     rig.run(60)
     node["spec"]["taints"] = []
     rig.run(8)
