@@ -10,7 +10,7 @@ from agent.drain.placement import driver_behind, selects, tolerates
 from agent.gate.model import CONDITION
 from agent.gate.taints import taints_of
 from agent.kube.client import Json
-from agent.remote.reader import condition
+from agent.remote.reader import condition, flag_of
 from agent.settings.gate import GateSettings
 from agent.settings.option import options_of
 
@@ -36,7 +36,7 @@ class Row:
 def of_node(node: Json, templates: list[Json], has_agent: bool | None) -> Iterator[Row]:
     """`templates` are the pod specs of the agent's DaemonSets. `has_agent` is None if unknown."""
     name, storage = node["metadata"]["name"], condition(node, CONDITION)
-    keys = {_taint_key(spec) for spec in templates} or {str(_TAINT_KEY.default)}
+    keys = {flag_of(spec, _TAINT_KEY) for spec in templates} or {str(_TAINT_KEY.default)}
     held = [t["key"] for t in taints_of(node) if t["key"] in keys or driver_behind(t["key"])]
     why = storage.get("message") or "No agent has reported on this node."
     if held:
@@ -48,11 +48,6 @@ def of_node(node: Json, templates: list[Json], has_agent: bool | None) -> Iterat
             yield Row(name, "AgentMissing", "The DaemonSet has no pod on this node.")
         elif keys.intersection(held) or storage:
             yield Row(name, "AgentMissing", "It has the agent's taint or condition, but no agent.")
-
-
-def _taint_key(spec: Json) -> str:
-    flags = dict(arg.partition("=")[::2] for arg in spec["containers"][0].get("args") or ())
-    return str(flags.get(_TAINT_KEY.flag, _TAINT_KEY.default))
 
 
 def _runs_on(spec: Json, node: Json) -> bool:

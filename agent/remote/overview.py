@@ -27,7 +27,7 @@ def overview(reader: Reader, only: str = "") -> Json:
     agents: list[_Agent] | None = None
     attached: dict[str, list[str]] = defaultdict(list)
     with reader.trying("which nodes should have an agent"):
-        templates = [each["spec"]["template"]["spec"] for each in reader.ours("daemonsets")]
+        templates = reader.templates()
     with reader.trying("the agents"):
         pods = reader.ours("pods", fieldSelector=f"spec.nodeName{'=' if only else '!='}{only}")
         agents = list(map(_agent, pods))

@@ -7,11 +7,14 @@ from agent.inventory.claims import Lookup, claim_names
 from agent.inventory.slots import slots_needed, too_many_volumes
 from agent.kube.client import Json, segment
 from agent.remote.overview import overview
-from agent.remote.reader import Reader, condition, name_of, pod_path, time_of
+from agent.remote.reader import Reader, condition, flag_of, name_of, pod_path, time_of
 from agent.report.control import SCHEMA_VERSION
 from agent.s3.claims.address import ANNOTATION, address_of
+from agent.settings.option import options_of
+from agent.settings.s3 import VolumeSettings
 
 _MOST_EVENTS = 20
+_DRIVER_NAME = options_of(VolumeSettings)["driver_name"]
 
 
 def explain_pod(reader: Reader, namespace: str, name: str) -> Json:
@@ -66,10 +69,13 @@ def _over_every_limit(reader: Reader, pod: Json, volumes: list[Json]) -> Iterato
         for entry in csinode["spec"].get("drivers") or ():
             limit = (entry.get("allocatable") or {}).get("count", math.inf)
             highest[entry["name"]] = max(limit, highest.get(entry["name"], 0))
-    with_buckets = {volume["driver"] for volume in volumes if volume["address"]}
+    ours = {volume["driver"] for volume in volumes if volume["address"]}
     for driver, count in sorted(slots_needed(Lookup(reader.api).volumes(pod)).items()):
         if count > highest.get(driver, math.inf):
-            rest = too_many_volumes(count, driver, driver if driver in with_buckets else None)
+            if driver not in ours:  # A claim that waits for its first pod has no address yet.
+                with reader.trying("the S3 driver's name"):
+                    ours |= {flag_of(spec, _DRIVER_NAME) for spec in reader.templates()}
+            rest = too_many_volumes(count, driver, driver if driver in ours else None)
             yield f"It fits on no node, as the highest limit is {highest[driver]}: {rest}"
 
 

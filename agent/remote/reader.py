@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from agent.kube.client import Api, ApiError, Json, segment
+from agent.settings.option import Option
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -47,6 +48,10 @@ class Reader:
         path = f"{group}{self._scope}/{resource}"
         return self.items(path, labelSelector=_OURS + component, **query)
 
+    def templates(self) -> list[Json]:
+        """The pod specs of the agent's DaemonSets."""
+        return [each["spec"]["template"]["spec"] for each in self.ours("daemonsets")]
+
     def metrics(self, agent: str, port: int) -> str:
         """The metrics of the pod NAMESPACE/NAME, through the API server."""
         return self.api.text(f"{pod_path(agent)}:{port}/proxy/metrics", _PATIENCE)
@@ -73,6 +78,12 @@ def port_of(pod: Json) -> int:
     """The agent's open port, or 0. The API server's proxy does not know ports by name."""
     ports = pod["spec"]["containers"][0].get("ports") or ()
     return next((int(port["containerPort"]) for port in ports if port.get("name") == "http"), 0)
+
+
+def flag_of(spec: Json, option: Option) -> str:
+    """The value that an agent's pod spec gives a flag, or else its default."""
+    flags = dict(arg.partition("=")[::2] for arg in spec["containers"][0].get("args") or ())
+    return str(flags.get(option.flag, option.default))
 
 
 def condition(item: Json, kind: str) -> Json:

@@ -246,6 +246,27 @@ def test_a_pod_with_more_volumes_than_any_node_allows(limits, bucket, want):
     assert want in text if want else "fits on no node" not in text
 
 
+def test_claims_that_wait_for_their_first_pod_still_get_the_settings_name():
+    volumes = [{"name": n, "persistentVolumeClaim": {"claimName": f"new-{n}"}} for n in "xy"]
+    refused = {"type": "PodScheduled", "message": "2 node(s) exceed max volume count."}
+    claim = {"metadata": {"uid": "2"}, "spec": {"storageClassName": "late"}, "status": {}}
+    ours = {"containers": [{"args": ["run", "--s3-driver-name=d"]}]}
+    answers = {
+        "/csinodes": [{"spec": {"drivers": [{"name": "d", "allocatable": {"count": 1}}]}}],
+        "/daemonsets": [{"spec": {"template": {"spec": ours}}}],
+        "/storageclasses/late": {"provisioner": "d"},
+        "/new-x": claim,
+        "/new-y": claim,
+        "/pods/job": {
+            "metadata": {"namespace": "team", "name": "job", "uid": "1"},
+            "spec": {"volumes": volumes},
+            "status": {"phase": "Pending", "conditions": [refused]},
+        },
+    }
+    (obstacle,) = explain_pod(reader(answers), "team", "job")["obstacles"]
+    assert "Raise s3.maxVolumes" in obstacle
+
+
 def test_the_bundle_hides_what_people_type_and_keeps_the_rest():
     pod = agent(
         "a",
