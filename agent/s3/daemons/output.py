@@ -71,7 +71,8 @@ class Output:
                 self._offset = start + len(data) - len(unfinished)
                 if found.st_blocks * 512 > _FREE_PAST:
                     # Truncating would drop what the daemon has written since the read.
-                    punch_hole(file.fileno(), self._offset)
+                    with suppress(OSError):  # The lines must be heard all the same.
+                        punch_hole(file.fileno(), self._offset)
             if len(data) > _BYTES_PER_PASS:
                 older = data.count(b"\n", 0, -_BYTES_PER_PASS) + 1
                 losses = list(filter(_FAILED_CLOSE.search, lines[:older]))

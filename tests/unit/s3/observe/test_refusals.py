@@ -5,6 +5,7 @@ import logging
 import os
 import random
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -150,3 +151,12 @@ def test_no_line_is_lost_while_a_floods_room_is_freed(tmp_path):
         next_agent.forward()
     assert heard[-1] == "release failed for two"
     assert not any("\0" in line for line in heard)
+
+
+def test_no_line_is_lost_when_the_room_cannot_be_freed(tmp_path, monkeypatch):
+    monkeypatch.setattr("agent.s3.daemons.output.punch_hole", Mock(side_effect=PermissionError))
+    (tmp_path / "output").write_text("flood\n" * 100_000 + "release failed\n")
+    output, heard = Output(tmp_path, str), []
+    output.listeners.append(heard.append)
+    output.forward()
+    assert heard[-1] == "release failed"
