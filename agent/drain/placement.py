@@ -72,6 +72,14 @@ def tolerates(tolerations: Iterable[Json], taint: Json) -> bool:
     return any(_matches(toleration, taint) for toleration in tolerations)
 
 
+def untolerated(spec: Json, node: Json) -> list[Json]:
+    """The node's taints that keep the pod away, with a cordon as one."""
+    taints = [t for t in node["spec"].get("taints") or () if t["effect"] != "PreferNoSchedule"]
+    if node["spec"].get("unschedulable") and all(t["key"] != _CORDON["key"] for t in taints):
+        taints.append(_CORDON)
+    return [taint for taint in taints if not tolerates(spec.get("tolerations") or (), taint)]
+
+
 def _matches(toleration: Json, taint: Json) -> bool:
     if toleration.get("effect") not in (None, "", taint["effect"]):
         return False
@@ -107,13 +115,9 @@ def obstacles(
         yield f"It has scheduling gate {gate['name']}, so the scheduler has not tried it."
     if not selects(spec, node):
         yield "Its nodeSelector or node affinity does not match this node."
-    taints = [t for t in node["spec"].get("taints") or () if t["effect"] != "PreferNoSchedule"]
-    if node["spec"].get("unschedulable") and all(t["key"] != _CORDON["key"] for t in taints):
-        taints.append(_CORDON)
-    for taint in taints:
-        if not tolerates(spec.get("tolerations") or (), taint):
-            key = taint["key"]
-            yield f"It does not tolerate taint {key}:{taint['effect']}. {_way_past(key)}"
+    for taint in untolerated(spec, node):
+        key = taint["key"]
+        yield f"It does not tolerate taint {key}:{taint['effect']}. {_way_past(key)}"
     if not slots.pods.fits(1):
         yield (
             f"The node has no free pod slot: {slots.pods.used} of {slots.pods.limit} are taken. "

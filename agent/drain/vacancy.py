@@ -81,7 +81,9 @@ class Vacancy:
         suspects = (
             pod
             for pod in page["items"] or ()
-            if len(claim_names(pod)) > limit and placement.selects(pod["spec"], node)
+            if len(claim_names(pod)) > limit
+            and placement.selects(pod["spec"], node)
+            and not placement.untolerated(pod["spec"], node)
         )
         lookup = Lookup(api)
         for pod in itertools.islice(suspects, _MOST_PODS):

@@ -67,6 +67,14 @@ def test_a_pod_that_the_limit_does_not_stop_is_not_told(rig, node, case):
     assert (len(rig.asked("LIST")), rig.events) == (1, [])
 
 
+@pytest.mark.parametrize("tolerations", [[], [{"key": "gpu", "operator": "Exists"}]])
+def test_a_pod_is_told_only_by_a_node_whose_taints_it_tolerates(rig, node, tolerations):
+    node["spec"]["taints"] = [{"key": "gpu", "effect": "NoSchedule"}]
+    rig.api.objects["/api/v1/namespaces/default/pods/greedy"]["spec"]["tolerations"] = tolerations
+    rig.run(60)
+    assert len(rig.events) == len(tolerations)
+
+
 def test_a_failed_look_is_not_repeated(rig, node):
     rig.api.broken = "LIST"
     rig.run(60)
