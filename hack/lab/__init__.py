@@ -1,1 +1,1 @@
-"""A real one-node Kubernetes cluster and S3 store, kept off the host by namespaces."""
+"""A real Kubernetes cluster and S3 store, kept off the host by namespaces."""
