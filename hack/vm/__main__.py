@@ -24,7 +24,7 @@ _EARLIER_BOOTS = (
 _NEEDS_A_CLUSTER = Path("tests/vm/shutdown")
 # All of tests/node takes hours when emulated. These are the ones that a kernel can break.
 _KERNEL_TESTS = (
-    "test_machine or test_systemd or test_after or stay_out_of_swap",
+    "test_machine or test_systemd or test_after.py or stay_out_of_swap",
     "a_daemon_has_no_privilege or runs_out_of_memory_dies_alone or a_budget_below",
     "every_kind and this-kernel",
     "a_working_directory_goes_on or a_close_that_was_under_way or before_linux_6_9",
