@@ -8,7 +8,7 @@ from hack.lab.cluster import start_lab
 from hack.lab.diagnostics import diagnostics
 from hack.lab.leftovers import leftovers
 from hack.lab.waiting import wait_until
-from tests.support import sidecars
+from tests.support import real_karpenter, sidecars
 
 # Several labs run at once, and a long module that starts last would finish alone. A module that is
 # in neither list runs between them.
@@ -72,3 +72,4 @@ def pytest_runtest_makereport(item):
 def pytest_terminal_summary(terminalreporter):
     terminalreporter.line(f"The mountpoint backend here is {images.describe('mountpoint')}.")
     terminalreporter.line(sidecars.describe())
+    terminalreporter.line(real_karpenter.describe())

@@ -1,7 +1,8 @@
 """The problems that happen between nodes, each once without the agent and once with it.
 
 Every node has a real kubelet. The first stays throughout and runs the agent. A test launches the
-others that it needs, and they go when it ends.
+others that it needs, and they go when it ends. Pods come before their node, because the real
+Karpenter launches one only for pods that wait.
 """
 
 import json
@@ -13,9 +14,12 @@ from hack.lab.agent import AgentRelease
 from hack.lab.api import Api, ApiError
 from hack.lab.cluster import is_ready
 from hack.lab.network import NODE_IP, NODE_NAME
+from hack.lab.options import STARTUP_TAINT
 from hack.lab.waiting import wait_until
+from tests.support import fleet, real_karpenter
 from tests.support.csi_plugin import PluginProcess
 from tests.support.disk_driver import Attacher, DiskPlugin, disk_volume
+from tests.support.fleet import placed, wait_bound, wait_placed, wait_writing
 from tests.support.gated_node import taint
 from tests.support.helper_driver import NO_HELPER, HelperPlugin, helper_pod
 from tests.support.karpenter import UNREGISTERED, Karpenter
@@ -59,10 +63,10 @@ def attacher(lab):
 
 @pytest.fixture
 def karpenter(lab, agent):
-    yield Karpenter(lab)
-    lab.kubectl("delete", "statefulsets", "--all")
-    for name in list(lab.workers):
-        lab.remove_node(name)
+    kind = real_karpenter.RealKarpenter if real_karpenter.program() else Karpenter
+    with kind(lab) as karpenter:
+        yield karpenter
+        lab.kubectl("delete", "statefulsets", "--all")
 
     def emptied():
         pods = lab.items("Pod")
@@ -95,41 +99,8 @@ def start_driver(lab, node, driver, **behaviour):
 
 def stateful_set(lab, name, claim, *, replicas, pool=""):
     """Writers in a pool, by default the one of their name. Returns the pods' names."""
-    where = {"name": "NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}
-    pod = objects.pod(name, WRITER, claims={"/data": claim}, container={"env": [where]})["spec"]
-    pod |= {"nodeSelector": {"pool": pool or name}, "terminationGracePeriodSeconds": 100}
-    spec = {
-        "replicas": replicas,
-        "podManagementPolicy": "Parallel",
-        "selector": {"matchLabels": {"app": name}},
-        "template": {"metadata": {"labels": {"app": name}}, "spec": pod},
-    }
-    wait_bound(lab, claim)
-    lab.apply(objects.resource("StatefulSet", name, "default", "apps/v1", spec=spec))
-    return [f"{name}-{number}" for number in range(replicas)]
-
-
-def wait_bound(lab, *claims):
-    def bound():
-        return all(lab.get("pvc", name)["status"]["phase"] == "Bound" for name in claims)
-
-    wait_until(bound, "the claims to be bound")
-
-
-def placed(lab, node):
-    """The names of the workload pods on a node."""
-    pods = lab.items("Pod", fields=f"spec.nodeName={node}")
-    return sorted(pod["metadata"]["name"] for pod in pods)
-
-
-def wait_placed(lab, node, pods):
-    wait_until(lambda: set(pods) <= set(placed(lab, node)), f"{pods} to land on {node}")
-
-
-def wait_writing(lab, node, pods):
-    wait_placed(lab, node, pods)
-    lab.wait_running(*pods)
-    wait_until(lambda: all("started" in lab.logs(pod) for pod in pods), "the writers")
+    claims = {"/data": claim}
+    return fleet.stateful_set(lab, name, WRITER, claims, replicas=replicas, pool=pool or name)
 
 
 def wait_refused(lab, count, text):
@@ -161,15 +132,11 @@ def taints_of(lab, node):
 
 
 def mount_failures(lab, node, text):
-    events = lab.events(reason="FailedMount")
-    return {
-        event["involvedObject"]["name"]
-        for event in events
-        if event["source"].get("host") == node and text in event["message"]
-    }
+    return {pod for pod, message in fleet.failed_mounts(lab, node) if text in message}
 
 
 def test_an_added_node_is_a_machine_of_its_own_with_no_route_out(lab, karpenter):
+    lab.apply(objects.pod("client", nodeSelector={"pool": "plain"}))
     node = launch(karpenter, "plain", agent=False, pool="plain")
     kubeconfig = next(a for a in node.node.kubelet.command if a.startswith("--kubeconfig="))
     user = json.loads(lab.kubectl(kubeconfig, "auth", "whoami", "-o=json"))["status"]["userInfo"]
@@ -177,7 +144,6 @@ def test_an_added_node_is_a_machine_of_its_own_with_no_route_out(lab, karpenter)
     assert "system:masters" not in user["groups"]
     for machine in (lab, node):
         assert machine.run("ip", "route", "show", "default").stdout == ""
-    lab.apply(objects.pod("client", nodeSelector={"pool": "plain"}))
     lab.wait_running("client")
     health = lab.exec("client", f"wget -S -O- http://{NODE_IP}:9000/minio/health/live")
     assert "200 OK" in health.stderr
@@ -186,7 +152,7 @@ def test_an_added_node_is_a_machine_of_its_own_with_no_route_out(lab, karpenter)
 
 
 def test_an_agent_cannot_change_another_node(lab, agent, karpenter):
-    launch(karpenter, "neighbour", taint(), agent=False)
+    lab.add_node("neighbour", taints=(STARTUP_TAINT,), preload=())
     pod = lab.pods_on(NODE_NAME)[0]["metadata"]["name"]
     read = "cat /var/run/secrets/kubernetes.io/serviceaccount/token"
     token = lab.exec(pod, read, namespace=agent.namespace).stdout
@@ -214,8 +180,8 @@ def test_without_the_agent_a_full_node_has_no_slot_for_the_mounts_helper(lab, ka
         karpenter.register(name)
 
     lab.apply(*objects.volume("helped", HELPED))
-    full_node("helped-old", 3)
     pods = stateful_set(lab, "helped", "helped", replicas=2)
+    full_node("helped-old", 3)
     lab.apply(helper_pod("helped-old"))
     wait_writing(lab, "helped-old", pods)
 
@@ -238,9 +204,9 @@ def test_with_the_agent_buckets_and_a_disk_move_with_their_last_writes(lab, karp
 
     bucket = lab.minio.bucket()
     lab.apply(*objects.s3_volume("bucket", bucket, lab.minio.endpoint), *disk_volume("db", DISKS))
-    full_node("s3-old")
     pods = stateful_set(lab, "s3", "bucket", replicas=2)
     pods += stateful_set(lab, "db", "db", replicas=1, pool="s3")
+    full_node("s3-old")
     wait_writing(lab, "s3-old", pods)
 
     karpenter.disrupt("s3-old")
@@ -293,12 +259,13 @@ def test_with_the_agent_pods_wait_for_the_driver_and_keep_to_its_limit(lab, karp
 
 
 def test_without_the_agent_a_taint_that_its_driver_removed_comes_back_and_stays(lab, karpenter):
+    lab.apply(objects.pod("waiting", nodeSelector={"pool": "stuck"}))
     node = launch(karpenter, "stuck", DRIVERS_TAINT, agent=False, pool="stuck", register=False)
     start_driver(lab, node, FILES)
     edit_taints(lab, "stuck", remove=[DRIVERS_TAINT])  # A driver does this once, as it starts.
     karpenter.register("stuck")
     lab.apply(objects.pod("shut-out", nodeSelector={"pool": "stuck"}))
-    wait_refused(lab, 1, "untolerated taint")
+    wait_refused(lab, 2, "untolerated taint")
     assert taints_of(lab, "stuck") == [DRIVERS_TAINT]
 
 
@@ -318,8 +285,8 @@ def test_with_the_agent_startup_taints_go_each_time_and_no_other_edit_is_lost(la
         wait_until(lifted, "the startup taints to go", interval=0.05)
 
     theirs = []
-    node = launch(karpenter, "busy", DRIVERS_TAINT, agent=True, pool="busy", register=False)
     lab.apply(objects.pod("let-in", nodeSelector={"pool": "busy"}))
+    node = launch(karpenter, "busy", DRIVERS_TAINT, agent=True, pool="busy", register=False)
     wait_storage(lab, "busy", "False", FILES)
     PluginProcess(node, FILES)
     edit_until_lifted()
@@ -343,8 +310,8 @@ def disk_node(lab, karpenter, name, pool):
 def start_database(lab, karpenter, name):
     """A pod that has written to its disk, on the disrupted node NAME-old. Returns its name."""
     lab.apply(*disk_volume(name, DISKS))
-    disk_node(lab, karpenter, f"{name}-old", name)
     (pod,) = stateful_set(lab, name, name, replicas=1)
+    disk_node(lab, karpenter, f"{name}-old", name)
     wait_writing(lab, f"{name}-old", [pod])
     lab.exec(pod, "echo committed | dd of=/data/ledger conv=fsync")
     karpenter.disrupt(f"{name}-old")
@@ -356,16 +323,27 @@ def lose_power(lab, node, pod):
     lab.api.delete("Pod", pod, grace=0)  # No kubelet is left to confirm an eviction.
 
 
-def test_without_the_agent_nothing_says_which_dead_node_has_the_disk(lab, karpenter, attacher):
+def test_without_the_agent_nothing_says_which_dead_or_gone_node_has_the_disk(
+    lab, karpenter, attacher
+):
+    def waits_with_no_word_of_the_old_node():
+        uid = lab.get("Pod", pod)["metadata"]["uid"]
+        said = [e["message"] for e in lab.events(pod) if e["involvedObject"]["uid"] == uid]
+        assert not [message for message in said if "mute-old" in message]
+        assert not is_ready(lab.get("Pod", pod))
+        return any("Multi-Attach" in message for message in said)
+
     pod = start_database(lab, karpenter, "mute")
-    disk_node(lab, karpenter, "mute-new", "mute")
     lose_power(lab, "mute-old", pod)
+    disk_node(lab, karpenter, "mute-new", "mute")
     wait_placed(lab, "mute-new", [pod])
-    lab.wait_event(pod, "FailedAttachVolume", "Multi-Attach")
-    uid = lab.get("Pod", pod)["metadata"]["uid"]
-    said = [e["message"] for e in lab.events(pod) if e["involvedObject"]["uid"] == uid]
-    assert not [message for message in said if "mute-old" in message]
-    assert not is_ready(lab.get("Pod", pod))
+    wait_until(waits_with_no_word_of_the_old_node, "the attach to fail")
+
+    karpenter.terminate("mute-old")
+    lab.api.delete("Pod", pod, grace=0)  # Its successor has only ever known the node as gone.
+    wait_placed(lab, "mute-new", [pod])
+    wait_until(waits_with_no_word_of_the_old_node, "the attach to fail again")
+    assert "mute-old" in [each["spec"]["nodeName"] for each in lab.items("VolumeAttachment")]
 
 
 def test_with_the_agent_the_dead_node_is_named_and_the_advice_frees_the_disk(

@@ -23,10 +23,12 @@ class HelperPlugin(Plugin):
 
 def helper_pod(node: str) -> dict:
     """What the driver's controller makes once a pod with its volume is bound to the node."""
+    here = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
+    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [here]}}
     return objects.pod(
         f"helper-{node}",
         "touch /node/serving; trap exit TERM; sleep 3600 & wait",
         container={"volumeMounts": [{"name": "node", "mountPath": "/node"}]},
         volumes=[{"name": "node", "hostPath": {"path": _FOLDER, "type": "DirectoryOrCreate"}}],
-        nodeSelector={"kubernetes.io/hostname": node},
+        affinity={"nodeAffinity": required},
     )

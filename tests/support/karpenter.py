@@ -1,6 +1,6 @@
 """Karpenter's part in a node's life, played by the test: its taints, evictions and deletions.
 
-The test decides when a node comes or goes. Nothing else in the tests knows how that is done.
+The test decides when a node comes or goes. `real_karpenter` has the same calls for the real one.
 """
 
 from hack.lab import objects
@@ -17,6 +17,14 @@ class Karpenter:
     def __init__(self, lab) -> None:
         self._lab = lab
         self._startup_taints: dict[str, list[dict]] = {}
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_) -> None:
+        """Remove the nodes that are left."""
+        for name in list(self._lab.workers):
+            self._lab.remove_node(name)
 
     def launch(self, name, startup_taints=(), **options):
         """Boot a node, which takes no ordinary pod until `register`."""
