@@ -86,4 +86,4 @@ def test_a_disruption_loses_no_write_and_fails_no_mount(lab, karpenter, pods, nu
 
     lost = [key for mode in MODES for pod in pods for key in lost_writes(lab, mode, f"{old}.{pod}")]
     failures = mount_failures(lab, new)
-    assert not (lost or failures), f"Lost writes: {lost}. FailedMount: {failures}."
+    assert lost == failures == [], f"Lost writes: {lost}. FailedMount: {failures}."
