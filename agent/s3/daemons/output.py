@@ -86,8 +86,14 @@ class Output:
                 line = self._redact(raw.decode(errors="replace"))
                 self._recent.append(line[:_LINE_LIMIT])
                 self._log(line[:_LINE_LIMIT])
-                for listener in self.listeners:
-                    listener(line)
+                self._tell_listeners(line)
+
+    def _tell_listeners(self, line: str) -> None:
+        for listener in self.listeners:
+            try:
+                listener(line)
+            except Exception:  # The lines after it are never read again, and may tell of a loss.
+                log.exception("could not act on a daemon's line", **self._tags)
 
     def _log(self, line: str) -> None:
         if not (level := _LEVEL.match(line)):

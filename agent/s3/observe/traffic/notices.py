@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Collection
+from contextlib import suppress
 
 from agent.host.openfiles import pods_of
 from agent.report.events import PodRef
@@ -44,7 +45,10 @@ def refusal_findings(
 
     All of them get the path only if the daemon has served just `one_namespace`.
     """
-    uids = pods_of(refusal.pid) - pods_of("1") if refusal.pid.isdecimal() else set()
+    uids: set[str] = set()
+    if refusal.pid.isdecimal():
+        with suppress(OSError):  # A short command has ended before its line is read.
+            uids = pods_of(refusal.pid) - pods_of("1")
     told = [pod for pod in pods if not uids or (pod and pod.uid in uids)]
     is_own = bool(uids) or (one_namespace and len(pods) == 1)
     path = f" on {refusal.path}" if refusal.path and (uids or one_namespace) else ""

@@ -4,6 +4,8 @@ import json
 import logging
 import os
 import random
+import subprocess
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -106,6 +108,14 @@ def test_who_sees_the_path(monkeypatch, caller, one_namespace, want):
     assert {finding.pod: "d/a" in finding.message for finding in found} == want
 
 
+def test_a_refused_program_that_has_ended_is_an_unknown_caller():
+    ended = subprocess.Popen(["true"])
+    ended.wait()
+    refusal = replace(refusal_in(mountpoint(*MOUNTPOINT[0][:2])), pid=str(ended.pid))
+    found = notices.refusal_findings(refusal, "data", [ONE, OTHER], one_namespace=False)
+    assert [(each.pod, "d/a" in each.message) for each in found] == [(ONE, False), (OTHER, False)]
+
+
 def test_notices_are_posted_once_are_bounded_and_end(monkeypatch):
     events = []
     findings = Findings(SimpleNamespace(warning=lambda *event: events.append(event)))
@@ -160,3 +170,13 @@ def test_no_line_is_lost_when_the_room_cannot_be_freed(tmp_path, monkeypatch):
     output.listeners.append(heard.append)
     output.forward()
     assert heard[-1] == "release failed"
+
+
+@pytest.mark.parametrize("error", [FileNotFoundError, ValueError])
+def test_a_line_that_a_listener_fails_on_costs_no_other_line(tmp_path, caplog, error):
+    (tmp_path / "output").write_text("setattr failed\nflush failed\n")
+    output, listener = Output(tmp_path, str), Mock(side_effect=[error, None])
+    output.listeners.append(listener)
+    output.forward()
+    listener.assert_called_with("flush failed")
+    assert [record.exc_info[0] for record in caplog.records if record.exc_info] == [error]
