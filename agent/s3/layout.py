@@ -75,6 +75,7 @@ class DaemonFolder:
         self.etc = path / "etc"
         self.log = path / "log"
         self.metrics_token = path / "metrics-token"
+        self.failed_uploads = path / "failed-uploads"
 
     def source(self, generation: int) -> str:
         return f"{self.path}/source-{generation}"

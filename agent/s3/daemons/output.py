@@ -65,28 +65,32 @@ class Output:
                 except OSError:  # All of it has been freed.
                     return
                 data = file.readall()
-                *lines, unfinished = data.lstrip(b"\0").split(b"\n")
-                if to_the_end or len(unfinished) > _BYTES_PER_PASS:
-                    lines, unfinished = [*lines, unfinished], b""
-                self._offset = start + len(data) - len(unfinished)
+                self._offset = start + len(data) - self._pass_on(data, to_the_end)
+                # Only now, so that an agent that is killed midway leaves its lines to the next.
                 if found.st_blocks * 512 > _FREE_PAST:
-                    # Truncating would drop what the daemon has written since the read.
-                    with suppress(OSError):  # The lines must be heard all the same.
+                    with suppress(OSError):  # Truncating would drop what has come since the read.
                         punch_hole(file.fileno(), self._offset)
-            if len(data) > _BYTES_PER_PASS:
-                older = data.count(b"\n", 0, -_BYTES_PER_PASS) + 1
-                losses = list(filter(_FAILED_CLOSE.search, lines[:older]))
-                lines[:older] = losses[:_MOST_FAILED_CLOSES]
-                if self._may_log("dropped"):
-                    dropped = len(data) - _BYTES_PER_PASS
-                    log.warning("daemon output dropped", **self._tags, bytes=dropped)
             with suppress(OSError):
                 self._bookmark.write_text(str(self._offset))
-            for raw in filter(bytes.strip, lines):
-                line = self._redact(raw.decode(errors="replace"))
-                self._recent.append(line[:_LINE_LIMIT])
-                self._log(line[:_LINE_LIMIT])
-                self._tell_listeners(line)
+
+    def _pass_on(self, data: bytes, to_the_end: bool) -> int:
+        """Returns the length of the unfinished line that is left for the next time."""
+        *lines, unfinished = data.lstrip(b"\0").split(b"\n")
+        if to_the_end or len(unfinished) > _BYTES_PER_PASS:
+            lines, unfinished = [*lines, unfinished], b""
+        if len(data) > _BYTES_PER_PASS:
+            older = data.count(b"\n", 0, -_BYTES_PER_PASS) + 1
+            losses = list(filter(_FAILED_CLOSE.search, lines[:older]))
+            lines[:older] = losses[:_MOST_FAILED_CLOSES]
+            if self._may_log("dropped"):
+                dropped = len(data) - _BYTES_PER_PASS
+                log.warning("daemon output dropped", **self._tags, bytes=dropped)
+        for raw in filter(bytes.strip, lines):
+            line = self._redact(raw.decode(errors="replace"))
+            self._recent.append(line[:_LINE_LIMIT])
+            self._log(line[:_LINE_LIMIT])
+            self._tell_listeners(line)
+        return len(unfinished)
 
     def _tell_listeners(self, line: str) -> None:
         for listener in self.listeners:

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from agent.base.logs import Log
 from agent.base.loop import Loop
 from agent.host.connection import requests_under_way
-from agent.host.mounts import mounted_device
+from agent.host.mounts import closing, mounted_device
 from agent.host.openfiles import Search
 from agent.host.relay import report
 from agent.host.relay.report import LOST, WRITING, Loss
@@ -98,6 +98,8 @@ class Losses:
         untold = {str(path.with_suffix("")) for path in folder.path.glob(f"*{LOST}")}
         for source in untold | (earlier - live):
             self._note(daemon, f"its daemon {how}", source, mounted_device(source))
+        for loss in report.read(str(folder.failed_uploads)) or ():
+            self.at_failed_upload(daemon, loss.path)
 
     def at_death(self, daemon: Daemon) -> None:
         """Note that the serving process has died. Repeating it is harmless."""
@@ -117,6 +119,10 @@ class Losses:
                 Loss(path=path if len(case.failed) < _MOST_FAILED else "")
             ]
             case.failed_for |= case.targets_that_left() | daemon.record.targets
+            file = str(daemon.folder.failed_uploads)  # In case the agent ends before it has told.
+            self._spent.pop(file, None)
+            with suppress(OSError), closing(os.open(file, os.O_WRONLY | os.O_CREAT, 0o600)) as fd:
+                report.write(fd, [Loss(path=path), *(report.read(file) or ())])
         self._wake()
 
     def before_leaving(self, daemon: Daemon, path: str) -> None:
@@ -180,10 +186,11 @@ class Losses:
     def _step(self) -> float:
         now = time.monotonic()
         waiting = [self._tend(daemon, case, now) for daemon, case in self._cases.copy().items()]
-        for path in [path for path, until in self._spent.items() if until <= now]:
-            del self._spent[path]
-            with suppress(OSError):
-                os.unlink(path)
+        with self._lock:
+            for path in [path for path, until in self._spent.items() if until <= now]:
+                del self._spent[path]
+                with suppress(OSError):
+                    os.unlink(path)
         self._shown = {f: at for f, at in list(self._shown.items())[-_MOST_SHOWN:] if at > now}
         self._findings.set("s3/losses", self._shown)
         if any(waiting):
@@ -208,6 +215,7 @@ class Losses:
             with self._lock:
                 failed, targets = case.failed, case.failed_for
                 case.failed, case.failed_for = [], {}
+                self._spent[str(daemon.folder.failed_uploads)] = now + _POSTING_SECONDS
             case.quiet_until = now + _BETWEEN_FAILED_UPLOADS
             self._tell(daemon, _Death("an upload failed", "", None, targets), failed)
         for path, death in case.deaths.copy().items():
