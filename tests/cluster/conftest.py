@@ -32,6 +32,8 @@ def pytest_collection_modifyitems(items):
     order = [*LONGEST, "", *SHORTEST]
 
     def place(item):
+        if item.path.parent.name != "cluster":  # The VM's own tests are short, and go first.
+            return -1
         name = item.path.stem.removeprefix("test_")
         return order.index(name if name in order else "")
 
