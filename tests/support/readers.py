@@ -132,7 +132,7 @@ class Readers:
             tally.longest = 0
         return longest
 
-    def wait_for_calls(self):
+    def wait_for_calls(self, timeout=60):
         """Wait until every kind has succeeded in a call that began after now."""
         before = {kind: tally.succeeded for kind, tally in self.tallies.items()}
 
@@ -141,7 +141,9 @@ class Readers:
             assert not behind, f"no call of {behind} succeeds: {self.problems()}"
             return True
 
-        wait_until(all_went_on, "the readers", ignore=AssertionError, interval=0.01, timeout=60)
+        wait_until(
+            all_went_on, "the readers", ignore=AssertionError, interval=0.01, timeout=timeout
+        )
 
     def stop(self):
         """Kill them. Raises TimeoutError if one cannot be killed."""
