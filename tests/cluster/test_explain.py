@@ -10,6 +10,7 @@ import pytest
 
 from hack.lab import images, objects
 from hack.lab.network import NODE_NAME
+from hack.lab.tools import MINOR
 from hack.lab.waiting import wait_until
 from hack.paths import REPO
 
@@ -69,7 +70,11 @@ def explained(agent, pod, words):
     ("pod", "words"),
     [
         ("keyless", "Check that Secret default/absent exists"),
-        ("remapped", "Mountpoint has no idmapped mounts"),
+        pytest.param(
+            "remapped",
+            "Mountpoint has no idmapped mounts",
+            marks=pytest.mark.skipif(MINOR < 33, reason="hostUsers is ignored before 1.33"),
+        ),
         ("lost", "it does not exist in the bucket, and the volume is read-only"),
         ("greedy", "It can never fit here: it has 5 volumes"),
     ],
