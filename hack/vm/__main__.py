@@ -68,13 +68,13 @@ def _boots(arguments: list[str], *, cluster: bool) -> list[list[str]]:
     """The command for each boot."""
     arguments = arguments or ([str(_NEEDS_A_CLUSTER)] if cluster else _USUAL)
     left_out = [*_EARLIER_BOOTS, *([] if cluster else [_NEEDS_A_CLUSTER])]
-    earlier = [
-        [*_PYTEST, str(path)]
-        for path in _EARLIER_BOOTS
-        for after in [path.with_name("test_after.py")]
-        if path.parent not in left_out
-        and any(after.is_relative_to(each.partition("::")[0]) for each in arguments)
-    ]
+
+    def is_needed(boot: Path) -> bool:
+        after = boot.with_name("test_after.py")
+        is_chosen = any(after.is_relative_to(each.partition("::")[0]) for each in arguments)
+        return is_chosen and boot.parent not in left_out
+
+    earlier = [[*_PYTEST, str(boot)] for boot in _EARLIER_BOOTS if is_needed(boot)]
     return [*earlier, [*_PYTEST, *(f"--ignore={path}" for path in left_out), *arguments]]
 
 
