@@ -44,6 +44,7 @@ def count_slots(snapshot: Snapshot, attached: Iterable[VolumeId]) -> Slots:
     """The pod slots and the volume slots in use.
 
     `attached` has the volumes of this node's VolumeAttachments that name an existing CSI PV.
+    Schedulers before 1.32 overlook those, but their disks take slots all the same.
     """
     pods = [pod for pod in snapshot.pods if not pod.finished]
     taken = frozenset(slot for pod in pods for v in pod.volumes if (slot := slot_of(v)))

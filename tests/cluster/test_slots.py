@@ -13,6 +13,7 @@ from hack.lab import objects
 from hack.lab.agent import AgentProcess
 from hack.lab.network import NODE_NAME
 from hack.lab.options import Options
+from hack.lab.tools import MINOR
 from hack.lab.waiting import wait_until
 from tests.support.disk_driver import attachment, handle_of
 
@@ -36,6 +37,9 @@ EXPECTED = {
     EBS: 3,
     GCE: 1,
 }
+# Before 1.32 the scheduler overlooks an attachment with no pod, though its disk takes a slot.
+SEEN = EXPECTED if MINOR >= 32 else EXPECTED | {"attachments.test": 1}
+LIMITS = {driver: count + 1 for driver, count in SEEN.items()}
 PINNED = {"kubernetes.io/hostname": NODE_NAME}
 
 
@@ -101,8 +105,8 @@ def populate(lab):
     node = objects.resource("Node", NODE_NAME)
     node["metadata"]["labels"] = PINNED
     drivers = [
-        {"name": name, "nodeID": NODE_NAME, "allocatable": {"count": count + 1}}
-        for name, count in EXPECTED.items()
+        {"name": name, "nodeID": NODE_NAME, "allocatable": {"count": limit}}
+        for name, limit in LIMITS.items()
     ]
     lab.apply(node, storage("CSINode", NODE_NAME, spec={"drivers": drivers}))
     lab.patch("Node", NODE_NAME, {"spec": {"taints": None}})
@@ -204,7 +208,8 @@ def test_volume_counts_are_the_schedulers(lab, agent):
     assert counted == EXPECTED
     for number, (driver, count) in enumerate(EXPECTED.items()):
         (obstacle,) = waiting[f"default/two-{number}"]["obstacles"]
-        assert f"2 more of driver {driver}'s volume slots, and {count} of {count + 1}" in obstacle
+        taken = f"{count} of {LIMITS[driver]}"
+        assert f"2 more of driver {driver}'s volume slots, and {taken}" in obstacle
         lab.api.delete("Pod", f"two-{number}")
         lab.apply(pod(f"one-{number}", f"a{number}"))
     for number in range(len(EXPECTED)):
