@@ -100,10 +100,8 @@ class BareChaos(Chaos):
             workload.readers.wait_for_calls()
 
     def finish(self) -> None:
-        # A shell that starts in a working directory on an earlier mount looks at every file there
-        # to find its path. After a long run that takes minutes.
         for workload in self._workloads:
-            workload.readers.wait_for_calls(timeout=300)
+            workload.readers.wait_for_calls()
         while self._workloads:
             self._remove_pod(self._workloads.pop())
         self.problems += (line for line in self._node.logs().splitlines() if _ALARM.search(line))

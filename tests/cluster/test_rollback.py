@@ -19,7 +19,8 @@ def daemon(agent, name):
 def test_no_call_fails_and_no_pending_file_is_lost(lab):
     minio, agent = lab.minio, AgentRelease(lab).install(VALUES, tree=released.source())
     model, output, staged = (minio.bucket() for _ in range(3))
-    readers.seed(minio, model)
+    for bucket in (model, output):
+        readers.seed(minio, bucket)
     lab.apply(
         *objects.s3_volume("model", model, minio.endpoint, writable=False),
         *objects.s3_volume("output", output, minio.endpoint),

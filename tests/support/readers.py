@@ -28,7 +28,7 @@ from pathlib import Path
 from hack.lab import linux
 from hack.lab.waiting import SLOWDOWN, wait_until
 from hack.paths import REPO
-from tests.support.writers import SAVED, Write, Writers, content
+from tests.support.writers import FOLDER, SAVED, Write, Writers, content
 from tests.support.writers import WRITER as WRITER
 
 READERS = ("path", "stat", "listing", "open_file", "mapping", "working_directory")
@@ -42,7 +42,8 @@ _MADV_PAGEOUT = 21
 
 
 def seed(minio, bucket, prefix=""):
-    """Put the objects that the readers expect."""
+    """Put the objects that the readers expect, and one that makes the writers' folder."""
+    minio.put(bucket, f"{prefix}{FOLDER}first", "first")
     for name, size in _SIZES.items():
         minio.put(bucket, f"{prefix}{_FOLDER}/{name}", content(name, size))
 
@@ -132,7 +133,7 @@ class Readers:
             tally.longest = 0
         return longest
 
-    def wait_for_calls(self, timeout=60):
+    def wait_for_calls(self):
         """Wait until every kind has succeeded in a call that began after now."""
         before = {kind: tally.succeeded for kind, tally in self.tallies.items()}
 
@@ -141,9 +142,7 @@ class Readers:
             assert not behind, f"no call of {behind} succeeds: {self.problems()}"
             return True
 
-        wait_until(
-            all_went_on, "the readers", ignore=AssertionError, interval=0.01, timeout=timeout
-        )
+        wait_until(all_went_on, "the readers", ignore=AssertionError, interval=0.01)
 
     def stop(self):
         """Kill them. Raises TimeoutError if one cannot be killed."""

@@ -16,6 +16,10 @@ WRITER = "writer"
 WRITERS = (WRITER, "relative_writer", "shell_writer", "replacer", "mover")
 """`shell_writer` and `mover` need busybox in the container."""
 
+FOLDER = "written/"
+"""Most files go here. A shell that starts on an earlier mount looks at every file at the volume's
+top to find its path, and with a long run's files that would take minutes."""
+
 BEGUN, UNCHECKED, SAVED = "begun", "unchecked", "saved"
 # The redirection is made by the process that writes, or else by its parent.
 _SCRIPTS = ('exec /bin/cat >"$0"', '{ /bin/cat; status=$?; } >"$0" && exit $status')
@@ -129,7 +133,8 @@ class Writers:
 
 
 def _begin():
-    name, size = f"written-{secrets.token_hex(8)}", int(2 ** random.uniform(1, 18))
+    folder = FOLDER if random.randrange(40) else ""
+    name, size = folder + secrets.token_hex(8), int(2 ** random.uniform(1, 18))
     return Write(name, size, BEGUN, [name], time.time()).tell()
 
 
