@@ -11,6 +11,7 @@ from agent.base.sockets import is_listening
 from agent.gate.registry import Registry
 from agent.host.cgroups import Cgroups
 from agent.host.probes import Prober
+from agent.report.health import STARTING
 from agent.report.metrics import register
 from agent.s3.backends import STAGED
 from agent.s3.capacity.budget import plan_budget
@@ -125,7 +126,14 @@ def start(context: Context) -> OwnDriver | None:
     pool.is_outdated = assessor.takes_no_new_pod
     replacer = Replacer(runner, healer, events, lambda: pool.changed())
     schedule = Schedule(
-        pool, assessor, replacer, prober, findings, life.replace_outdated, traffic.is_refused
+        pool,
+        assessor,
+        replacer,
+        prober,
+        findings,
+        life.replace_outdated,
+        traffic.is_refused,
+        is_starting=lambda: readiness.problem() == STARTING,
     )
     traffic.on_refused = lambda _: schedule.loop.wake()
     failures = PublishFailures(findings)

@@ -239,6 +239,7 @@ def test_the_drivers_new_keys_and_ca_reach_running_pods_and_bad_keys_change_noth
     until(lambda: pod.daemon["replacements"] == 2)
     trusted = Path(f"/proc/{pod.daemon['pid']}/root/run/etc/ca-certificates.crt")
     assert ca.read_text() in trusted.read_text()
+    assert "driver is not ready" not in node.logs()  # A start is no failed replacement.
 
 
 def test_a_running_pod_is_never_moved_to_the_nodes_role(node):

@@ -142,7 +142,7 @@ class Readers:
             assert not behind, f"no call of {behind} succeeds: {self.problems()}"
             return True
 
-        wait_until(all_went_on, "the readers", ignore=AssertionError, interval=0.01)
+        wait_until(all_went_on, "the readers", ignore=AssertionError, interval=0.01, timeout=60)
 
     def stop(self):
         """Kill them. Raises TimeoutError if one cannot be killed."""

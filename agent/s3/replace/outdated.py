@@ -75,7 +75,8 @@ def by_release(record: Record, copy: Copy | None) -> Outdated | None:
     if copy and (recipe.backend, recipe.version) != (copy.backend, copy.version):
         words = f"it ran {recipe.backend} {recipe.version} and the agent has {copy.version}"
     elif record.release != __version__:
-        words = f"release {record.release or '0.1.0'} of the agent started it"
+        release = record.release.removesuffix("+adopted") or "0.1.0"
+        words = f"release {release} of the agent started it"
     elif copy and recipe.copy != copy.digest:
         words = "the agent has another build of its backend"
     else:

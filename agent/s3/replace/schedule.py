@@ -56,7 +56,9 @@ class Schedule:
         findings: Findings,
         policy: str,
         is_refused: Callable[[Daemon], bool] = lambda _: False,
+        is_starting: Callable[[], bool] = lambda: False,
     ) -> None:
+        self._is_starting = is_starting
         self._is_refused = is_refused
         self._pool = pool
         self._assessor = succession
@@ -128,6 +130,8 @@ class Schedule:
             return pause
         if outdated.needs_plan and not daemon.requests:
             return _IDLE  # The publish wakes us.
+        if self._is_starting():  # No daemon could start yet, and that is no failure to report.
+            return _BUSY
         if now < case.retry_at:
             return min(_IDLE, case.retry_at - now)
         successor = partial(self._assessor.successor, daemon)

@@ -212,7 +212,7 @@ class Backlog:
 
 
 def _evidence(described: dict[str, Any], pending: Pending) -> str:
-    why = described["problem"]
+    why = (described["problem"] or "").rstrip(".")
     return (
         f"Volume {described['volume']} has files that are not in the bucket after "
         f"{format_duration(pending.seconds)}: {_some(pending.names, pending.files)}; "

@@ -63,6 +63,7 @@ def test_another_backend_build_or_release_is_outdated():
     copy = Copy(recipe.backend, recipe.copy, "", recipe.version, "")
     assert by_release(current, copy) is None
     assert "release 0.1.0" in by_release(RECORD, copy).words
+    assert "release 0.2.0 of" in by_release(replace(RECORD, release="0.2.0+adopted"), copy).words
     assert "the agent has 9.9" in by_release(current, replace(copy, version="9.9")).words
     assert "another build" in by_release(current, replace(copy, digest="other")).words
 
