@@ -4,6 +4,7 @@ import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime
+from os.path import basename
 from typing import NamedTuple
 
 from hack.lab.waiting import SLOWDOWN
@@ -51,7 +52,8 @@ def audit(writes: Mapping[str, Write], read: Callable[[str], bytes | None]) -> I
 def how_reported(write: Write, pod: str, events: Iterable[dict]) -> str | None:
     """How an Event on `pod` told of this loss at about its time, or None if none did.
 
-    One that names only other files does not count. Stamps are whole seconds.
+    One that names only other files does not count. Stamps are whole seconds. mount-s3 names a
+    failed upload without its folder.
     """
     messages = [
         event["message"]
@@ -60,7 +62,7 @@ def how_reported(write: Write, pod: str, events: Iterable[dict]) -> str | None:
         and event["involvedObject"]["name"] == pod
         and int(write.began) <= _stamp(event) <= write.ended + TOLD_WITHIN
     ]
-    if any(write.name in message for message in messages):
+    if any(basename(write.name) in message for message in messages):
         return "by name"
     return "without its name" if any(map(_UNNAMED.search, messages)) else None
 

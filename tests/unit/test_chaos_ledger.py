@@ -62,3 +62,4 @@ def test_which_event_excuses_a_loss(changes, want):
     event = {"reason": "OpenFilesLost", "involvedObject": {"name": "mine"}, "firstTimestamp": stamp}
     event |= {"message": 'Lost: "old".'} | changes
     assert how_reported(SAVED_OLD, "mine", [event]) == want
+    assert how_reported(SAVED_OLD._replace(name="folder/old"), "mine", [event]) == want
