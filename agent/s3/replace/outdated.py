@@ -151,7 +151,8 @@ class Assessor:
         if then and rotated and _seconds_until_reread(daemon) <= 0:
             then = replace(then, keys=now.keys)
             daemon.set_identity(_without_identity(daemon.record.key), then)
-        return by_files(then, now) or self._by_identity(daemon) or self._by_recipe(daemon.record)
+        outdated = by_files(then, now) or self._by_identity(daemon, now)
+        return outdated or self._by_recipe(daemon.record)
 
     def _copy_for(self, record: Record) -> Copy | None:
         return self._staged_copy() if record.recipe.staging else self._copy()
@@ -163,11 +164,11 @@ class Assessor:
             return Outdated(Cause.RELEASE, "what its store is declared to support has changed")
         return outdated
 
-    def _by_identity(self, daemon: Daemon) -> Outdated | None:
+    def _by_identity(self, daemon: Daemon, now: Trust) -> Outdated | None:
         if daemon.authentication is Authentication.POD:
             return None
         try:
-            plan = self._plan(daemon)
+            plan = self._plan(daemon, now)
         except NotReplaced:
             return None
         record = daemon.record
@@ -185,11 +186,12 @@ class Assessor:
 
     def successor(self, daemon: Daemon) -> Record:
         """The record of the process that would replace the serving one. Raises NotReplaced."""
-        record, copy, plan = daemon.record, self._copy_for(daemon.record), self._plan(daemon)
+        record, now = daemon.record, self._trust(daemon)
+        copy, plan = self._copy_for(record), self._plan(daemon, now)
         if copy is None:
             raise NotReplaced("the S3 driver is not ready")
         had_identity = record.trust is not None and record.trust.has_own_identity
-        if had_identity and not self._trust(daemon).has_own_identity:
+        if had_identity and not now.has_own_identity:
             raise NotReplaced(
                 "the driver no longer has keys or a role, and a running pod is never moved to the "
                 "node's role; give the driver its identity back, or restart the pod"
@@ -218,10 +220,11 @@ class Assessor:
         key = record.key if same else _without_identity(record.key)
         return replace(record, key=key, recipe=recipe)
 
-    def _plan(self, daemon: Daemon) -> Plan | None:
+    def _plan(self, daemon: Daemon, now: Trust) -> Plan | None:
         """The plan from kubelet's latest publish.
 
-        None unless that is known, and for the very same volume: an edit never moves a pod.
+        None unless that is known, and for the very same volume: an edit never moves a pod. `now` is
+        the caller's own look at the daemon's files, as a publish may change them at any moment.
         """
         request = next(reversed(daemon.requests.values()), None)
         if request is None:
@@ -238,7 +241,7 @@ class Assessor:
             raise NotReplaced(str(error)) from error
         # A Secret's new keys are used only once every pod has brought them.
         keys = digest(plan.identity.files.get(KEYS_FILE, "").encode())
-        return plan if keys == self._trust(daemon).keys else None
+        return plan if keys == now.keys else None
 
 
 def _without_identity(key: str) -> str:

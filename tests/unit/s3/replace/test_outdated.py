@@ -3,6 +3,7 @@
 import os
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -116,6 +117,25 @@ def test_mount_s3_takes_new_keys_by_itself_unless_it_assumes_a_role(
         daemon.offer(pod, keys("new"))
     os.utime(daemon.credentials.visible / "credentials", (time.time() - 60 * minutes,) * 2)
     assert (old_keys(daemon), bool(assessor.assess(daemon))) == (words, bool(words))
+
+
+def test_keys_that_arrive_during_an_assessment_are_no_new_identity(tmp_path, monkeypatch):
+    daemon, _ = rotating(tmp_path)
+    volume = SimpleNamespace(key=daemon.record.key.partition(":")[0])
+    monkeypatch.setattr("agent.s3.replace.outdated.parse_volume", lambda *_: volume)
+    plan = SimpleNamespace(key=f"{volume.key}:new", identity=keys("new"))
+    planner = SimpleNamespace(policy=None, plan=lambda _: plan)
+
+    def trust_and_then_a_publish(_):
+        trust = read_trust(daemon.credentials.visible, None)
+        for pod in "ab":
+            daemon.offer(pod, keys("new"))
+            daemon.remember(pod, SimpleNamespace(secrets="new"))
+        return trust
+
+    assessor = Assessor(planner, lambda: None, trust_and_then_a_publish)
+    assert assessor.assess(daemon) is None
+    assert assessor.assess(daemon).cause is Cause.KEYS
 
 
 def test_new_keys_replace_a_writer_unasked_only_if_its_empty_folders_stay():
