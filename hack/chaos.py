@@ -10,14 +10,14 @@ from pathlib import Path
 from hack.faults.bare import VOLUMES, BareChaos
 from hack.faults.cluster import ClusterChaos
 from hack.lab import images
+from hack.lab.bare_node import BareNode
 from hack.lab.cluster import start_lab
 from hack.lab.diagnostics import diagnostics
 from hack.lab.minio import Minio
 from hack.lab.options import QUICK_RESTARTS, Options
 from hack.lab.sandbox import run_in_sandbox
+from hack.lab.writers import WRITERS
 from hack.paths import CACHE, say
-from tests.support.bare_node import BareNode
-from tests.support.writers import WRITERS
 
 _MOST_SHOWN = 100
 

@@ -13,12 +13,12 @@ from prometheus_client import CollectorRegistry
 from agent.app.main import connect, serve_web
 from agent.base import logs
 from agent.base.sockets import is_listening
-from agent.drain.notes import Notes
+from agent.diagnosis.inventory.local import read_local
+from agent.diagnosis.notes import Notes
 from agent.gate import uninstall as gate
 from agent.gate.registry import Registry
-from agent.host.lock import NodeLock
-from agent.inventory.local import read_local
 from agent.kube.client import ApiError
+from agent.linux.lock import NodeLock
 from agent.report.health import STARTING, Checks
 from agent.s3 import uninstall as s3
 from agent.settings import Settings

@@ -8,7 +8,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry
 
 from agent.base.loop import Loop
-from agent.host.probes import Prober
+from agent.helpers.probes import Prober
 from agent.kube.cluster import Cluster
 from agent.report.control import Handler
 from agent.report.events import Events

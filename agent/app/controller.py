@@ -7,13 +7,13 @@ from typing import NoReturn
 
 from agent import __version__
 from agent.base import logs
+from agent.controller.address import annotate
+from agent.controller.neighbours import persistent_volumes
+from agent.controller.provisioning import Provisioner
+from agent.controller.service import ControllerService
+from agent.controller.store import Stores
 from agent.csi.plugin import serve_plugin
 from agent.kube.client import Api, ConfigError
-from agent.s3.claims.address import annotate
-from agent.s3.claims.neighbours import persistent_volumes
-from agent.s3.claims.provisioning import Provisioner
-from agent.s3.claims.service import ControllerService
-from agent.s3.claims.store import Stores
 from agent.settings.controller import ControllerSettings
 from agent.settings.option import SettingError
 from agent.settings.s3 import VolumeSettings

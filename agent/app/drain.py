@@ -8,24 +8,24 @@ from pathlib import Path
 from prometheus_client.core import Metric
 
 from agent.app.context import Context, OwnDriver
-from agent.drain import export as drain_export
-from agent.drain.attachments import Attachments
-from agent.drain.explain import Explainer
-from agent.drain.inspector import Inspector
-from agent.drain.linger import Linger
-from agent.drain.monitor import Monitor
-from agent.drain.notes import Notes
-from agent.drain.observer import Observer, driver_problem
-from agent.drain.repair import Repairer
-from agent.drain.settings_check import SettingsCheck
-from agent.drain.subpaths import SubPaths
-from agent.drain.vacancy import Vacancy
+from agent.diagnosis import export as drain_export
+from agent.diagnosis.attachments import Attachments
+from agent.diagnosis.explain import Explainer
+from agent.diagnosis.inspector import Inspector
+from agent.diagnosis.inventory import export as inventory_export
+from agent.diagnosis.inventory.model import Snapshot
+from agent.diagnosis.inventory.tracker import Tracker
+from agent.diagnosis.linger import Linger
+from agent.diagnosis.monitor import Monitor
+from agent.diagnosis.notes import Notes
+from agent.diagnosis.observer import Observer, driver_problem
+from agent.diagnosis.repair import Repairer
+from agent.diagnosis.settings_check import SettingsCheck
+from agent.diagnosis.subpaths import SubPaths
+from agent.diagnosis.vacancy import Vacancy
 from agent.gate.registry import Registry
-from agent.host.disks import Disks
-from agent.inventory import export as inventory_export
-from agent.inventory.model import Snapshot
-from agent.inventory.tracker import Tracker
 from agent.kube.client import Json
+from agent.linux.disks import Disks
 from agent.report import metrics
 
 _START_UP_SPREAD = 30.0

@@ -17,10 +17,10 @@ from agent import __version__
 from agent.app import drain, gate, predecessor, s3
 from agent.app.context import Context
 from agent.base import logs
-from agent.host import memory
-from agent.host.lock import NodeLock
 from agent.kube.client import Api, ConfigError
 from agent.kube.cluster import Cluster
+from agent.linux import memory
+from agent.linux.lock import NodeLock
 from agent.report import metrics
 from agent.report.control import SCHEMA_VERSION, ControlError, ControlServer
 from agent.report.events import Events

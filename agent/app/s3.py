@@ -9,8 +9,8 @@ import psutil
 from agent.app.context import Context, OwnDriver
 from agent.base.sockets import is_listening
 from agent.gate.registry import Registry
-from agent.host.cgroups import Cgroups
-from agent.host.probes import Prober
+from agent.helpers.probes import Prober
+from agent.linux.cgroups import Cgroups
 from agent.report.health import STARTING
 from agent.report.metrics import register
 from agent.s3.backends import STAGED
@@ -40,7 +40,7 @@ from agent.s3.replace.outdated import Assessor
 from agent.s3.replace.schedule import Schedule
 from agent.s3.replace.swap import Replacer
 from agent.s3.selftest import SelfTest
-from agent.s3.staging.backlog import Backlog
+from agent.s3.staged.backlog import Backlog
 
 
 def start(context: Context) -> OwnDriver | None:

@@ -6,9 +6,9 @@ import time
 
 import click
 
-from agent.cli.remote import Remote, gaps_text, with_remote
+from agent.cli.remote.bundle import write_bundle
+from agent.cli.remote.commands import Remote, gaps_text, with_remote
 from agent.cli.terminal import printable, sections
-from agent.remote.bundle import write_bundle
 
 
 @click.command()

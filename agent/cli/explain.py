@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from agent.cli.options import with_settings
-from agent.cli.remote import NO_REMOTE, Remote, pod_text, with_remote
+from agent.cli.remote.commands import NO_REMOTE, Remote, pod_text, with_remote
 from agent.cli.status import drain_summary, drain_table
 from agent.cli.terminal import finding, paragraph, printable, sections, table
 from agent.report.control import ControlError, ask
@@ -50,8 +50,8 @@ def command(
 
 
 def _from_afar(pod: str | None, remote: Remote) -> Json:
-    from agent.drain.explain import parse_pod_name
-    from agent.remote.pod import explain_pod
+    from agent.cli.remote.pod import explain_pod
+    from agent.diagnosis.explain import parse_pod_name
 
     if pod is None:
         raise click.UsageError("with a kubeconfig, name a pod, or use `status --all-nodes`")

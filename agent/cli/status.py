@@ -9,7 +9,7 @@ import click
 
 from agent.base.units import format_bytes, format_duration
 from agent.cli.options import with_settings
-from agent.cli.remote import NO_REMOTE, Remote, overview_text, with_remote
+from agent.cli.remote.commands import NO_REMOTE, Remote, overview_text, with_remote
 from agent.cli.terminal import paragraph, printable, sections, table
 from agent.report.control import ControlError, ask
 from agent.settings.core import ControlSettings
@@ -50,7 +50,7 @@ def command(
 
 
 def _all_nodes(output: str, remote: Remote) -> None:
-    from agent.remote.overview import overview
+    from agent.cli.remote.overview import overview
 
     if output == "line":
         raise click.UsageError("--all-nodes takes -o table or -o json")

@@ -9,7 +9,7 @@ from pathlib import Path
 from agent.base.sockets import is_listening
 from agent.csi.client import CallError, PluginClient, Registration
 from agent.csi.registration import CSI_PLUGIN
-from agent.host.processes import boot_id
+from agent.linux.processes import boot_id
 
 _LINK_SUFFIX = "-agent.sock"
 _SOCKET_NAME = "agent-reg.sock"

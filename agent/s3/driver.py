@@ -12,9 +12,9 @@ from agent.base.loop import Loop
 from agent.base.sockets import is_listening
 from agent.csi.plugin import Code, CsiError, Method, Observer, serve_plugin
 from agent.csi.server import SocketServer
-from agent.host.access import host_access_problem
-from agent.host.cgroups import Cgroups
-from agent.host.mountinfo import mount_holding, read_mountinfo
+from agent.linux.access import host_access_problem
+from agent.linux.cgroups import Cgroups
+from agent.linux.mountinfo import mount_holding, read_mountinfo
 from agent.report.findings import Finding, Findings
 from agent.report.health import STARTING
 from agent.s3.credentials import Identities

@@ -14,7 +14,7 @@
         relay-<n>.sock    where the relay of source n is told of a new mount
 
 With --cache-dir, new caches are in <cache-dir>/csi-node-agent-<digest>/<unit>/. Staged files
-are kept apart from all this: see `agent.s3.staging.folder`.
+are kept apart from all this: see `agent.s3.staged.folder`.
 """
 
 import hashlib
@@ -24,7 +24,7 @@ import secrets
 from contextlib import suppress
 from pathlib import Path
 
-from agent.host.files import names_in
+from agent.linux.files import names_in
 
 _BACKENDS = "backends"
 _SOURCE = re.compile(r"source-([0-9]{1,18})")

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from agent.base.logs import Log
 from agent.base.units import MIB
-from agent.host.cgroups import Cgroups, Limits
-from agent.host.spawn import Helper, send, spawn
+from agent.helpers.spawn import Helper, send, spawn
+from agent.linux.cgroups import Cgroups, Limits
 from agent.report.findings import Finding, Findings
 from agent.s3.backends.base import MOUNT_POINT
 from agent.s3.daemons.copies import RENAME_GUARD, Copy, note_guard_test

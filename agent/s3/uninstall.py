@@ -4,16 +4,16 @@ from contextlib import suppress
 from pathlib import Path
 
 from agent.base.sockets import is_listening
-from agent.host import mounts
-from agent.host.cgroups import Cgroups
-from agent.host.files import remove_tree
-from agent.host.mountinfo import read_mountinfo
+from agent.linux import mounts
+from agent.linux.cgroups import Cgroups
+from agent.linux.files import remove_tree
+from agent.linux.mountinfo import read_mountinfo
 from agent.s3.daemons.collector import ids_on_node
 from agent.s3.daemons.record import UnreadableRecord, decode
 from agent.s3.daemons.removal import destroy
 from agent.s3.daemons.users import sources_under, users_of
 from agent.s3.layout import Layout
-from agent.s3.staging.folder import folders_in
+from agent.s3.staged.folder import folders_in
 
 
 class InUse(Exception):

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from hack.benchmark.rows import Row
 from hack.lab import tools
+from hack.lab.bare_node import BareNode
 from hack.lab.machine import Machine
 from hack.lab.minio import Minio
-from tests.support.bare_node import BareNode
 
 
 def on_a_bare_node(*measurements: Callable[..., Iterator[Row]], **more: object) -> Iterator[Row]:

@@ -4,10 +4,10 @@ import os
 import subprocess
 import sys
 
-from agent.host import mounts
-from agent.host.cgroups import find_hierarchies
-from agent.host.mountinfo import read_mountinfo
-from agent.host.syscalls import ping
+from agent.linux import mounts
+from agent.linux.cgroups import find_hierarchies
+from agent.linux.mountinfo import read_mountinfo
+from agent.linux.syscalls import ping
 
 OWN_CGROUP = "own-cgroup"
 """A mount point of this name gets a CPU cgroup with the default weight."""

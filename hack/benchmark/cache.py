@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from hack.benchmark.bare import on_a_bare_node
 from hack.benchmark.rows import MIB, Row
+from hack.lab.bare_node import BareNode
 from hack.lab.scrape import fetch, sample_values
-from tests.support.bare_node import BareNode
 
 _OBJECT_MIB = 512
 

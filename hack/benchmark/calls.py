@@ -6,13 +6,13 @@ from collections.abc import Iterator
 import psutil
 
 from agent.csi.gen import csi_pb2 as pb
-from agent.host import mounts
-from agent.host import syscalls as linux
-from agent.host.files import write_atomic
+from agent.linux import mounts
+from agent.linux import syscalls as linux
+from agent.linux.files import write_atomic
 from hack.benchmark import by_hand
 from hack.benchmark.bare import on_a_bare_node
 from hack.benchmark.rows import MIB, Row, milliseconds
-from tests.support.bare_node import BareNode
+from hack.lab.bare_node import BareNode
 
 _CYCLES = 1000
 

@@ -8,10 +8,9 @@ from contextlib import ExitStack
 from agent.report.control import ask
 from hack.benchmark.bare import on_a_bare_node
 from hack.benchmark.rows import MIB, Row, milliseconds
-from hack.lab import released
-from tests.support import readers
-from tests.support.bare_node import BareNode, Pod
-from tests.support.readers import READERS, STREAM, Readers
+from hack.lab import readers, released
+from hack.lab.bare_node import BareNode, Pod
+from hack.lab.readers import READERS, STREAM, Readers
 
 _FAULTS = 100
 _PODS = 20

@@ -10,8 +10,8 @@ from dataclasses import replace
 from hack.benchmark.bare import on_a_bare_node
 from hack.benchmark.rows import Row
 from hack.lab import released
+from hack.lab.bare_node import BareNode, Pod, is_running, until
 from hack.paths import REPO
-from tests.support.bare_node import BareNode, Pod, is_running, until
 
 # It joins the pod, opens the file and reads none of it until told, so no cache can answer.
 _HOLDER = 'echo 0 >"$0/cgroup.procs" && exec 3<"$1" && echo && read _ && exec cat <&3'

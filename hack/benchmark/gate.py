@@ -12,9 +12,9 @@ from agent.kube.cluster import Cluster
 from hack.benchmark.rows import Row, milliseconds
 from hack.lab.agent import AgentProcess
 from hack.lab.cluster import Lab, start_lab
+from hack.lab.gated_node import KEY, GatedNode, entry, taint
 from hack.lab.options import Options
 from hack.lab.waiting import wait_until
-from tests.support.gated_node import KEY, GatedNode, entry, taint
 
 # With no kubelet, this controller would taint and drain the nodes under the benchmark.
 NO_KUBELET = {

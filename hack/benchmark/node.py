@@ -17,11 +17,11 @@ from hack.benchmark.by_hand import OWN_CGROUP
 from hack.benchmark.rows import MIB, Row, milliseconds
 from hack.lab import images, objects, released
 from hack.lab.agent import CHART, AgentProcess
+from hack.lab.bare_node import call_driver, publish_request, unpublish_request
 from hack.lab.cluster import Lab, start_lab
 from hack.lab.options import Options
 from hack.lab.waiting import wait_until
 from hack.paths import REPO
-from tests.support.bare_node import call_driver, publish_request, unpublish_request
 
 _IMPORTS = (  # protobuf loads its runtime only with a first message.
     "import click, google.protobuf.wrappers_pb2, grpc, kubernetes, prometheus_client, psutil, "

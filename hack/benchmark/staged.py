@@ -10,13 +10,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from agent.host import mounts
+from agent.linux import mounts
 from hack.benchmark import by_hand
 from hack.benchmark.bare import on_a_bare_node
 from hack.benchmark.rows import MIB, Row
+from hack.lab.bare_node import BACKEND, BareNode
 from hack.lab.tools import tool
 from hack.lab.waiting import wait_until
-from tests.support.bare_node import BACKEND, BareNode
 
 _LARGE_MIB, _SMALL_FILES, _ROUNDS = 512, 2000, 5
 _BY_HAND = "rclone mounted by hand"

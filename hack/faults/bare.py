@@ -13,15 +13,15 @@ from typing import ClassVar, NamedTuple
 import grpc
 import psutil
 
-from agent.host.cgroups import TOP
+from agent.linux.cgroups import TOP
 from agent.report.control import ControlError, ask
 from hack.faults import hog
 from hack.faults.run import SUBPATH, Chaos
 from hack.lab import tools
-from tests.support.bare_node import MEMORY, BareNode, Pod, until
-from tests.support.event_sink import EventSink
-from tests.support.readers import READERS, Readers
-from tests.support.writers import WRITERS, install_busybox
+from hack.lab.bare_node import MEMORY, BareNode, Pod, until
+from hack.lab.event_sink import EventSink
+from hack.lab.readers import READERS, Readers
+from hack.lab.writers import WRITERS, install_busybox
 
 
 class _Volume(NamedTuple):

@@ -9,9 +9,9 @@ from hack.lab import objects
 from hack.lab.agent import AgentRelease
 from hack.lab.cluster import Lab
 from hack.lab.leftovers import leftovers
+from hack.lab.readers import Readers
 from hack.lab.waiting import wait_until
 from hack.paths import say
-from tests.support.readers import Readers
 
 # A write is acknowledged only when dd has seen its close succeed.
 _WRITER = """

@@ -8,7 +8,7 @@ from os.path import basename
 from typing import NamedTuple
 
 from hack.lab.waiting import SLOWDOWN
-from tests.support.writers import BEGUN, UNCHECKED, Write, content
+from hack.lab.writers import BEGUN, UNCHECKED, Write, content
 
 _LOSS_REASONS = ("OpenFilesLost", "WriteRefused")
 """The Events that tell a pod of a write that is not in the bucket."""

@@ -12,12 +12,12 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 
 from hack.faults import ledger
+from hack.lab import readers
 from hack.lab.minio import Keys, Minio
+from hack.lab.readers import Readers
 from hack.lab.waiting import wait_until
+from hack.lab.writers import BEGUN, WRITERS, Write
 from hack.paths import say
-from tests.support import readers
-from tests.support.readers import Readers
-from tests.support.writers import BEGUN, WRITERS, Write
 
 SUBPATH = "part"
 """A folder of every bucket that has the readers' objects too."""

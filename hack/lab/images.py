@@ -17,7 +17,7 @@ from hack.lab.tools import tool
 from hack.paths import CACHE, REPO, fingerprint, locked, say
 from hatch_build import GUARD
 
-STAND_IN = REPO / "tests/support/mount_s3_standin.py"
+STAND_IN = REPO / "hack/lab/mount_s3_standin.py"
 # What the stand-in, unlike the real mount-s3, needs in a daemon's private root.
 STAND_IN_EXTRAS = ("/usr/bin/python3", "/usr/lib/python3.11", "/usr/local/bin/rclone")
 _SOURCES = ("agent", "hatch_build.py", "pyproject.toml", "README.md", "LICENSE")

@@ -5,11 +5,10 @@ import signal
 
 import pytest
 
-from hack.lab import objects
+from hack.lab import objects, readers
 from hack.lab.options import Options
+from hack.lab.readers import Readers
 from hack.lab.waiting import wait_until
-from tests.support import readers
-from tests.support.readers import Readers
 
 pytestmark = pytest.mark.usefixtures("node_is_left_clean")
 

@@ -13,14 +13,14 @@ from hack.lab import objects
 from hack.lab.agent import AgentRelease
 from hack.lab.api import Api, ApiError
 from hack.lab.cluster import is_ready
+from hack.lab.csi_plugin import PluginProcess
+from hack.lab.gated_node import taint
 from hack.lab.network import NODE_IP, NODE_NAME
 from hack.lab.options import STARTUP_TAINT
 from hack.lab.waiting import wait_until
 from tests.support import fleet, real_karpenter
-from tests.support.csi_plugin import PluginProcess
 from tests.support.disk_driver import Attacher, DiskPlugin, disk_volume
 from tests.support.fleet import placed, wait_bound, wait_placed, wait_writing
-from tests.support.gated_node import taint
 from tests.support.helper_driver import NO_HELPER, HelperPlugin, helper_pod
 from tests.support.karpenter import UNREGISTERED, Karpenter
 from tests.support.taints import edit_taints

@@ -12,12 +12,12 @@ from agent.kube import client
 from hack.lab import objects
 from hack.lab.agent import CHART
 from hack.lab.api import Api, ApiError
+from hack.lab.api_proxy import Refusal
+from hack.lab.gated_node import KEY, GatedNode, entry, taint
 from hack.lab.network import NODE_IP
 from hack.lab.options import Options
 from hack.lab.tools import MINOR
 from hack.lab.waiting import wait_until
-from tests.support.api_proxy import Refusal
-from tests.support.gated_node import KEY, GatedNode, entry, taint
 
 CAN_TAINT = MINOR >= 32
 POLICY_API = f"admissionregistration.k8s.io/{'v1beta1' if MINOR >= 34 else 'v1alpha1'}"

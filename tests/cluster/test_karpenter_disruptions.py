@@ -9,9 +9,9 @@ import shutil
 import pytest
 
 from hack.lab import objects
+from hack.lab.gated_node import taint
 from tests.support import real_karpenter
 from tests.support.fleet import failed_mounts, stateful_set, wait_writing
-from tests.support.gated_node import taint
 
 pytestmark = real_karpenter.required
 

@@ -7,10 +7,10 @@ import pytest
 
 from hack.lab import objects
 from hack.lab.agent import AgentRelease
+from hack.lab.gated_node import taint
 from hack.lab.waiting import wait_until
 from tests.support import real_karpenter
 from tests.support.fleet import wait_bound
-from tests.support.gated_node import taint
 
 pytestmark = real_karpenter.required
 

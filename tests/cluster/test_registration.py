@@ -7,15 +7,15 @@ from contextlib import contextmanager
 
 import pytest
 
-from agent.inventory.model import VolumeId
+from agent.kube.volumes import VolumeId
 from hack.lab import objects
 from hack.lab.agent import AgentProcess
+from hack.lab.csi_plugin import KUBELET_DIR, PluginProcess
+from hack.lab.gated_node import taint
 from hack.lab.network import NODE_NAME
 from hack.lab.options import STARTUP_TAINT, Options
 from hack.lab.waiting import wait_until
 from tests.support import sidecars
-from tests.support.csi_plugin import KUBELET_DIR, PluginProcess
-from tests.support.gated_node import taint
 from tests.support.node_history import history, limit, story
 
 LAB = Options(minio=False, max_pods=30)

@@ -2,12 +2,11 @@
 
 import secrets
 
-from hack.lab import objects, released
+from hack.lab import objects, readers, released
 from hack.lab.agent import AgentRelease
+from hack.lab.readers import Readers
 from hack.lab.waiting import wait_until
-from tests.support import readers
-from tests.support.readers import Readers
-from tests.support.writers import WRITER, content
+from hack.lab.writers import WRITER, content
 
 VALUES = {"s3": {"maxVolumes": 8, "mountHold": "1m", "mountDrain": "1s"}}
 

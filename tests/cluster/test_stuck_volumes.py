@@ -12,11 +12,11 @@ import pytest
 
 from hack.lab import objects
 from hack.lab.agent import AgentRelease
+from hack.lab.csi_plugin import PluginProcess
 from hack.lab.network import NODE_NAME
 from hack.lab.options import Options
 from hack.lab.waiting import wait_until
 from hack.paths import REPO
-from tests.support.csi_plugin import PluginProcess
 from tests.support.disk_driver import (
     FINALIZER,
     Attacher,

@@ -8,12 +8,12 @@ import pytest
 from hack.lab import objects
 from hack.lab.agent import CHART, AgentRelease
 from hack.lab.cluster import is_ready
+from hack.lab.csi_plugin import KUBELET_DIR, PluginProcess
+from hack.lab.gated_node import taint
 from hack.lab.network import NODE_NAME
 from hack.lab.objects import S3_DRIVER
 from hack.lab.options import STARTUP_TAINT, Options
 from hack.lab.waiting import wait_until
-from tests.support.csi_plugin import KUBELET_DIR, PluginProcess
-from tests.support.gated_node import taint
 from tests.support.node_history import history, limit, story
 
 LAB = Options(taints=(STARTUP_TAINT,))

@@ -19,7 +19,7 @@ def minio(tmp_path_factory):
 @pytest.fixture
 def node(minio, tmp_path):
     """The agent is not started yet."""
-    from tests.support.bare_node import BareNode
+    from hack.lab.bare_node import BareNode
 
     node = BareNode(tmp_path, minio)
     yield node

@@ -1,7 +1,7 @@
 """A short run of hack/chaos --no-kubernetes."""
 
 from hack.faults.bare import BareChaos
-from tests.support.writers import UNCHECKED
+from hack.lab.writers import UNCHECKED
 
 
 def test_mixed_faults_give_no_wrong_byte_lose_no_write_and_leak_nothing(node):

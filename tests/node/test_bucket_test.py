@@ -5,10 +5,10 @@ import sys
 
 import yaml
 
+from hack.lab.bare_node import BACKEND
 from hack.lab.process import run
 from hack.lab.tools import tool
 from hack.paths import REPO
-from tests.support.bare_node import BACKEND
 
 
 def test_it_says_what_the_store_does_and_leaves_the_bucket_as_it_was(node):

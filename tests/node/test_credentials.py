@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from agent.host.mountinfo import mount_holding, read_mountinfo
+from agent.linux.mountinfo import mount_holding, read_mountinfo
 from hack.lab import released
-from tests.support.bare_node import MEMORY, refusal, until
+from hack.lab.bare_node import MEMORY, refusal, until
 from tests.support.load import needs_mount_s3
 
 NO_KEYS = {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}

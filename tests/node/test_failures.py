@@ -1,6 +1,6 @@
 """The last error of a publish is a finding on its pod for as long as it holds."""
 
-from tests.support.bare_node import refusal
+from hack.lab.bare_node import refusal
 
 
 def test_it_follows_the_last_error_and_goes_with_a_success_or_an_unpublish(node):

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import pytest
 
-from agent.host import mounts
-from agent.host.cgroups import Cgroups
-from agent.host.mountinfo import read_mountinfo
+from agent.linux import mounts
+from agent.linux.cgroups import Cgroups
+from agent.linux.mountinfo import read_mountinfo
+from hack.lab.bare_node import PROGRAM, is_running, refusal, until
 from hack.paths import REPO
-from tests.support.bare_node import PROGRAM, is_running, refusal, until
 from tests.support.stall import Stall
 
 KERNELS = pytest.mark.parametrize(
@@ -236,8 +236,8 @@ def test_a_swap_that_was_cut_short_is_finished(node):
     # An earlier heal put a mount beneath the target, and its daemon has died since.
     script = f"""if True:
         import os
-        from agent.host import mounts
-        from agent.host.namespace import Namespace
+        from agent.linux import mounts
+        from agent.helpers.healer.namespace import Namespace
         home, top = Namespace("self"), os.open({str(pod.target)!r}, os.O_PATH)
         table = {{mount.id: mount for mount in home.mounts()}}
         mount = table[mounts.mount_id(top)]

@@ -11,16 +11,17 @@ from pathlib import Path
 
 import pytest
 
-from agent.drain.attachments import Attachment
-from agent.drain.facts import describe_holders
-from agent.drain.inspector import Inspector, Subject
-from agent.host import syscalls
-from agent.host.access import host_access_problem
-from agent.host.disks import Disks
-from agent.host.holders import Subtree, find_holders
-from agent.host.openfiles import Search
-from agent.inventory.local import read_local
-from agent.inventory.model import Node, Snapshot, VolumeId
+from agent.diagnosis.attachments import Attachment
+from agent.diagnosis.facts import describe_holders
+from agent.diagnosis.inspector import Inspector, Subject
+from agent.diagnosis.inventory.local import read_local
+from agent.diagnosis.inventory.model import Node, Snapshot
+from agent.kube.volumes import VolumeId
+from agent.linux import syscalls
+from agent.linux.access import host_access_problem
+from agent.linux.disks import Disks
+from agent.linux.holders import Subtree, find_holders
+from agent.linux.openfiles import Search
 from hack.lab.waiting import wait_until
 from hack.paths import REPO
 from tests.support.loop_disk import LoopDisk, make_image
@@ -218,13 +219,13 @@ def test_a_pid_namespace_without_kubelet_is_not_the_host(disk):
 
 def test_seeing_the_hosts_processes_without_privileges_is_not_access(inspector):
     assert host_access_problem() is None
-    script = "from agent.host.access import *; print(host_access_problem())"
+    script = "from agent.linux.access import *; print(host_access_problem())"
     command = ["setpriv", "--bounding-set=-all", sys.executable, "-c", script]
     assert subprocess.check_output(command, text=True) == "the agent is not privileged\n"
 
 
 def test_a_process_that_cannot_be_read_is_a_gap():
-    script = "from agent.host.holders import *; print(find_holders([Subtree(0)]).gaps)"
+    script = "from agent.linux.holders import *; print(find_holders([Subtree(0)]).gaps)"
     command = ["setpriv", "--bounding-set=-all", sys.executable, "-c", script]
     assert "process 1: Permission denied" in subprocess.check_output(command, text=True)
 

@@ -12,9 +12,9 @@ from contextlib import suppress
 
 import pytest
 
-from agent.host.mounts import closing
+from agent.linux.mounts import closing
 from agent.report.control import ask
-from tests.support.bare_node import BACKEND, is_running, until
+from hack.lab.bare_node import BACKEND, is_running, until
 
 # rclone forgets an idle folder, and the kernel then drops the mounts on it with no crash at all.
 STEADY = ["metadata-ttl=indefinite"] if BACKEND == "rclone" else []
@@ -96,7 +96,7 @@ def test_inner_mounts_are_carried_over_with_their_flags_and_no_write_strays(node
 
 UNMOUNT = """
 import os, sys
-from agent.host import syscalls as linux
+from agent.linux import syscalls as linux
 linux.setns(os.open(f"/proc/{sys.argv[1]}/ns/mnt", os.O_RDONLY))
 linux.umount("/data/in", linux.MNT_DETACH)
 """

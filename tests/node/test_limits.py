@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 from agent.csi.gen import csi_pb2 as pb
-from agent.host import mounts
+from agent.linux import mounts
 from agent.s3.uninstall import remove_everything
-from tests.support.bare_node import DRIVER, MEMORY, Pod, refusal, until
+from hack.lab.bare_node import DRIVER, MEMORY, Pod, refusal, until
 from tests.support.load import needs_mount_s3, read_at_once, swollen
 
 LIMIT_FILE = "memory.max" if MEMORY.v2 else "memory.limit_in_bytes"

@@ -7,8 +7,8 @@ from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
+from hack.lab.bare_node import PROGRAM
 from hack.lab.process import run
-from tests.support.bare_node import PROGRAM
 
 PAGES = [["first"], [], [], ["last"]]
 OBJECT = (

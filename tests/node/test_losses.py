@@ -8,10 +8,10 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from agent.host.mounts import closing
+from agent.linux.mounts import closing
 from agent.report.control import ask
-from tests.support.bare_node import is_running, until
-from tests.support.event_sink import EventSink
+from hack.lab.bare_node import is_running, until
+from hack.lab.event_sink import EventSink
 from tests.support.stall import Stall
 
 

@@ -14,9 +14,9 @@ from click.testing import CliRunner
 
 from agent.cli.check import command
 from agent.s3.volume import catalog
+from hack.lab import mount_s3_standin as stand_in
 from hack.lab.images import real_mount_s3
 from hack.lab.waiting import SLOWDOWN
-from tests.support import mount_s3_standin as stand_in
 
 MIB, GIB = 1 << 20, 1 << 30
 KEY = "arn:aws:kms:us-east-1:111122223333:key/1234abcd"

@@ -5,10 +5,10 @@ import subprocess
 
 import pytest
 
-from agent.host import mounts
+from agent.linux import mounts
 from agent.s3.model import AWS_DRIVER
-from tests.support import bare_node, readers
-from tests.support.bare_node import PROGRAM, until
+from hack.lab import bare_node, readers
+from hack.lab.bare_node import PROGRAM, until
 
 
 @pytest.fixture(autouse=True)

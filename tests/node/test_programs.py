@@ -11,11 +11,11 @@ import tempfile
 
 import pytest
 
-from agent.host import mounts
+from agent.linux import mounts
+from hack.lab.bare_node import BACKEND
 from hack.lab.programs import libraries
 from hack.paths import REPO
 from tests.support import programs
-from tests.support.bare_node import BACKEND
 from tests.support.staged import objects_for, objects_in, staged, wait_for_uploads
 
 PAGE = REPO / "docs/writing.md"

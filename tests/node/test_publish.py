@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from agent.csi.gen import csi_pb2 as pb
-from agent.host import mounts
-from agent.host.mountinfo import read_mountinfo
-from tests.support.bare_node import HIERARCHIES, is_running, refusal, until
+from agent.linux import mounts
+from agent.linux.mountinfo import read_mountinfo
+from hack.lab.bare_node import HIERARCHIES, is_running, refusal, until
 
 
 def test_pods_with_one_key_share_a_daemon_and_the_last_leaves_nothing(node, minio):

@@ -3,9 +3,9 @@
 import os
 import signal
 
-from tests.support import readers
-from tests.support.bare_node import until
-from tests.support.readers import READERS, WRITER, Readers
+from hack.lab import readers
+from hack.lab.bare_node import until
+from hack.lab.readers import READERS, WRITER, Readers
 
 
 def test_every_kind_reaches_the_daemon_and_counts_its_failures(node, minio):

@@ -8,7 +8,7 @@ import pytest
 
 from agent.base.sockets import is_listening, short_address
 from agent.csi.gen import csi_pb2 as pb
-from tests.support.bare_node import PROGRAM, is_running, refusal, until
+from hack.lab.bare_node import PROGRAM, is_running, refusal, until
 
 OWN_PIDS = ["unshare", "-pf", "--mount-proc", "--kill-child", "--propagation=unchanged"]
 HIDE_FUSE = 'mount -t tmpfs none /dev; mknod /dev/null c 1 3; mknod /dev/urandom c 1 9; exec "$@"'

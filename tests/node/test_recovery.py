@@ -12,12 +12,12 @@ from pathlib import Path
 import grpc
 import pytest
 
-from agent.host import mounts
-from agent.host.cgroups import Cgroups
-from agent.host.processes import Process
+from agent.linux import mounts
+from agent.linux.cgroups import Cgroups
+from agent.linux.processes import Process
 from agent.report.control import ControlError, ask
 from agent.s3 import uninstall
-from tests.support.bare_node import DRIVER, is_running, other_build, refusal, until
+from hack.lab.bare_node import DRIVER, is_running, other_build, refusal, until
 
 
 class Countdown:

@@ -13,11 +13,11 @@ from pathlib import Path
 
 import pytest
 
-from agent.host.mountinfo import read_mountinfo
-from agent.host.mounts import closing
-from tests.support import readers
-from tests.support.bare_node import BACKEND, HIERARCHIES, is_running, until
-from tests.support.readers import Readers, content
+from agent.linux.mountinfo import read_mountinfo
+from agent.linux.mounts import closing
+from hack.lab import readers
+from hack.lab.bare_node import BACKEND, HIERARCHIES, is_running, until
+from hack.lab.readers import Readers, content
 
 SIZE = 3 << 20
 STALE = os.strerror(errno.ESTALE)

@@ -12,11 +12,11 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 
-from agent.host import syscalls as linux
-from agent.host.connection import requests_under_way
-from agent.host.mounts import closing
-from tests.support.bare_node import BACKEND, until
-from tests.support.readers import content
+from agent.linux import syscalls as linux
+from agent.linux.connection import requests_under_way
+from agent.linux.mounts import closing
+from hack.lab.bare_node import BACKEND, until
+from hack.lab.readers import content
 
 SIZE = 4 << 20
 NAMES = ("a", "b", "sub/a", "new/a")

@@ -14,10 +14,10 @@ import pytest
 
 from agent.report.control import ask
 from hack.lab import released
+from hack.lab.bare_node import BACKEND, refusal, until
+from hack.lab.event_sink import EventSink
 from hack.paths import REPO
 from hatch_build import GUARD
-from tests.support.bare_node import BACKEND, refusal, until
-from tests.support.event_sink import EventSink
 
 AT_FDCWD, RENAME_NOREPLACE = -100, 1
 

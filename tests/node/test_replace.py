@@ -9,14 +9,13 @@ from pathlib import Path
 
 import pytest
 
-from agent.host.mounts import closing
+from agent.linux.mounts import closing
 from agent.report.control import ControlError, ask
 from agent.s3.recovery.remount import SETTLE_SECONDS
-from hack.lab import released
+from hack.lab import readers, released
+from hack.lab.bare_node import PROGRAM, is_running, other_build, until, with_keys
 from hack.lab.certificates import issue
-from tests.support import readers
-from tests.support.bare_node import PROGRAM, is_running, other_build, until, with_keys
-from tests.support.readers import Readers, content
+from hack.lab.readers import Readers, content
 
 
 def replace(node, *volumes, **flags):

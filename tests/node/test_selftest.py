@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from agent.host import syscalls as linux
-from tests.support.bare_node import MEMORY, PROGRAM, until
+from agent.linux import syscalls as linux
+from hack.lab.bare_node import MEMORY, PROGRAM, until
 
 
 def denying(call, how="EPERM"):

@@ -10,13 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from agent.host import mounts
-from agent.host import syscalls as linux
-from agent.host.files import remove_tree
-from agent.host.staging import BARRIER
+from agent.helpers.stagedfs import BARRIER
+from agent.linux import mounts
+from agent.linux import syscalls as linux
+from agent.linux.files import remove_tree
 from agent.s3.uninstall import InUse, remove_everything
 from hack.lab import released
-from tests.support.bare_node import DRIVER, is_running, until, with_keys
+from hack.lab.bare_node import DRIVER, is_running, until, with_keys
 from tests.support.loop_disk import LoopDisk, make_image
 from tests.support.staged import lose_all_but_the_disk, objects_in, staged, wait_for_uploads
 

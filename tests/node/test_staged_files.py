@@ -16,9 +16,9 @@ import psutil
 import pytest
 
 from agent.base.units import MIB
-from agent.host.staging import BARRIER
+from agent.helpers.stagedfs import BARRIER
+from hack.lab.bare_node import until
 from hack.lab.waiting import SLOWDOWN
-from tests.support.bare_node import until
 from tests.support.staged import objects_for, objects_in, staged, wait_for_uploads
 from tests.support.stall import Stall
 

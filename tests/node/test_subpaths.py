@@ -8,14 +8,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from agent.drain import subpaths
-from agent.drain.inspector import Inspector, Subject
-from agent.host.disks import Disks
-from agent.host.holders import Subtree
-from agent.host.probes import Prober
-from agent.inventory.model import VolumeId
+from agent.diagnosis import subpaths
+from agent.diagnosis.inspector import Inspector, Subject
+from agent.helpers.probes import Prober
 from agent.kube.trim import trim_pod
-from tests.support.bare_node import DRIVER, is_running, until
+from agent.kube.volumes import VolumeId
+from agent.linux.disks import Disks
+from agent.linux.holders import Subtree
+from hack.lab.bare_node import DRIVER, is_running, until
 
 RUNNING = {"running": {}}
 REFUSED = {"waiting": {"reason": "CreateContainerConfigError"}}

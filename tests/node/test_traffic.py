@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.bare_node import refusal, until
+from hack.lab.bare_node import refusal, until
 from tests.support.load import needs_mount_s3
 
 QUICK = "--mount-probe-interval=4s"  # Daemons then report every 2 s.

@@ -13,13 +13,13 @@ from contextlib import contextmanager
 
 import pytest
 
-from agent.host import mounts, writes
+from agent.linux import mounts, writes
 from agent.report.control import ask
 from hack.lab import released
+from hack.lab.bare_node import BACKEND, MEMORY, is_running, until, with_keys
 from hack.lab.certificates import issue
-from tests.support.bare_node import BACKEND, MEMORY, is_running, until, with_keys
+from hack.lab.readers import content
 from tests.support.load import needs_mount_s3, swollen
-from tests.support.readers import content
 from tests.support.stall import Stall
 
 LIMIT = "mountpointContainerResourcesLimitsMemory"

@@ -11,12 +11,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from agent.csi.gen import csi_pb2
-from agent.host.disks import Disks
-from agent.inventory.model import VolumeId
+from agent.kube.volumes import VolumeId
+from agent.linux.disks import Disks
 from hack.lab import objects
 from hack.lab.api import Api, ApiError
+from hack.lab.csi_plugin import Plugin, grpc
 from hack.lab.network import NODE_NAME
-from tests.support.csi_plugin import Plugin, grpc
 from tests.support.loop_disk import LoopDisk, make_image
 
 FINALIZER = "external-attacher/test"

@@ -3,9 +3,9 @@
 import threading
 from types import SimpleNamespace
 
-from agent.inventory.model import VolumeId
 from agent.kube.client import ApiError
 from agent.kube.trim import trim_pod
+from agent.kube.volumes import VolumeId
 
 NODE, DRIVER = "node1", "disk.test"
 ATTACHMENTS = "/apis/storage.k8s.io/v1/volumeattachments"

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from agent.host.processes import ProcessId
+from agent.linux.processes import ProcessId
 from agent.s3.credentials import Credentials
 from agent.s3.daemons.daemon import Daemon
 from agent.s3.daemons.record import Target, decode

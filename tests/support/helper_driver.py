@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from hack.lab import objects
-from tests.support.csi_plugin import Plugin, grpc
+from hack.lab.csi_plugin import Plugin, grpc
 
 NO_HELPER = "the helper pod is not running"
 _FOLDER = "/run/helper"

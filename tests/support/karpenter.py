@@ -5,8 +5,8 @@ The test decides when a node comes or goes. `real_karpenter` has the same calls 
 
 from hack.lab import objects
 from hack.lab.api import ApiError
+from hack.lab.gated_node import taint
 from hack.lab.waiting import wait_until
-from tests.support.gated_node import taint
 from tests.support.taints import edit_taints
 
 UNREGISTERED = taint("karpenter.sh/unregistered", "NoExecute")

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 import pytest
 
-from agent.host.cgroups import TOP
+from agent.linux.cgroups import TOP
+from hack.lab.bare_node import MEMORY
 from hack.lab.images import real_mount_s3
-from tests.support.bare_node import MEMORY
 
 needs_mount_s3 = pytest.mark.skipif(
     not real_mount_s3(), reason="NOT TESTED: this needs the real mount-s3 on PATH"

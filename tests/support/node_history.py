@@ -4,7 +4,7 @@ import json
 import threading
 from contextlib import contextmanager
 
-from tests.support.gated_node import taint
+from hack.lab.gated_node import taint
 
 
 def limit(lab, driver):

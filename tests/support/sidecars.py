@@ -13,10 +13,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from agent.base.sockets import is_listening
+from hack.lab.csi_plugin import KUBELET_DIR, Plugin, PluginProcess
 from hack.lab.network import NODE_NAME
 from hack.lab.waiting import wait_until
 from hack.paths import REPO
-from tests.support.csi_plugin import KUBELET_DIR, Plugin, PluginProcess
 
 REGISTRAR, ATTACHER, HOSTPATH = "csi-node-driver-registrar", "csi-attacher", "hostpathplugin"
 PROVISIONER = "csi-provisioner"

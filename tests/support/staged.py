@@ -2,10 +2,10 @@
 
 import os
 
-from agent.host import mounts
-from agent.host.cgroups import Cgroups
-from agent.host.staging import BARRIER
-from agent.host.staging.tree import LINK_SUFFIX
+from agent.helpers.stagedfs import BARRIER
+from agent.helpers.stagedfs.tree import LINK_SUFFIX
+from agent.linux import mounts
+from agent.linux.cgroups import Cgroups
 
 
 def staged(node, bucket=None, *options, **attributes):

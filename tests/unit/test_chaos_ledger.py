@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import pytest
 
 from hack.faults.ledger import TOLD_WITHIN, audit, how_reported
-from tests.support.writers import BEGUN, SAVED, UNCHECKED, Write, content
+from hack.lab.writers import BEGUN, SAVED, UNCHECKED, Write, content
 
 OLD, NEW = content("old", 10), content("new", 20)
 SAVED_OLD = Write("old", 10, SAVED, ["old"], 1000.5, 1002.5)

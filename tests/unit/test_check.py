@@ -14,7 +14,7 @@ from click.testing import CliRunner
 
 from agent.cli.check import command
 from agent.s3.volume import attributes, catalog
-from tests.support import mount_s3_standin as mount_s3
+from hack.lab import mount_s3_standin as mount_s3
 
 pytestmark = pytest.mark.usefixtures("no_defaults_from_this_machine")
 

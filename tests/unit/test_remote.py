@@ -12,14 +12,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agent.cli import cli
-from agent.cli.remote import overview_text, pod_text
+from agent.cli.remote.attention import of_metrics, of_node
+from agent.cli.remote.bundle import write_bundle
+from agent.cli.remote.commands import overview_text, pod_text
+from agent.cli.remote.overview import overview
+from agent.cli.remote.pod import explain_pod
+from agent.cli.remote.reader import Reader
+from agent.controller.address import address_of, annotate
 from agent.kube.client import ApiError
-from agent.remote.attention import of_metrics, of_node
-from agent.remote.bundle import write_bundle
-from agent.remote.overview import overview
-from agent.remote.pod import explain_pod
-from agent.remote.reader import Reader
-from agent.s3.claims.address import address_of, annotate
 from agent.s3.volume.storageclass import Claim
 
 TAINT = "csi-node-agent/not-ready"

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from hack.lab.bare_node import is_running, until
 from hack.lab.process import run
-from tests.support.bare_node import is_running, until
 
 UNIT = "agent-under-test.service"
 TOP = Path("/sys/fs/cgroup/csi-node-agent")

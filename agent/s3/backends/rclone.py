@@ -88,7 +88,7 @@ class Rclone(Backend):
 
 
 class Staged(Rclone):
-    """rclone as the client of `agent.host.staging`, which serves the mount itself."""
+    """rclone as the client of `agent.helpers.stagedfs`, which serves the mount itself."""
 
     def command(
         self,

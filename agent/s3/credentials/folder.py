@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from agent.base.logs import Log
-from agent.host.files import write_atomic
+from agent.linux.files import write_atomic
 from agent.s3.credentials.identities import Identities
 from agent.s3.credentials.redaction import redact
 from agent.s3.credentials.sources import Keys

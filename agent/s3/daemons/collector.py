@@ -10,12 +10,12 @@ from contextlib import suppress
 from functools import partial
 
 from agent.base.logs import Log
-from agent.host import mounts
-from agent.host.cgroups import Cgroups
-from agent.host.files import names_in
-from agent.host.mountinfo import Mount, read_mountinfo
-from agent.host.processes import Process
-from agent.host.writes import allow_writes
+from agent.linux import mounts
+from agent.linux.cgroups import Cgroups
+from agent.linux.files import names_in
+from agent.linux.mountinfo import Mount, read_mountinfo
+from agent.linux.processes import Process
+from agent.linux.writes import allow_writes
 from agent.report.findings import Finding, Findings
 from agent.s3.daemons import copies
 from agent.s3.daemons.daemon import Daemon, State

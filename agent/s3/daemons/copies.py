@@ -9,9 +9,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from agent.host.files import names_in, remove_tree, write_atomic
-from agent.host.processes import boot_id
-from agent.host.programs import files_needed
+from agent.linux.files import names_in, remove_tree, write_atomic
+from agent.linux.processes import boot_id
+from agent.linux.programs import files_needed
 from agent.s3 import backends
 from agent.s3.backends import BACKENDS
 from agent.s3.daemons.etc import ETC_DIR, LINKED_FILES

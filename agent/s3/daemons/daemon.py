@@ -11,11 +11,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from agent.host.connection import requests_under_way
-from agent.host.files import write_atomic
-from agent.host.mounts import mounted_device
-from agent.host.probes import Probe
-from agent.host.processes import Process
+from agent.helpers.probes import Probe
+from agent.linux.connection import requests_under_way
+from agent.linux.files import write_atomic
+from agent.linux.mounts import mounted_device
+from agent.linux.processes import Process
 from agent.report.events import PodRef
 from agent.s3.credentials import CredentialFolder, Credentials, Identities
 from agent.s3.daemons.lifecycle import (
@@ -35,7 +35,7 @@ from agent.s3.daemons.record import Earlier, Recipe, Record, Target, Trust, enco
 from agent.s3.daemons.run import Role, Run
 from agent.s3.layout import DaemonFolder
 from agent.s3.model import VolumeRequest
-from agent.s3.staging.folder import StagingFolder
+from agent.s3.staged.folder import StagingFolder
 from agent.s3.volume import Authentication
 
 __all__ = ["Busy", "Daemon", "NotServing", "Run", "State"]

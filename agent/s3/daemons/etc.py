@@ -5,7 +5,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from agent.host.files import write_atomic
+from agent.linux.files import write_atomic
 from agent.s3.credentials.types import CA_FILE, KEYS_FILE, POD_IDENTITY_TOKEN_FILE, STS_TOKEN_FILE
 from agent.s3.daemons.record import Trust
 from agent.s3.model import CA_BUNDLE

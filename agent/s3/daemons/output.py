@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from agent.base.logs import Log
-from agent.host.syscalls import punch_hole
+from agent.linux.syscalls import punch_hole
 
 log = Log(__name__)
 

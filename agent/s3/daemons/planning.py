@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from agent import __version__
-from agent.host.cgroups import Limits
+from agent.linux.cgroups import Limits
 from agent.s3.backends import BACKENDS
 from agent.s3.capacity.budget import fit
 from agent.s3.capacity.buffers import Buffers, Crowd, memory_cache
@@ -17,7 +17,7 @@ from agent.s3.daemons.daemon import Daemon
 from agent.s3.daemons.record import Recipe, Record
 from agent.s3.daemons.safeguards import safeguarded
 from agent.s3.model import Command, Policy, VolumeError, VolumeRequest
-from agent.s3.staging.folder import folder_name
+from agent.s3.staged.folder import folder_name
 from agent.s3.volume import Authentication, Volume, parse_volume
 from agent.s3.volume.parse import KUBELET_PREFIX, is_inline
 from agent.s3.volume.stores import check_appends

@@ -9,9 +9,9 @@ from contextlib import suppress
 from functools import partial
 
 from agent.base.logs import Log
-from agent.host.cgroups import Cgroups
-from agent.host.mountinfo import read_mountinfo
-from agent.host.mounts import mounted_device
+from agent.linux.cgroups import Cgroups
+from agent.linux.mountinfo import read_mountinfo
+from agent.linux.mounts import mounted_device
 from agent.report.findings import Findings
 from agent.s3.capacity.budget import NO_LIMIT, Budget
 from agent.s3.capacity.slots import Seat, refusal
@@ -23,7 +23,7 @@ from agent.s3.daemons.run import Role
 from agent.s3.daemons.users import is_used, sources_under
 from agent.s3.daemons.work import WorkQueue
 from agent.s3.layout import Layout
-from agent.s3.staging.folder import StagingFolder
+from agent.s3.staged.folder import StagingFolder
 
 log = Log(__name__)
 

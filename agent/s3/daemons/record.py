@@ -11,8 +11,8 @@ import typing
 from dataclasses import dataclass, field
 from typing import Any
 
-from agent.host.cgroups import Limits
-from agent.host.processes import ProcessId
+from agent.linux.cgroups import Limits
+from agent.linux.processes import ProcessId
 from agent.report.events import PodRef
 from agent.s3.capacity.buffers import Buffers
 from agent.s3.capacity.slots import Seat

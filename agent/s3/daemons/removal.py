@@ -8,11 +8,11 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from agent.base.logs import Log
-from agent.host import mounts
-from agent.host.cgroups import Cgroups
-from agent.host.files import remove_tree
-from agent.host.processes import Process
-from agent.host.writes import may_be_writing
+from agent.linux import mounts
+from agent.linux.cgroups import Cgroups
+from agent.linux.files import remove_tree
+from agent.linux.processes import Process
+from agent.linux.writes import may_be_writing
 from agent.s3.layout import DaemonFolder, daemon_of_unit
 
 log = Log(__name__)

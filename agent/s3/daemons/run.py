@@ -4,9 +4,9 @@ import time
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from agent.host.connection import Connection
-from agent.host.probes import Probe
-from agent.host.processes import Process
+from agent.helpers.probes import Probe
+from agent.linux.connection import Connection
+from agent.linux.processes import Process
 from agent.s3.daemons.record import Recipe
 
 MOST_EARLIER = 32

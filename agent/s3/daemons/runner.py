@@ -13,12 +13,12 @@ from typing import Any
 
 from agent.base.logs import Log
 from agent.base.units import format_bytes
-from agent.host import mounts
-from agent.host.cgroups import Cgroups
-from agent.host.connection import Connection
-from agent.host.processes import Process
-from agent.host.spawn import send, spawn
-from agent.host.syscalls import ping
+from agent.helpers.spawn import send, spawn
+from agent.linux import mounts
+from agent.linux.cgroups import Cgroups
+from agent.linux.connection import Connection
+from agent.linux.processes import Process
+from agent.linux.syscalls import ping
 from agent.s3.backends import BACKENDS
 from agent.s3.capacity.budget import disk_kept_free
 from agent.s3.credentials.types import KEYS_FILE
@@ -27,9 +27,9 @@ from agent.s3.daemons.etc import ETC_DIR, guess_trust, read_trust, write_etc
 from agent.s3.daemons.output import LOG_BYTES
 from agent.s3.daemons.record import Recipe, Record, Trust
 from agent.s3.daemons.removal import remove_source, remove_unit
-from agent.s3.diagnosis import StartWatch, store_of
 from agent.s3.layout import Layout
 from agent.s3.model import CACHE_DIR, CREDENTIALS_DIR, DAEMON_UID, FUSE_FD, Command, Reporting
+from agent.s3.startup import StartWatch, store_of
 
 log = Log(__name__)
 
@@ -143,7 +143,7 @@ class Runner:
             mounts.closing(os.open("/dev/fuse", os.O_RDWR)) as fuse,
             mounts.closing(daemon.output.open_for_daemon()) as output,
         ):
-            helper = "stager" if recipe.staging else "launcher"
+            helper = "stagedfs.main" if recipe.staging else "launcher"
             launcher = spawn(helper, stdout=output, stderr=output, pass_fds=[fuse])
             undo.callback(_end, launcher)
             if preflight:

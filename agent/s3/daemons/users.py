@@ -1,6 +1,6 @@
 """Which mounts on the node keep a daemon in use, by the kernel's mount table."""
 
-from agent.host.mountinfo import Mount
+from agent.linux.mountinfo import Mount
 from agent.s3.backends import BACKENDS
 from agent.s3.layout import daemon_of_source, parse_target
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from agent.base.loop import Loop
-from agent.inventory.claims import Lookup
+from agent.kube.claims import Lookup
 from agent.kube.client import ApiError, Json
 from agent.kube.cluster import Cluster
 from agent.report.events import PodRef

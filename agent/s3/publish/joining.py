@@ -15,7 +15,7 @@ from agent.s3.daemons.pool import Pool, PoolFull
 from agent.s3.daemons.record import Record, Target
 from agent.s3.daemons.runner import Runner, StartError
 from agent.s3.model import Command, IdentityUnavailable, VolumeError
-from agent.s3.staging.folder import About
+from agent.s3.staged.folder import About
 from agent.s3.volume import Authentication
 
 log = Log(__name__)

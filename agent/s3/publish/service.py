@@ -9,7 +9,7 @@ from google.protobuf.wrappers_pb2 import BoolValue
 from agent import __version__
 from agent.csi.gen import csi_pb2 as pb
 from agent.csi.plugin import Code, CsiError, Method
-from agent.host import mounts
+from agent.linux import mounts
 from agent.report.events import PodRef
 from agent.report.health import STARTING
 from agent.s3.daemons.daemon import State

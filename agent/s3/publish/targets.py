@@ -13,9 +13,9 @@ from functools import partial
 
 from agent.base.logs import Log
 from agent.csi.plugin import Code, CsiError
-from agent.host import mounts
-from agent.host.mountinfo import read_mountinfo
-from agent.host.probes import Prober
+from agent.helpers.probes import Prober
+from agent.linux import mounts
+from agent.linux.mountinfo import read_mountinfo
 from agent.report.events import Events, PodRef
 from agent.s3.capacity.budget import cuts
 from agent.s3.daemons.daemon import Busy, Daemon

@@ -6,7 +6,7 @@ from agent.s3.daemons.planning import Planner
 from agent.s3.daemons.pool import Pool
 from agent.s3.model import IdentityUnavailable, VolumeError, VolumeRequest
 from agent.s3.publish.joining import Joiner
-from agent.s3.staging.folder import StagingFolder
+from agent.s3.staged.folder import StagingFolder
 
 
 class Uploaders:

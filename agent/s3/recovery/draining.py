@@ -5,10 +5,10 @@ import time
 from contextlib import suppress
 
 from agent.base.logs import Log
-from agent.host import mounts
-from agent.host.cgroups import Cgroups
-from agent.host.openfiles import Search
-from agent.host.writes import may_be_writing
+from agent.linux import mounts
+from agent.linux.cgroups import Cgroups
+from agent.linux.openfiles import Search
+from agent.linux.writes import may_be_writing
 from agent.report.events import Events
 from agent.s3.daemons.daemon import Daemon
 from agent.s3.daemons.killing import kill_if_quiet

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from agent.base.logs import Log
-from agent.host.cgroups import Cgroups
+from agent.linux.cgroups import Cgroups
 from agent.report.events import Events
 from agent.report.findings import Finding, Findings
 from agent.s3.daemons.daemon import Daemon, Run, State

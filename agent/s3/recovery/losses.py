@@ -14,11 +14,11 @@ from dataclasses import dataclass, field
 
 from agent.base.logs import Log
 from agent.base.loop import Loop
-from agent.host.connection import requests_under_way
-from agent.host.mounts import closing, mounted_device
-from agent.host.openfiles import Search
-from agent.host.relay import report
-from agent.host.relay.report import LOST, WRITING, Loss
+from agent.helpers.relay import report
+from agent.helpers.relay.report import LOST, WRITING, Loss
+from agent.linux.connection import requests_under_way
+from agent.linux.mounts import closing, mounted_device
+from agent.linux.openfiles import Search
 from agent.report.events import Events
 from agent.report.findings import Finding, Findings
 from agent.s3.daemons.daemon import Daemon, State

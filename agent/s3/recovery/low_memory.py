@@ -8,7 +8,7 @@ from pathlib import Path
 from agent.base.logs import Log
 from agent.base.loop import Loop
 from agent.base.units import GIB, format_bytes
-from agent.host.cgroups import Cgroups
+from agent.linux.cgroups import Cgroups
 from agent.s3.backends import BACKENDS
 from agent.s3.capacity.buffers import memory_cache, tightened
 from agent.s3.capacity.pressure import (

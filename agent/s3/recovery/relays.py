@@ -10,10 +10,10 @@ from contextlib import contextmanager, suppress
 from agent.base.logs import Log
 from agent.base.sockets import short_address
 from agent.base.units import MIB
-from agent.host import mounts
-from agent.host.cgroups import Cgroups, Limits
-from agent.host.processes import Process
-from agent.host.spawn import send, spawn
+from agent.helpers.spawn import send, spawn
+from agent.linux import mounts
+from agent.linux.cgroups import Cgroups, Limits
+from agent.linux.processes import Process
 from agent.s3.daemons.daemon import Daemon
 from agent.s3.daemons.record import Recipe
 from agent.s3.daemons.removal import remove_unit
@@ -49,7 +49,7 @@ class Handover:
             listener.bind(address)
             listener.listen()
             self._helper = spawn(
-                "relay", stdout=output, stderr=output, pass_fds=[listener.fileno()]
+                "relay.main", stdout=output, stderr=output, pass_fds=[listener.fileno()]
             )
             self._process = Process(self._helper.pid, self._helper)
             job = {

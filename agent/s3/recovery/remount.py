@@ -9,8 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from agent.host.processes import Process
-from agent.host.spawn import send, spawn
+from agent.helpers.spawn import send, spawn
+from agent.linux.processes import Process
 from agent.s3.daemons.daemon import Daemon, Run, State
 from agent.s3.daemons.removal import remove_source
 from agent.s3.daemons.run import Role
@@ -41,7 +41,7 @@ class Remount:
         self._daemon = daemon
         self._dead = daemon.dead_sources()
         self._surveyed = time.monotonic()
-        self._helper = spawn("healer", stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+        self._helper = spawn("healer.main", stdout=subprocess.PIPE, stderr=subprocess.PIPE)
         self._process = Process(self._helper.pid, self._helper)
         record = daemon.record
         job = {

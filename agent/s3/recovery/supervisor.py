@@ -7,8 +7,8 @@ from weakref import WeakKeyDictionary
 
 from agent.base.logs import Log
 from agent.base.loop import Loop
-from agent.host.mounts import DISCONNECTED
-from agent.host.probes import Prober
+from agent.helpers.probes import Prober
+from agent.linux.mounts import DISCONNECTED
 from agent.report.findings import Finding, Findings
 from agent.s3.daemons.daemon import Daemon, Run, State
 from agent.s3.daemons.killing import kill, kill_if_quiet

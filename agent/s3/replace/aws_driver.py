@@ -13,9 +13,9 @@ from pathlib import Path
 
 from agent.base.logs import Log
 from agent.base.loop import Loop
-from agent.host import mounts
-from agent.host.mountinfo import Mount, read_mountinfo
 from agent.kube.client import Json
+from agent.linux import mounts
+from agent.linux.mountinfo import Mount, read_mountinfo
 from agent.s3.daemons.users import sources_under, unexplained_targets, users_of
 from agent.s3.layout import Layout, parse_target
 from agent.s3.model import AWS_DRIVER

@@ -11,7 +11,7 @@ from typing import Any
 
 from agent.base.logs import Log
 from agent.base.loop import Loop
-from agent.host.probes import Probe, Prober
+from agent.helpers.probes import Probe, Prober
 from agent.report.control import ControlError
 from agent.report.findings import Finding, Findings
 from agent.s3.daemons.daemon import Busy, Daemon, State

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from agent.base.logs import Log
-from agent.host import mounts
+from agent.linux import mounts
 from agent.report.events import Events
 from agent.s3.daemons.daemon import Busy, Daemon, State
 from agent.s3.daemons.killing import seems_to_write
@@ -19,7 +19,7 @@ from agent.s3.daemons.runner import Runner, StartError
 from agent.s3.daemons.work import TryAgain, result_of
 from agent.s3.recovery.healing import Healer
 from agent.s3.recovery.remount import Outcome
-from agent.s3.staging.folder import StagingFolder
+from agent.s3.staged.folder import StagingFolder
 
 log = Log(__name__)
 

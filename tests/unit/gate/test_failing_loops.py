@@ -13,8 +13,8 @@ from agent.gate.registry import Registry
 from agent.gate.summary import readiness
 from agent.gate.upkeep import wanted_condition
 from agent.report.findings import Findings
+from hack.lab.csi_plugin import Plugin
 from hack.lab.waiting import wait_until
-from tests.support.csi_plugin import Plugin
 
 NAME = "disk.test"
 

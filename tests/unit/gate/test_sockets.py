@@ -14,7 +14,7 @@ from agent.gate.linking import Move
 from agent.gate.model import Entry, Fault, Required
 from agent.gate.prober import Prober
 from agent.gate.registry import Registry
-from tests.support.csi_plugin import Plugin
+from hack.lab.csi_plugin import Plugin
 
 NAME = "disk.test"
 

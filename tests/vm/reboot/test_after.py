@@ -7,9 +7,9 @@ from pathlib import Path
 import grpc
 import psutil
 
-from agent.host.processes import Process
+from agent.linux.processes import Process
+from hack.lab.bare_node import BareNode, pb, until
 from hack.lab.process import run
-from tests.support.bare_node import BareNode, pb, until
 from tests.support.staged import objects_in
 from tests.vm.reboot.writer import content
 

@@ -1,7 +1,7 @@
 """Leaves daemons running and targets mounted. The machine then reboots for test_after.py."""
 
+from hack.lab.bare_node import BareNode
 from hack.lab.process import run
-from tests.support.bare_node import BareNode
 
 
 def test_mounts_are_up_when_the_machine_goes_down(lasting, store):

@@ -3,9 +3,9 @@
 import sys
 from pathlib import Path
 
+from hack.lab.bare_node import BareNode, until, with_keys
 from hack.lab.process import run
 from hack.vm.guest import POWEROFF
-from tests.support.bare_node import BareNode, until, with_keys
 from tests.support.staged import staged
 from tests.vm.reboot import writer
 

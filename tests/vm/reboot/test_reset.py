@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 from agent.base.units import MIB
+from hack.lab.bare_node import BareNode
 from hack.vm.guest import RESET
-from tests.support.bare_node import BareNode
 from tests.support.staged import staged
 
 

@@ -12,9 +12,9 @@ from functools import partial
 from prometheus_client.core import Metric
 
 from agent.base.loop import Loop
-from agent.host.connection import requests_under_way
-from agent.host.files import write_atomic
-from agent.host.probes import Probe, Prober
+from agent.helpers.probes import Probe, Prober
+from agent.linux.connection import requests_under_way
+from agent.linux.files import write_atomic
 from agent.report.findings import Finding, Findings
 from agent.s3.daemons.daemon import Daemon, State
 from agent.s3.daemons.pool import Pool

@@ -8,7 +8,7 @@ import pytest
 from agent.base.units import GIB, MIB
 from agent.s3.backends import BACKENDS
 from agent.s3.model import CA_BUNDLE, VolumeError
-from tests.support import mount_s3_standin as mount_s3
+from hack.lab import mount_s3_standin as mount_s3
 from tests.support.volumes import command, volume
 
 WRITABLE = ("allow-delete", "allow-overwrite")

@@ -4,7 +4,7 @@ from itertools import product
 
 import pytest
 
-from agent.host.cgroups import Limits
+from agent.linux.cgroups import Limits
 from agent.s3.daemons.copies import RENAME_GUARD, Copy
 from agent.s3.daemons.record import Recipe
 from agent.s3.daemons.safeguards import dangers, safeguarded

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent.host.connection import Connection
+from agent.linux.connection import Connection
 from agent.s3.daemons import work
 from agent.s3.daemons.daemon import Busy
 from agent.s3.daemons.lifecycle import REPLACEMENTS_AT_ONCE, Job, Step, Urgency, admit

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agent.base.units import GIB
-from agent.host.cgroups import Hierarchy, Limits, limit_files
+from agent.linux.cgroups import Hierarchy, Limits, limit_files
 from agent.s3.capacity.budget import Budget, plan_budget
 from agent.s3.daemons.lifecycle import restart_delay
 from agent.s3.recovery.signs import Health, Signs, judge

@@ -9,8 +9,8 @@ import pytest
 
 from agent.base.sockets import short_address
 from agent.cli.status import as_tables
-from agent.host.mountinfo import parse_mountinfo
 from agent.kube.trim import trim_pod
+from agent.linux.mountinfo import parse_mountinfo
 from agent.s3.replace.aws_driver import AwsDriver
 from hack.paths import REPO
 

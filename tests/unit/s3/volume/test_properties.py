@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from agent.s3.model import CACHE_DIR, Policy, VolumeError
 from agent.s3.volume import attributes, catalog
-from tests.support import mount_s3_standin as mount_s3
+from hack.lab import mount_s3_standin as mount_s3
 from tests.support.volumes import INLINE, command, volume
 
 ALWAYS = {"foreground", "gid", "allow-root", "user-agent-prefix"}

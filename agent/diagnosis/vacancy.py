@@ -1,0 +1,102 @@
+"""Tells a pending pod that it has more S3 volumes than a new, empty node allows.
+
+An autoscaler launches node after node for such a pod, and the scheduler names no setting. No agent
+watches pending pods. Each looks at them at most once, and only from a new node that nothing wants,
+so neither a fleet at rest nor a large scale-up pays for it.
+"""
+
+import itertools
+import time
+from collections.abc import Callable
+
+from agent.base.logs import Log
+from agent.base.loop import Loop
+from agent.diagnosis import placement
+from agent.diagnosis.inventory.model import Snapshot, timestamp
+from agent.diagnosis.inventory.slots import slots_needed, too_many_volumes
+from agent.kube.claims import Lookup, claim_names
+from agent.kube.client import ApiError, Json
+from agent.kube.cluster import Cluster
+from agent.report.events import Events, PodRef
+
+log = Log(__name__)
+
+_NEW_FOR = 900.0
+_LOOK_EVERY = 1.0
+_MOST_PODS = 10
+# The endings of others' startup taints, which keep every node of a scale-up empty for a while.
+_STARTUP_TAINTS = ("/agent-not-ready", "karpenter.sh/unregistered", "kubernetes.io/uninitialized")
+
+
+class Vacancy:
+    """`wait` is how long the open node must stay empty. The loop ends itself."""
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        events: Events,
+        snapshot: Callable[[], Snapshot | None],
+        *,
+        driver: str,
+        taint_key: str,
+        wait: float,
+    ) -> None:
+        self._cluster = cluster
+        self._events = events
+        self._snapshot = snapshot
+        self._driver = driver
+        self._taint_key = taint_key
+        self._wait = wait
+        self._closed_at = time.monotonic()
+        self._done = False
+        self.loop = Loop("vacancy", self.step)
+
+    def step(self) -> float:
+        node, snapshot = self._cluster.node.one(), self._snapshot()
+        if self._done:
+            self.loop.stop()
+        elif not (node and snapshot):
+            self._closed_at = time.monotonic()
+        elif not _is_new(node) or not all(pod.stays for pod in snapshot.pods):
+            self._done = True
+        elif not (limit := self._open_limit(snapshot)):
+            self._closed_at = time.monotonic()
+        elif time.monotonic() - self._closed_at >= self._wait:
+            self._done = True
+            try:
+                self._tell(node, limit)
+            except ApiError as error:  # The next node that is launched in vain tries again.
+                log.warning("could not look for pods with too many volumes", error=error)
+        return _LOOK_EVERY
+
+    def _open_limit(self, snapshot: Snapshot) -> int | None:
+        """The driver's limit, once the scheduler may use the node."""
+        keys = snapshot.node.taint_keys
+        is_held = self._taint_key in keys or any(key.endswith(_STARTUP_TAINTS) for key in keys)
+        return snapshot.limits.get(self._driver) if snapshot.node.ready and not is_held else None
+
+    def _tell(self, node: Json, limit: int) -> None:
+        api, driver = self._cluster.api, self._driver
+        page = next(api.pages("/api/v1/pods", fieldSelector=placement.UNSCHEDULED))
+        suspects = (
+            pod
+            for pod in page["items"] or ()
+            if len(claim_names(pod)) > limit
+            and placement.selects(pod["spec"], node)
+            and not placement.untolerated(pod["spec"], node)
+        )
+        lookup = Lookup(api)
+        for pod in itertools.islice(suspects, _MOST_PODS):
+            if (count := slots_needed(lookup.volumes(pod))[driver]) > limit:
+                ref = PodRef(*(pod["metadata"][key] for key in ("namespace", "name", "uid")))
+                self._events.warning(
+                    "TooManyVolumes",
+                    f"The pod can never fit on the new node {self._cluster.node_name}, whose limit "
+                    f"is {limit}: {too_many_volumes(count, driver, driver)} Until then, an "
+                    "autoscaler may launch one such node after another.",
+                    ref,
+                )
+
+
+def _is_new(node: Json) -> bool:
+    return time.time() - (timestamp(node["metadata"].get("creationTimestamp")) or 0) < _NEW_FOR

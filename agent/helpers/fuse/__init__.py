@@ -1,0 +1,1 @@
+"""The FUSE protocol, for the helpers that serve a mount."""

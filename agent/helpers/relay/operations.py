@@ -1,0 +1,333 @@
+"""What a relay answers to each request.
+
+It never gives bytes of another object than the one that was opened, and never confirms a write that
+the dead daemon took. Whatever it does not know is stale.
+"""
+
+import errno
+import itertools
+import os
+import stat
+import struct
+import threading
+from collections.abc import Callable
+from functools import partial
+
+from agent.helpers.fuse import wire
+from agent.helpers.fuse.access import Owner, rights_needed
+from agent.helpers.fuse.wire import Request
+from agent.helpers.relay.files import FIRST_OWN, Listing, Node, Nodes, Reader, Writer, stale
+from agent.helpers.relay.upstream import Descriptor, Upstream
+from agent.linux import syscalls as linux
+from agent.linux.mounts import fd_path
+
+# As for mount-s3, whoever has a file open may use it, whatever its user.
+_ON_AN_OPEN_FILE = frozenset(
+    {wire.READ, wire.READDIR, wire.READDIRPLUS, wire.WRITE, wire.FSYNC, wire.FLUSH}
+    | {wire.RELEASE, wire.RELEASEDIR, wire.FORGET, wire.BATCH_FORGET, wire.INTERRUPT}
+)
+_PASSED_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_TRUNC | os.O_EXCL | os.O_SYNC
+
+_Open = Reader | Writer
+
+
+class Operations:
+    """Answers each kind of FUSE request.
+
+    `users` may enter the volume; None means anyone. `had_writers` is as of the crash.
+    `on_writers` gets the process and the path of each open writer, whenever those change.
+    Only a staged volume has an `owner`.
+    """
+
+    def __init__(
+        self,
+        upstream: Upstream,
+        nodes: Nodes,
+        users: tuple[int, ...] | None,
+        had_writers: bool,
+        on_writers: Callable[[list[tuple[str, str]]], None] = lambda _: None,
+        owner: Owner | None = None,
+    ) -> None:
+        self._owner = owner
+        self._upstream = upstream
+        self._nodes = nodes
+        self._users = users
+        self._had_writers = had_writers
+        self._on_writers = on_writers
+        self._lock = threading.Lock()
+        self._writers: dict[int, tuple[str, str]] = {}
+        self._open: dict[tuple[int, int], _Open] = {}
+        self._handles = itertools.count(FIRST_OWN)
+        self._answers: dict[int, Callable[[Request], bytes | None]] = {
+            wire.LOOKUP: self._lookup,
+            wire.FORGET: self._forget,
+            wire.BATCH_FORGET: self._forget_many,
+            wire.INTERRUPT: lambda _: None,
+            wire.GETATTR: lambda request: wire.attr_out(self._nodes.get(request.node).attributes),
+            wire.SETATTR: self._set_attributes,
+            wire.STATFS: lambda _: wire.statfs_out(upstream.call(lambda r: os.statvfs(r.fd))),
+            wire.READLINK: self._read_link,
+            wire.OPEN: self._open_file,
+            wire.OPENDIR: self._open_folder,
+            wire.READ: self._read,
+            wire.READDIR: self._list,
+            wire.READDIRPLUS: self._list,
+            wire.WRITE: self._write,
+            wire.FLUSH: self._flush,
+            wire.FSYNC: self._flush,
+            wire.RELEASE: self._release,
+            wire.RELEASEDIR: self._release,
+            wire.CREATE: self._create,
+            wire.MKNOD: self._make,
+            wire.MKDIR: self._make,
+            wire.UNLINK: self._remove,
+            wire.RMDIR: self._remove,
+            wire.RENAME: self._rename,
+            wire.RENAME2: self._rename,
+            wire.SYMLINK: self._link,
+            wire.LINK: self._link,
+        }
+
+    def answer(self, request: Request) -> bytes | None:
+        """The reply's body, or None if the request takes no reply. Raises OSError."""
+        may_enter = self._users is None or request.uid in self._users
+        if not may_enter and request.opcode not in _ON_AN_OPEN_FILE:
+            raise OSError(errno.EACCES, "allow-root")
+        if request.opcode not in self._answers:
+            raise OSError(errno.ENOSYS, "not relayed")
+        if self._owner and (wanted := rights_needed(request)):
+            kind = stat.S_IFMT(self._nodes.get(request.node).attributes.mode)
+            self._owner.require(request, kind, wanted)
+        return self._answers[request.opcode](request)
+
+    def let_go_of_upstream(self) -> None:
+        """Close what can be opened again, so that an earlier upstream's daemon can exit."""
+        for file in self._open.copy().values():
+            if isinstance(file, Reader):
+                file.let_go()
+
+    def _lookup(self, request: Request) -> bytes:
+        parent, name = request.node, request.name()
+        node = self._nodes.mount_point(parent, name) or self._find(self._nodes.child(parent, name))
+        return self._entry(node)
+
+    def _find(self, path: str) -> Node:
+        found = self._upstream.call(lambda root: os.lstat(f".{path}", dir_fd=root.fd))
+        return self._nodes.enter(path, found)
+
+    def _entry(self, node: Node) -> bytes:
+        return wire.entry_out(node.number, node.generation, node.attributes)
+
+    def _forget(self, request: Request) -> None:
+        self._nodes.forget(request.node, *struct.unpack_from("<Q", request.body))
+
+    def _forget_many(self, request: Request) -> None:
+        for number, lookups in struct.iter_unpack("<QQ", request.body[8:]):
+            self._nodes.forget(number, lookups)
+
+    def _keep(self, node: Node, file: _Open) -> bytes:
+        handle = next(self._handles)
+        self._open[node.number, handle] = file
+        with self._lock:
+            if isinstance(file, Writer):
+                self._writers[handle] = file.opener, node.path
+                self._on_writers(list(self._writers.values()))
+            else:
+                node.readers += 1
+        return wire.open_out(handle)
+
+    def _open_file(self, request: Request) -> bytes:
+        node = self._nodes.uncovered(request.node)
+        (flags,) = struct.unpack_from("<I", request.body)
+        try:
+            if flags & (os.O_ACCMODE | os.O_TRUNC):
+                return self._keep(node, self._writer(node, flags, request.pid))
+            reader = Reader(self._upstream, node)
+            reader.open()
+            return self._keep(node, reader)
+        except OSError as error:
+            if error.errno in (errno.ESTALE, errno.ENOENT):
+                raise self._nodes.retire(node) from error
+            raise
+
+    def _writer(self, node: Node, flags: int, pid: int) -> Writer:
+        """Open for writing. A node's files share its cached pages, so it must have no other."""
+        if node.readers or node.writers or node.unlinked:
+            raise stale()
+        passed = flags & _PASSED_FLAGS & ~os.O_EXCL | os.O_NOFOLLOW
+        file = Descriptor(
+            self._upstream.once(lambda r: os.open(node.relative, passed, dir_fd=r.fd))
+        )
+        if flags & os.O_TRUNC:
+            node.attributes = node.attributes._replace(size=0)
+            self._nodes.written(node)
+        elif not node.attributes.describe_the_same(os.fstat(file.fd)):
+            raise stale()
+        return Writer(file, node, pid)
+
+    def _open_folder(self, request: Request) -> bytes:
+        node = self._nodes.uncovered(request.node)
+        return self._keep(node, Listing(self._upstream, node))
+
+    def _file(self, request: Request, handle: int, kind: type[Reader]) -> _Open:
+        """The open file that a request names.
+
+        A handle that the dead daemon gave out gets its file at its first use.
+        """
+        key = request.node, handle
+        return self._open.get(key) or self._open.setdefault(
+            key, kind(self._upstream, self._nodes.get(request.node))
+        )
+
+    def _read(self, request: Request) -> bytes:
+        handle, offset, size = struct.unpack_from("<QQI", request.body)
+        return self._file(request, handle, Reader).read(offset, size)
+
+    def _list(self, request: Request) -> bytes:
+        handle, offset, size = struct.unpack_from("<QQI", request.body)
+        listing = self._file(request, handle, Listing)
+        if not isinstance(listing, Listing):
+            raise stale()
+        return listing.entries(offset, size, plus=request.opcode == wire.READDIRPLUS)
+
+    def _write(self, request: Request) -> bytes:
+        handle, offset = struct.unpack_from("<QQ", request.body)
+        writer = self._open.get((request.node, handle))
+        if not isinstance(writer, Writer):
+            raise stale()
+        written = writer.write(offset, request.body[40:])
+        if not offset:  # An append leaves what earlier readers see as it was.
+            self._nodes.written(self._nodes.get(request.node))
+        return struct.pack("<I4x", written)
+
+    def _flush(self, request: Request) -> bytes:
+        """Answer FLUSH or FSYNC.
+
+        FLUSH does not say how its file was opened, so it fails unless no write can be lost. A known
+        node had no writer that the survey could see. It could not see one whose `close` had begun,
+        and such a FLUSH is an early one.
+        """
+        (handle,) = struct.unpack_from("<Q", request.body)
+        file = self._open.get((request.node, handle))
+        unseen = request.early or request.node not in self._nodes
+        if isinstance(file, Writer) and request.opcode == wire.FSYNC:
+            os.fsync(file.file.fd)
+        elif isinstance(file, Writer):
+            file.flush(request.pid)
+        elif handle < FIRST_OWN and self._had_writers and unseen:
+            raise stale()
+        elif file and request.opcode == wire.FLUSH:
+            file.flush()
+        return b""
+
+    def _release(self, request: Request) -> bytes:
+        (handle,) = struct.unpack_from("<Q", request.body)
+        file = self._open.pop((request.node, handle), None)
+        with self._lock:
+            if self._writers.pop(handle, None):
+                self._on_writers(list(self._writers.values()))
+            elif file and handle >= FIRST_OWN and request.node in self._nodes:
+                self._nodes.get(request.node).readers -= 1
+        if isinstance(file, Writer):
+            file.release()
+        return b""
+
+    def _in_its_folder(self, path: str, make: Callable[[int], int | None]) -> int | None:
+        """Call `make`, creating the folders above `path` if they are missing.
+
+        mount-s3 keeps an empty folder only in its memory, so the upstream may lack this one.
+        """
+
+        def attempt(root: Descriptor) -> int | None:
+            try:
+                return make(root.fd)
+            except FileNotFoundError:
+                os.makedirs(fd_path(root.fd) + os.path.dirname(path), exist_ok=True)
+                return make(root.fd)
+
+        return self._upstream.once(attempt)
+
+    def _create(self, request: Request) -> bytes:
+        flags, mode = struct.unpack_from("<II", request.body)
+        path = self._nodes.child(request.node, request.name(16))
+        passed = flags & _PASSED_FLAGS | os.O_CREAT | os.O_NOFOLLOW
+        fd = self._in_its_folder(path, lambda root: os.open(f".{path}", passed, mode, dir_fd=root))
+        assert fd is not None
+        file = Descriptor(fd)
+        node = self._nodes.enter(path, os.fstat(fd))
+        return self._entry(node) + self._keep(node, Writer(file, node, request.pid))
+
+    def _make(self, request: Request) -> bytes:
+        is_folder = request.opcode == wire.MKDIR
+        (mode,) = struct.unpack_from("<I", request.body)
+        path = self._nodes.child(request.node, request.name(8 if is_folder else 16))
+        make: Callable[..., None] = os.mkdir if is_folder else os.mknod
+        self._in_its_folder(path, lambda root: make(f".{path}", mode, dir_fd=root))
+        return self._entry(self._find(path))
+
+    def _link(self, request: Request) -> bytes:
+        """Only a staged volume has symlinks, and none has hard links. Each has its own error."""
+        if request.opcode == wire.LINK:
+            old = self._nodes.uncovered(*struct.unpack_from("<Q", request.body)).relative
+            path = self._nodes.child(request.node, request.name(8))
+            self._in_its_folder(
+                path, lambda r: os.link(old, f".{path}", src_dir_fd=r, dst_dir_fd=r)
+            )
+        else:
+            path = self._nodes.child(request.node, request.name())
+            text = request.name(request.body.index(0) + 1)
+            self._in_its_folder(path, lambda root: os.symlink(text, f".{path}", dir_fd=root))
+        return self._entry(self._find(path))
+
+    def _read_link(self, request: Request) -> bytes:
+        path = os.fsencode(self._nodes.uncovered(request.node).relative)
+        return self._upstream.call(lambda root: os.readlink(path, dir_fd=root.fd))
+
+    def _remove(self, request: Request) -> bytes:
+        path = self._nodes.child(request.node, request.name())
+        remove = os.rmdir if request.opcode == wire.RMDIR else os.unlink
+        self._upstream.once(lambda root: remove(f".{path}", dir_fd=root.fd))
+        self._nodes.removed(path)
+        return b""
+
+    def _rename(self, request: Request) -> bytes:
+        parent, flags = struct.unpack_from("<QI", request.body)
+        start, flags = (16, flags) if request.opcode == wire.RENAME2 else (8, 0)
+        old = self._nodes.child(request.node, request.name(start))
+        new = self._nodes.child(parent, request.name(request.body.index(0, start) + 1))
+        self._in_its_folder(new, lambda root: linux.rename(root, f".{old}", f".{new}", flags))
+        self._nodes.renamed(old, new)
+        return b""
+
+    def _set_attributes(self, request: Request) -> bytes:
+        valid, handle, size, mtime, part, mode = struct.unpack_from(
+            "<I4xQQ16xQ12xI4xI", request.body
+        )
+        node = self._nodes.uncovered(request.node)
+        writer = self._open.get((request.node, handle)) if valid & wire.SET_HANDLE else None
+
+        def change(root: Descriptor) -> os.stat_result:
+            what = writer.file.fd if isinstance(writer, Writer) else fd_path(root.fd) + node.path
+            follow = isinstance(what, int)  # A path may be a symlink's own.
+            look = partial(os.stat, what, follow_symlinks=follow)
+            if node.unlinked and not writer:
+                raise stale()
+            if not node.writers and not node.attributes.describe_the_same(look()):
+                raise self._nodes.retire(node)
+            if valid & wire.SET_SIZE:
+                if node.readers and not node.writers:
+                    raise self._nodes.retire(node)
+                os.truncate(what, size)
+                self._nodes.written(node)
+            if valid & wire.SET_OWNER:
+                os.chown(what, -1, -1, follow_symlinks=follow)  # Owners are fixed in any case.
+            if valid & wire.SET_MODE:
+                os.chmod(what, mode & 0o777)
+            if valid & wire.SET_MTIME_NOW:
+                os.utime(what, follow_symlinks=follow)
+            elif valid & (wire.SET_ATIME | wire.SET_MTIME):
+                os.utime(what, ns=(mtime * 10**9 + part,) * 2, follow_symlinks=follow)
+            return look()
+
+        node.attributes = wire.Attributes.of(self._upstream.once(change), node.attributes.inode)
+        return wire.attr_out(node.attributes)

@@ -1,0 +1,52 @@
+"""Starting the helper processes, and giving them their jobs."""
+
+import marshal
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import agent
+
+_MAIN = (
+    "import sys; sys.path.append(sys.argv[1]); "
+    "__import__('agent.helpers.' + sys.argv[2], fromlist=['main']).main()"
+)
+_PACKAGE_PARENT = str(Path(agent.__file__).parent.parent)
+
+Helper = subprocess.Popen[bytes]
+
+
+def spawn(name: str, *, stdout: int, stderr: int, pass_fds: Sequence[int] = ()) -> Helper:
+    """Start the helper `name`, which then waits for a job from `send`.
+
+    It inherits neither the agent's secrets nor its container's output.
+    """
+    environment = {key: os.environ[key] for key in ("LD_LIBRARY_PATH",) if key in os.environ}
+    return subprocess.Popen(
+        [sys.executable, "-I", "-S", "-X", "utf8", "-c", _MAIN, _PACKAGE_PARENT, name],
+        stdin=subprocess.PIPE,
+        stdout=stdout,
+        stderr=stderr,
+        pass_fds=pass_fds,
+        env=environment,
+        cwd="/",
+        start_new_session=True,
+        bufsize=0,
+    )
+
+
+def send(helper: Helper, job: dict[str, Any], *, last: bool = True) -> None:
+    """Give a helper its job. A helper that is already dead is no error here: its exit says more."""
+    assert helper.stdin
+    data = marshal.dumps(job)
+    try:
+        while data:
+            data = data[helper.stdin.write(data) :]
+    except BrokenPipeError:
+        pass
+    if last:
+        helper.stdin.close()
+        helper.stdin = None

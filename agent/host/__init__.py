@@ -1,1 +1,0 @@
-"""The host adapter: mounts, cgroups and processes."""

@@ -1,0 +1,1 @@
+"""The Linux adapter: mounts, cgroups and processes."""

@@ -1,0 +1,154 @@
+"""The relay's answers, with a local folder for its upstream mount."""
+
+import errno
+import os
+import random
+import struct
+
+import pytest
+
+from agent.helpers.fuse import wire
+from agent.helpers.relay import report
+from agent.helpers.relay.files import Node, Nodes
+from agent.helpers.relay.operations import Operations
+from agent.helpers.relay.report import Loss
+from agent.helpers.relay.toll import Toll
+from agent.helpers.relay.upstream import Upstream
+
+OLD_NODE, OLD_HANDLE = 2, 7
+OVERWRITE = os.O_WRONLY | os.O_TRUNC
+
+
+def request(opcode, node, body):
+    return wire.Request(opcode, 2, node, 0, os.getpid(), body)
+
+
+def flush(node, handle=OLD_HANDLE):
+    return request(wire.FLUSH, node, struct.pack("<Q16x", handle))
+
+
+def release(node, flags, handle=OLD_HANDLE):
+    return request(wire.RELEASE, node, struct.pack("<QI12x", handle, flags))
+
+
+class Kernel:
+    """Sends requests as the kernel would. The dead daemon had `file` open."""
+
+    def __init__(self, folder):
+        self.folder, self.writers = folder, []
+        (folder / "file").write_bytes(b"old")
+        known = [
+            Node(number, 0, f"/{name}", wire.Attributes.of((folder / name).stat(), number))
+            for number, name in ((wire.ROOT, ""), (OLD_NODE, "file"))
+        ]
+        upstream = Upstream(os.open(folder, os.O_PATH), 0)
+        operations = Operations(upstream, Nodes(known, ()), None, False, self.writers.append)
+        self.answer = operations.answer
+
+    def send(self, *fields):
+        return self.answer(request(*fields))
+
+    def lookup(self, name):
+        return struct.unpack_from("<Q", self.send(wire.LOOKUP, wire.ROOT, name + b"\0"))[0]
+
+    def open(self, node, flags):
+        return struct.unpack_from("<Q", self.send(wire.OPEN, node, struct.pack("<I4x", flags)))[0]
+
+    def read(self, node, handle):
+        return self.send(wire.READ, node, struct.pack("<QQI20x", handle, 0, 100))
+
+    def write(self, node, handle, data):
+        self.send(wire.WRITE, node, struct.pack("<QQ24x", handle, 0) + data)
+
+
+@pytest.fixture
+def kernel(tmp_path):
+    return Kernel(tmp_path)
+
+
+def fails(code):
+    return pytest.raises(OSError, match=os.strerror(code))
+
+
+@pytest.mark.parametrize("flags", [OVERWRITE, os.O_RDWR], ids=["overwrite", "update"])
+def test_a_writer_never_shares_a_node_with_a_reader_of_the_dead_daemon(kernel, flags):
+    assert kernel.lookup(b"file") == OLD_NODE
+    with fails(errno.ESTALE):
+        kernel.open(OLD_NODE, flags)
+    assert kernel.read(OLD_NODE, OLD_HANDLE) == b"old"
+    node = kernel.lookup(b"file")
+    assert node != OLD_NODE
+    kernel.write(node, kernel.open(node, flags), b"new")
+    with fails(errno.ESTALE):
+        kernel.read(OLD_NODE, OLD_HANDLE)
+
+
+def test_a_node_takes_a_writer_once_its_readers_have_gone(kernel):
+    (kernel.folder / "other").touch()
+    node = kernel.lookup(b"other")
+    kernel.answer(release(node, os.O_RDONLY, kernel.open(node, os.O_RDONLY)))
+    handle = kernel.open(node, OVERWRITE)
+    kernel.answer(release(node, OVERWRITE, handle))
+    assert kernel.writers == [[(str(os.getpid()), "/other")], []]
+
+
+def test_a_file_with_a_removed_ones_name_size_and_time_is_not_served_for_it(kernel):
+    file = kernel.folder / "file"
+    before = file.stat()
+    kernel.send(wire.UNLINK, wire.ROOT, b"file\0")
+    file.write_bytes(b"new")
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with fails(errno.ESTALE):
+        kernel.read(OLD_NODE, OLD_HANDLE)
+
+
+def test_a_rename_keeps_its_flags_and_its_readers(kernel):
+    (kernel.folder / "taken").touch()
+    no_replace = struct.pack("<QI4x", wire.ROOT, 1)
+    with fails(errno.EEXIST):
+        kernel.send(wire.RENAME2, wire.ROOT, no_replace + b"file\0taken\0")
+    kernel.send(wire.RENAME2, wire.ROOT, no_replace + b"file\0b\0")
+    kernel.send(wire.RENAME, wire.ROOT, struct.pack("<Q", wire.ROOT) + b"b\0c\0")
+    assert sorted(os.listdir(kernel.folder)) == ["c", "taken"]
+    assert kernel.read(OLD_NODE, OLD_HANDLE) == b"old"
+
+
+def test_a_write_on_the_dead_daemons_handle_is_never_confirmed(kernel):
+    with fails(errno.ESTALE):
+        kernel.write(OLD_NODE, OLD_HANDLE, b"new")
+
+
+CLOSED = [Loss("pod", "closed")]
+
+
+@pytest.mark.parametrize(
+    ("writers", "early", "later", "want"),
+    [
+        pytest.param(False, [flush(5), release(5, os.O_RDONLY)], [], [], id="a-reader-closes"),
+        pytest.param(False, [release(5, os.O_WRONLY)], [], CLOSED, id="an-upload-after-close"),
+        pytest.param(True, [flush(5)], [release(5, os.O_RDWR)], CLOSED, id="a-writer-in-close"),
+        pytest.param(True, [flush(5)], [], CLOSED, id="a-close-with-no-release"),
+        pytest.param(True, [flush(5)], [release(5, os.O_RDONLY)], [Loss()], id="an-unseen-writer"),
+        pytest.param(False, [release(6, os.O_WRONLY)], [], [Loss()], id="a-file-with-no-name"),
+    ],
+)
+def test_the_toll(writers, early, later, want):
+    toll = Toll({"writers": writers, "losses": [], "closed": {5: ("pod", "closed")}}, early, ())
+    for each in early + later:
+        toll.see(each)
+    assert toll.losses(patience=0) == want
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_report_reads_back_whole_or_not_at_all(tmp_path, seed):
+    chance, path = random.Random(seed), str(tmp_path / "report")
+    fd = report.create(path)
+    assert report.read(path) is None
+    for count in (150, 3, 0, 20):
+        names = (os.fsdecode(chance.randbytes(30).replace(b"\0", b"/")) for _ in range(count))
+        losses = [Loss("pod", name) for name in names]
+        report.write(fd, losses)
+        assert report.read(path) == losses[:100] + [Loss("pod")] * (count > 100)
+    os.ftruncate(fd, chance.randrange(600))
+    os.close(fd)
+    assert report.read(path) is None
