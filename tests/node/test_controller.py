@@ -7,9 +7,9 @@ import pytest
 
 from agent.s3.credentials.sources import Keys
 from agent.s3.credentials.types import KEYS_FILE
+from hack.lab.front import front, proxy
 from hack.lab.minio import Minio
 from tests.support.controller import Controller
-from tests.support.front import front, proxy
 
 SECOND_STORE = "https://127.0.0.1:9443"
 

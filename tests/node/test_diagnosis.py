@@ -17,9 +17,9 @@ import pytest
 from agent.s3.startup import StartWatch, store_of
 from agent.s3.startup.inquiry import Inquiry, StoreState
 from agent.s3.startup.watch import Pace
+from hack.lab import front
 from hack.lab.bare_node import BACKEND, refusal, until, with_keys
 from hack.lab.minio import Keys, Minio
-from tests.support import front
 
 NAMED = "store.invalid"
 LOGIN = b"Basic " + base64.b64encode(b"me:proxy-password")

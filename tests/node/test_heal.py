@@ -16,8 +16,8 @@ from agent.linux import mounts
 from agent.linux.cgroups import Cgroups
 from agent.linux.mountinfo import read_mountinfo
 from hack.lab.bare_node import PROGRAM, is_running, refusal, until
+from hack.lab.front import Stall
 from hack.paths import REPO
-from tests.support.stall import Stall
 
 KERNELS = pytest.mark.parametrize(
     "env", [{}, {"FAULT_OLD_KERNEL": "1"}], ids=["this-kernel", "calls-of-linux-5.10"]

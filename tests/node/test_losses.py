@@ -12,7 +12,7 @@ from agent.linux.mounts import closing
 from agent.report.control import ask
 from hack.lab.bare_node import is_running, until
 from hack.lab.event_sink import EventSink
-from tests.support.stall import Stall
+from hack.lab.front import Stall
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ from contextlib import suppress
 
 import pytest
 
+from hack.lab import front
 from hack.lab.bare_node import BACKEND, until
-from tests.support import front
 from tests.support.load import needs_mount_s3
 
 QUICK = "--mount-probe-interval=2s"

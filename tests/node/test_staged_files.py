@@ -18,9 +18,9 @@ import pytest
 from agent.base.units import MIB
 from agent.helpers.stagedfs import BARRIER
 from hack.lab.bare_node import until
+from hack.lab.front import Stall
 from hack.lab.waiting import SLOWDOWN
 from tests.support.staged import objects_for, objects_in, staged, wait_for_uploads
-from tests.support.stall import Stall
 
 SEEDS = int(os.environ.get("STAGED_SEEDS", "0")), int(os.environ.get("STAGED_CALLS", "120"))
 

@@ -18,9 +18,9 @@ from agent.report.control import ask
 from hack.lab import released
 from hack.lab.bare_node import BACKEND, MEMORY, is_running, until, with_keys
 from hack.lab.certificates import issue
+from hack.lab.front import Stall
 from hack.lab.readers import content
 from tests.support.load import needs_mount_s3, swollen
-from tests.support.stall import Stall
 
 LIMIT = "mountpointContainerResourcesLimitsMemory"
 
