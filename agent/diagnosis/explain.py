@@ -10,6 +10,7 @@ from agent.diagnosis.inventory.model import Pod
 from agent.diagnosis.monitor import Monitor, Report
 from agent.diagnosis.observer import DriverProblem
 from agent.diagnosis.suspects import is_complete
+from agent.kube import scheduling
 from agent.kube.claims import Lookup, Use
 from agent.kube.client import ApiError, Json, segment
 from agent.kube.cluster import Cluster
@@ -127,10 +128,10 @@ class _Inquiry:
             if not pod.finished and (pod.waiting or pod.deadline or pod.phase == "Pending"):
                 self._examine(pod)
         node = self._cluster.node.one()
-        pages = self._cluster.api.pages("/api/v1/pods", fieldSelector=placement.UNSCHEDULED)
+        pages = self._cluster.api.pages("/api/v1/pods", fieldSelector=scheduling.UNSCHEDULED)
         for page in itertools.islice(pages, _PAGE_LIMIT):
             for item in page["items"] or ():
-                if node and placement.is_pinned(item["spec"], node):
+                if node and scheduling.is_pinned(item["spec"], node):
                     self._add_other(item)
             if not page["metadata"].get("continue"):
                 return
@@ -166,7 +167,7 @@ class _Inquiry:
             said = {c["type"]: c.get("message") for c in item["status"].get("conditions") or ()}
             volumes, own = self._lookup.volumes(item), self._sight.own_driver
             entry |= {
-                "pinned": placement.is_pinned(spec, node),
+                "pinned": scheduling.is_pinned(spec, node),
                 "obstacles": [*placement.obstacles(spec, volumes, node, self._report.slots, own)],
                 "scheduler": said.get("PodScheduled"),
             }

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 
 from agent.diagnosis.inventory.model import Node, Pod
-from agent.diagnosis.placement import tolerates
+from agent.kube.scheduling import tolerates
 
 CORDON = "cordon"
 """`kubectl drain` and `kubectl cordon` look alike."""

@@ -11,9 +11,9 @@ from collections.abc import Callable
 
 from agent.base.logs import Log
 from agent.base.loop import Loop
-from agent.diagnosis import placement
 from agent.diagnosis.inventory.model import Snapshot, timestamp
 from agent.diagnosis.inventory.slots import slots_needed, too_many_volumes
+from agent.kube import scheduling
 from agent.kube.claims import Lookup, claim_names
 from agent.kube.client import ApiError, Json
 from agent.kube.cluster import Cluster
@@ -77,13 +77,13 @@ class Vacancy:
 
     def _tell(self, node: Json, limit: int) -> None:
         api, driver = self._cluster.api, self._driver
-        page = next(api.pages("/api/v1/pods", fieldSelector=placement.UNSCHEDULED))
+        page = next(api.pages("/api/v1/pods", fieldSelector=scheduling.UNSCHEDULED))
         suspects = (
             pod
             for pod in page["items"] or ()
             if len(claim_names(pod)) > limit
-            and placement.selects(pod["spec"], node)
-            and not placement.untolerated(pod["spec"], node)
+            and scheduling.selects(pod["spec"], node)
+            and not scheduling.untolerated(pod["spec"], node)
         )
         lookup = Lookup(api)
         for pod in itertools.islice(suspects, _MOST_PODS):

@@ -7,10 +7,11 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 from agent.cli.remote.reader import condition, flag_of
-from agent.diagnosis.placement import driver_behind, selects, tolerates
+from agent.diagnosis.placement import driver_behind
 from agent.gate.model import CONDITION
 from agent.gate.taints import taints_of
 from agent.kube.client import Json
+from agent.kube.scheduling import selects, tolerates
 from agent.settings.gate import GateSettings
 from agent.settings.option import options_of
 

@@ -7,7 +7,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent.diagnosis import placement
 from agent.diagnosis.explain import parse_pod_name
 from agent.diagnosis.inspector import Subject, disks_of, is_named_after
 from agent.diagnosis.inventory import export
@@ -16,7 +15,7 @@ from agent.diagnosis.inventory.model import Node, Pod, Snapshot
 from agent.diagnosis.inventory.slots import count_slots
 from agent.diagnosis.signals import drained_by
 from agent.diagnosis.suspects import Stage, find_suspects
-from agent.kube import intree
+from agent.kube import intree, scheduling
 from agent.kube.volumes import Volume, VolumeId
 from agent.linux.disks import Disk, Disks
 from agent.report.control import ControlError
@@ -196,7 +195,7 @@ HOST = "kubernetes.io/hostname"
 )
 def test_node_selection(spec, selects, pinned):
     node = {"metadata": {"name": "n", "labels": {HOST: "h", "cores": "8"}}}
-    assert (placement.selects(spec, node), placement.is_pinned(spec, node)) == (selects, pinned)
+    assert (scheduling.selects(spec, node), scheduling.is_pinned(spec, node)) == (selects, pinned)
 
 
 def test_a_bare_pod_name_is_in_the_default_namespace():
