@@ -3,17 +3,11 @@
 import errno
 import os
 import stat
-import struct
 from contextlib import suppress
 from typing import NamedTuple
 
-from agent.helpers.fuse import wire
-from agent.helpers.fuse.wire import Request
-
-_CHANGES_A_FOLDER = frozenset(
-    {wire.CREATE, wire.MKNOD, wire.MKDIR, wire.UNLINK, wire.RMDIR}
-    | {wire.RENAME, wire.RENAME2, wire.SYMLINK}
-)
+from agent.helpers.fuse import requests
+from agent.helpers.fuse.requests import Request
 
 
 class Owner(NamedTuple):
@@ -40,15 +34,16 @@ class Owner(NamedTuple):
 
 def rights_needed(request: Request) -> int:
     """What a request needs on its node, as for `os.access`."""
-    if request.opcode in _CHANGES_A_FOLDER:
+    if isinstance(request, requests.FolderChange):
         return os.W_OK | os.X_OK
-    if request.opcode not in (wire.OPEN, wire.SETATTR):
-        return {wire.LOOKUP: os.X_OK, wire.OPENDIR: os.R_OK}.get(request.opcode, 0)
-    (flags,) = struct.unpack_from("<I", request.body)
-    if request.opcode == wire.OPEN:
-        return os.W_OK if flags & (os.O_ACCMODE | os.O_TRUNC) else os.R_OK
-    truncates_by_path = flags & wire.SET_SIZE and not flags & wire.SET_HANDLE
-    return os.W_OK if flags & wire.SET_MTIME or truncates_by_path else 0
+    if isinstance(request, requests.Open):
+        return os.W_OK if request.writes else os.R_OK
+    if isinstance(request, requests.SetAttributes):
+        truncates_by_path = request.size is not None and request.handle is None
+        return os.W_OK if request.mtime_ns is not None or truncates_by_path else 0
+    if isinstance(request, requests.Lookup):
+        return os.X_OK
+    return os.R_OK if isinstance(request, requests.OpenFolder) else 0
 
 
 def _groups_of(thread: int) -> set[int]:

@@ -1,4 +1,4 @@
-"""The parts of the kernel's FUSE protocol that a relay needs.
+"""The numbers of the kernel's FUSE protocol, and all that is sent to the kernel.
 
 A library would not do: each one starts a connection with INIT, and a relay joins one midway.
 """
@@ -7,47 +7,31 @@ import fcntl
 import os
 import stat
 import struct
+from collections.abc import Iterable
 from typing import NamedTuple
 
 LOOKUP, FORGET, GETATTR, SETATTR, READLINK = 1, 2, 3, 4, 5
 SYMLINK, MKNOD, MKDIR, UNLINK, RMDIR, RENAME, LINK = 6, 8, 9, 10, 11, 12, 13
 OPEN, READ, WRITE, STATFS, RELEASE, FSYNC = 14, 15, 16, 17, 18, 20
-FLUSH, OPENDIR, READDIR, RELEASEDIR = 25, 27, 28, 29
+FLUSH, INIT, OPENDIR, READDIR, RELEASEDIR, FSYNCDIR, ACCESS = 25, 26, 27, 28, 29, 30, 34
 CREATE, INTERRUPT, BATCH_FORGET, READDIRPLUS, RENAME2 = 35, 36, 42, 44, 45
 
 # What a SETATTR changes.
-SET_MODE, SET_OWNER, SET_SIZE, SET_ATIME, SET_MTIME = 1, 6, 8, 16, 32
+SET_MODE, SET_UID, SET_GID, SET_SIZE, SET_ATIME, SET_MTIME = 1, 2, 4, 8, 16, 32
 SET_HANDLE, SET_MTIME_NOW = 64, 256
 
-ROOT = 1
-NOTIFY_RESEND = 7
-BUFFER_BYTES = (16 << 20) + 8192
-"""The kernel refuses a read that could not hold the largest write that the daemon had allowed."""
+# What INIT can agree on.
+CAN_TRUNCATE_IN_OPEN, CAN_WRITE_BIG, CAN_READDIRPLUS = 1 << 3, 1 << 5, 1 << 13
+CAN_LOOK_UP_IN_PARALLEL, CAN_SET_MAX_PAGES = 1 << 18, 1 << 22
 
-_IN = struct.Struct("<IIQQIII4x")
+ROOT = 1
+NOTIFY_INVALID_NODE, NOTIFY_INVALID_NAME, NOTIFY_RESEND = 2, 3, 7
+
 _OUT = struct.Struct("<IiQ")
-_ATTR = struct.Struct("<6Q10I")
+_ATTR = struct.Struct("<3Q3q10I")
 _ENTRY = struct.Struct("<4Q8x")
 _CLONE = 0x8004E500
 _HANDLE_TYPE = 0x81
-_VALID_SECONDS = 1
-
-
-class Request(NamedTuple):
-    opcode: int
-    unique: int
-    node: int
-    uid: int
-    pid: int
-    body: bytes
-    early: bool = False
-    """It was waiting when the relay started."""
-
-    def name(self, offset: int = 0) -> str:
-        return os.fsdecode(self.body[offset:].partition(b"\0")[0])
-
-    def releases_a_writer(self) -> bool:
-        return self.opcode == RELEASE and self.body[8] & os.O_ACCMODE != os.O_RDONLY
 
 
 class Attributes(NamedTuple):
@@ -75,16 +59,11 @@ class Attributes(NamedTuple):
         return self.size == found.st_size and ours == theirs and same_part
 
     def pack(self) -> bytes:
-        seconds, part = divmod(max(0, self.mtime_ns), 10**9)
+        seconds, part = divmod(self.mtime_ns, 10**9)
         times = (seconds,) * 3 + (part,) * 3
         links = 2 if stat.S_ISDIR(self.mode) else 1
         owner = (self.mode, links, self.uid, self.gid)
         return _ATTR.pack(self.inode, self.size, -(-self.size // 512), *times, *owner, 0, 4096, 0)
-
-
-def parse(data: bytes, *, early: bool = False) -> Request:
-    _, opcode, unique, node, uid, _, pid = _IN.unpack_from(data)
-    return Request(opcode, unique, node, uid, pid, data[_IN.size :], early)
 
 
 def reply(fd: int, unique: int, body: bytes = b"", error: int = 0) -> bool:
@@ -96,13 +75,29 @@ def reply(fd: int, unique: int, body: bytes = b"", error: int = 0) -> bool:
     return True
 
 
+def _notify(fd: int, code: int, body: bytes = b"") -> bool:
+    return reply(fd, 0, body, -code)
+
+
 def resend(fd: int) -> bool:
     """Have the requests that the dead daemon had taken queued again. False before Linux 6.9."""
-    try:
-        os.write(fd, _OUT.pack(_OUT.size, NOTIFY_RESEND, 0))
-    except OSError:
-        return False
-    return True
+    return _notify(fd, NOTIFY_RESEND)
+
+
+def invalidate_node(fd: int, node: int, *, pages: bool) -> bool:
+    """Have the kernel drop a node's attributes, and its `pages`. False if it has no such node.
+
+    Dropping pages waits for the node's reads and writes, so never do it while answering one.
+    """
+    return _notify(fd, NOTIFY_INVALID_NODE, struct.pack("<Qqq", node, 0 if pages else -1, 0))
+
+
+def invalidate_name(fd: int, folder: int, name: bytes) -> bool:
+    """Have the kernel look a name up again. False if it does not know the name.
+
+    This waits for the folder's lock, so never do it while answering a request on that folder.
+    """
+    return _notify(fd, NOTIFY_INVALID_NAME, struct.pack("<QI4x", folder, len(name)) + name + b"\0")
 
 
 def clone(fresh: int, connected: int) -> None:
@@ -120,18 +115,29 @@ def handle_of_node(node: int) -> bytes:
     return struct.pack("<5I", 12, _HANDLE_TYPE, node >> 32, node & 0xFFFFFFFF, 0)
 
 
-def attr_out(attributes: Attributes, seconds: int = _VALID_SECONDS) -> bytes:
+def init_out(readahead: int, flags: int, largest_write: int) -> bytes:
+    pages = largest_write // os.sysconf("SC_PAGESIZE")
+    return struct.pack("<4I2H2IH34x", 7, 31, readahead, flags, 64, 48, largest_write, 1, pages)
+
+
+def attr_out(attributes: Attributes, seconds: int) -> bytes:
+    """The answer to GETATTR or SETATTR, which the kernel keeps for `seconds`."""
     return struct.pack("<Q8x", seconds) + attributes.pack()
 
 
-def entry_out(node: int, generation: int, attributes: Attributes) -> bytes:
-    """A lookup's answer. A file is looked up each time, as it may change on the new mount."""
-    seconds = _VALID_SECONDS if stat.S_ISDIR(attributes.mode) else 0
-    return _ENTRY.pack(node, generation, seconds, _VALID_SECONDS) + attributes.pack()
+def entry_out(
+    node: int, generation: int, attributes: Attributes, *, name_seconds: int, attribute_seconds: int
+) -> bytes:
+    """The answer to a lookup, with how long the kernel keeps the name and the attributes."""
+    return _ENTRY.pack(node, generation, name_seconds, attribute_seconds) + attributes.pack()
 
 
-def open_out(handle: int) -> bytes:
-    return struct.pack("<Q8x", handle)
+def open_out(handle: int, *, keep_pages: bool = False) -> bytes:
+    return struct.pack("<QI4x", handle, keep_pages << 1)
+
+
+def write_out(written: int) -> bytes:
+    return struct.pack("<I4x", written)
 
 
 def statfs_out(found: os.statvfs_result) -> bytes:
@@ -147,15 +153,23 @@ class Entry(NamedTuple):
     offset: int
     kind: int
     name: bytes
+    lookup: bytes = bytes(_ENTRY.size + _ATTR.size)
+    """For READDIRPLUS, an `entry_out`. With zeros, the kernel looks the name up itself."""
 
     def pack(self, *, plus: bool) -> bytes:
-        """The entry as READDIR or READDIRPLUS sends it.
-
-        READDIRPLUS's attributes stay empty, which makes the kernel look the name up itself.
-        """
         head = struct.pack("<QQII", self.inode, self.offset, len(self.name), self.kind)
-        attributes = bytes(_ENTRY.size + _ATTR.size if plus else 0)
-        return attributes + head + self.name + bytes(-len(self.name) % 8)
+        return (self.lookup if plus else b"") + head + self.name + bytes(-len(self.name) % 8)
+
+
+def entries_out(entries: Iterable[Entry], size: int, *, plus: bool) -> tuple[bytes, int]:
+    """The answer to READDIR or READDIRPLUS, and how many of the entries fit into its `size`."""
+    fitting = []
+    for entry in entries:
+        packed = entry.pack(plus=plus)
+        if (size := size - len(packed)) < 0:
+            break
+        fitting.append(packed)
+    return b"".join(fitting), len(fitting)
 
 
 def parse_entries(data: bytes) -> list[Entry]:

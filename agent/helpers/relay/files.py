@@ -246,13 +246,7 @@ class Listing(Reader):
                 return b""
             self._offset = self._ahead.popleft().offset
         self._fill(folder)
-        answer = bytearray()
-        for entry in self._ahead:
-            packed = entry.pack(plus=plus)
-            if len(answer) + len(packed) > size:
-                break
-            answer += packed
-        return bytes(answer)
+        return wire.entries_out(self._ahead, size, plus=plus)[0]
 
     def _fill(self, folder: Descriptor) -> bool:
         if not self._ahead:
@@ -272,7 +266,7 @@ class Writer:
     def read(self, offset: int, size: int) -> bytes:
         return os.pread(self.file.fd, size, offset)
 
-    def write(self, offset: int, data: bytes) -> int:
+    def write(self, offset: int, data: bytes | memoryview) -> int:
         written, node = os.pwrite(self.file.fd, data, offset), self._node
         node.attributes = node.attributes._replace(size=max(node.attributes.size, offset + written))
         return written

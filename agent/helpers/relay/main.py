@@ -8,20 +8,20 @@ mounts arrive there too. It outlives the agent's image, so it imports nothing af
 import _socket
 import errno
 import marshal
-import mmap
 import os
 import select
 import signal
 import struct
 import sys
 import threading
-from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 from agent.helpers import join_cgroups, read_job
 from agent.helpers.fuse import wire
 from agent.helpers.fuse.access import Owner
+from agent.helpers.fuse.requests import Flush, GetAttributes, Release, Request
+from agent.helpers.fuse.serving import Disconnected, RequestReader, Server, respond
 from agent.helpers.relay import report
 from agent.helpers.relay.files import Node, Nodes
 from agent.helpers.relay.operations import Operations
@@ -34,6 +34,7 @@ from agent.linux import syscalls as linux
 from agent.linux.openfiles import Search
 
 _MOST_THREADS = 16
+_LARGEST_WRITE = 16 << 20  # The most that any daemon allows.
 _IDS_TO_ANSWER = 50_000
 _EMPTY_ROOT = "/sys"  # Any folder that every system has.
 
@@ -64,7 +65,10 @@ def main() -> None:
     sender.close()
     wire.clone(fuse, inherited)
     resent = wire.resend(inherited)
-    found, early, first_id = surveyor.finish(fuse, root, covered)
+    try:
+        found, early, first_id = surveyor.finish(fuse, root, covered)
+    except Disconnected:
+        os._exit(0)
     signal.setitimer(signal.ITIMER_REAL, 0)
 
     def note_writers(writers: list[tuple[str, str]]) -> None:
@@ -78,7 +82,20 @@ def main() -> None:
     owner = Owner(*job["owner"]) if job["owner"] else None
     operations = Operations(upstream, nodes, job["users"], found["writers"], note_writers, owner)
     toll = Toll(found, early, nodes)
-    _Server(fuse, operations, toll.see, lambda: os.ftruncate(writing, 0)).start(early)
+
+    def serve(request: Request) -> None:
+        try:
+            toll.see(request)
+            respond(fuse, request, operations.answer)
+        except Exception as error:  # Its death would cost every file that is open through it.
+            print(f"Error: the relay failed request {request.opcode}: {error!r}", file=sys.stderr)
+            wire.reply(fuse, request.unique, error=errno.EIO)
+
+    def end() -> NoReturn:
+        os.ftruncate(writing, 0)
+        os._exit(0)
+
+    Server(fuse, serve, end, largest_write=_LARGEST_WRITE, most_threads=_MOST_THREADS).start(early)
     unread = False
     if not resent:
         # Before Linux 6.9, what the daemon had taken can only be failed. IDs count up in twos.
@@ -154,103 +171,34 @@ class _Surveyor:
 
     def finish(
         self, fuse: int, folder: wire.Attributes, covered: list[str]
-    ) -> tuple[Any, list[wire.Request], int]:
+    ) -> tuple[Any, list[Request], int]:
         """Returns the survey, the requests that came meanwhile, and the lowest request ID seen.
 
         The child only asks whether it may enter folders, and those all have the root's mode.
         """
         os.set_blocking(fuse, False)
-        with mmap.mmap(-1, wire.BUFFER_BYTES) as buffer:
-            early = list(iter(lambda: _read(fuse, buffer, early=True), None))
-            closed = [(r.node, r.pid) for r in early if r.opcode in (wire.FLUSH, wire.RELEASE)]
-            with open(self._go, "wb") as file:
-                marshal.dump((covered, closed), file)
-            ids, data, done = [request.unique for request in early], b"", False
-            while not done:
-                if self._result in select.select([fuse, self._result], [], [])[0]:
-                    part = os.read(self._result, 1 << 20)
-                    data, done = data + part, not part
-                while request := _read(fuse, buffer, early=True):
-                    ids.append(request.unique)
-                    if request.pid != self._pid:
-                        early.append(request)
-                    elif request.opcode == wire.GETATTR:
-                        wire.reply(fuse, request.unique, wire.attr_out(folder, seconds=0))
-                    else:
-                        wire.reply(fuse, request.unique, error=errno.ENOSYS)
+        reader = RequestReader(fuse, _LARGEST_WRITE)
+        early = list(iter(lambda: reader.read(copy=True), None))
+        closed = [(each.node, each.pid) for each in early if isinstance(each, Flush | Release)]
+        with open(self._go, "wb") as file:
+            marshal.dump((covered, closed), file)
+        ids, data, done = [request.unique for request in early], b"", False
+        while not done:
+            if self._result in select.select([fuse, self._result], [], [])[0]:
+                part = os.read(self._result, 1 << 20)
+                data, done = data + part, not part
+            while request := reader.read(copy=True):
+                ids.append(request.unique)
+                if request.pid != self._pid:
+                    early.append(request)
+                elif isinstance(request, GetAttributes):
+                    wire.reply(fuse, request.unique, wire.attr_out(folder, seconds=0))
+                else:
+                    wire.reply(fuse, request.unique, error=errno.ENOSYS)
+        for request in early:
+            request.early = True
         os.set_blocking(fuse, True)
         os.waitpid(self._pid, 0)
         failed = {"nodes": [], "writers": True, "losses": [("", "", False)], "closed": {}}
         found = marshal.loads(data) if data else failed
         return found, early, min((n for n in ids if n and n % 2 == 0), default=0)
-
-
-def _read(
-    fuse: int, buffer: mmap.mmap, *, early: bool = False, on_end: Callable[[], None] = lambda: None
-) -> wire.Request | None:
-    """The next request, or None if none waits. The process ends with the mount's last user."""
-    try:
-        return wire.parse(buffer[: os.readv(fuse, [buffer])], early=early)
-    except OSError as error:
-        if error.errno in (errno.ENODEV, errno.ECONNABORTED):
-            on_end()
-            os._exit(0)
-        if error.errno not in (errno.EAGAIN, errno.ENOENT):
-            print(f"Error: the relay cannot read its connection: {error}", file=sys.stderr)
-            os._exit(1)
-        return None
-
-
-class _Server:
-    """Answers FUSE requests.
-
-    Threads start as they are needed, so that a slow file holds up no other.
-    """
-
-    def __init__(
-        self,
-        fuse: int,
-        operations: Operations,
-        on_request: Callable[[wire.Request], None],
-        on_end: Callable[[], None],
-    ) -> None:
-        self._on_request = on_request
-        self._on_end = on_end
-        self._fuse = fuse
-        self._operations = operations
-        self._lock = threading.Lock()
-        self._threads = self._busy = 0
-        self._early: list[wire.Request] = []
-
-    def start(self, early: list[wire.Request]) -> None:
-        self._early = early[::-1]
-        self._add_thread()
-
-    def _add_thread(self) -> None:
-        self._threads += 1
-        threading.Thread(target=self._work).start()
-
-    def _work(self) -> None:
-        buffer = mmap.mmap(-1, wire.BUFFER_BYTES)
-        while True:
-            with self._lock:
-                request = self._early.pop() if self._early else None
-            if request := request or _read(self._fuse, buffer, on_end=self._on_end):
-                with self._lock:
-                    self._busy += 1
-                    if self._busy == self._threads < _MOST_THREADS:
-                        self._add_thread()
-                self._serve(request)
-                with self._lock:
-                    self._busy -= 1
-
-    def _serve(self, request: wire.Request) -> None:
-        try:
-            self._on_request(request)
-            if (body := self._operations.answer(request)) is not None:
-                wire.reply(self._fuse, request.unique, body)
-        except OSError as error:
-            wire.reply(self._fuse, request.unique, error=error.errno or errno.EIO)
-        except Exception as error:  # Unanswered, its caller would wait for ever.
-            print(f"Error: the relay failed request {request.opcode}: {error!r}", file=sys.stderr)
-            wire.reply(self._fuse, request.unique, error=errno.EIO)

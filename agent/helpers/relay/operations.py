@@ -8,24 +8,22 @@ import errno
 import itertools
 import os
 import stat
-import struct
 import threading
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
-from agent.helpers.fuse import wire
+from agent.helpers.fuse import requests, wire
 from agent.helpers.fuse.access import Owner, rights_needed
-from agent.helpers.fuse.wire import Request
+from agent.helpers.fuse.requests import Request
 from agent.helpers.relay.files import FIRST_OWN, Listing, Node, Nodes, Reader, Writer, stale
 from agent.helpers.relay.upstream import Descriptor, Upstream
 from agent.linux import syscalls as linux
 from agent.linux.mounts import fd_path
 
 # As for mount-s3, whoever has a file open may use it, whatever its user.
-_ON_AN_OPEN_FILE = frozenset(
-    {wire.READ, wire.READDIR, wire.READDIRPLUS, wire.WRITE, wire.FSYNC, wire.FLUSH}
-    | {wire.RELEASE, wire.RELEASEDIR, wire.FORGET, wire.BATCH_FORGET, wire.INTERRUPT}
-)
+_ON_AN_OPEN_FILE = (requests.HandleRequest, requests.Forget, requests.Interrupt)
+_VALID_SECONDS = 1
 _PASSED_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_TRUNC | os.O_EXCL | os.O_SYNC
 
 _Open = Reader | Writer
@@ -58,47 +56,42 @@ class Operations:
         self._writers: dict[int, tuple[str, str]] = {}
         self._open: dict[tuple[int, int], _Open] = {}
         self._handles = itertools.count(FIRST_OWN)
-        self._answers: dict[int, Callable[[Request], bytes | None]] = {
-            wire.LOOKUP: self._lookup,
-            wire.FORGET: self._forget,
-            wire.BATCH_FORGET: self._forget_many,
-            wire.INTERRUPT: lambda _: None,
-            wire.GETATTR: lambda request: wire.attr_out(self._nodes.get(request.node).attributes),
-            wire.SETATTR: self._set_attributes,
-            wire.STATFS: lambda _: wire.statfs_out(upstream.call(lambda r: os.statvfs(r.fd))),
-            wire.READLINK: self._read_link,
-            wire.OPEN: self._open_file,
-            wire.OPENDIR: self._open_folder,
-            wire.READ: self._read,
-            wire.READDIR: self._list,
-            wire.READDIRPLUS: self._list,
-            wire.WRITE: self._write,
-            wire.FLUSH: self._flush,
-            wire.FSYNC: self._flush,
-            wire.RELEASE: self._release,
-            wire.RELEASEDIR: self._release,
-            wire.CREATE: self._create,
-            wire.MKNOD: self._make,
-            wire.MKDIR: self._make,
-            wire.UNLINK: self._remove,
-            wire.RMDIR: self._remove,
-            wire.RENAME: self._rename,
-            wire.RENAME2: self._rename,
-            wire.SYMLINK: self._link,
-            wire.LINK: self._link,
+        self._answers: dict[type[Request], Callable[[Any], bytes | None]] = {
+            requests.Lookup: self._lookup,
+            requests.Forget: self._forget,
+            requests.Interrupt: lambda _: None,
+            requests.GetAttributes: self._get_attributes,
+            requests.SetAttributes: self._set_attributes,
+            requests.StatFilesystem: self._stat_filesystem,
+            requests.ReadLink: self._read_link,
+            requests.Open: self._open_file,
+            requests.OpenFolder: self._open_folder,
+            requests.Read: self._read,
+            requests.ReadFolder: self._list,
+            requests.Write: self._write,
+            requests.Flush: self._flush,
+            requests.Sync: self._flush,
+            requests.Release: self._release,
+            requests.Create: self._create,
+            requests.MakeNode: self._make,
+            requests.MakeFolder: self._make,
+            requests.Remove: self._remove,
+            requests.Rename: self._rename,
+            requests.Symlink: self._link,
+            requests.HardLink: self._link,
         }
 
     def answer(self, request: Request) -> bytes | None:
         """The reply's body, or None if the request takes no reply. Raises OSError."""
         may_enter = self._users is None or request.uid in self._users
-        if not may_enter and request.opcode not in _ON_AN_OPEN_FILE:
+        if not may_enter and not isinstance(request, _ON_AN_OPEN_FILE):
             raise OSError(errno.EACCES, "allow-root")
-        if request.opcode not in self._answers:
+        if type(request) not in self._answers:
             raise OSError(errno.ENOSYS, "not relayed")
         if self._owner and (wanted := rights_needed(request)):
             kind = stat.S_IFMT(self._nodes.get(request.node).attributes.mode)
             self._owner.require(request, kind, wanted)
-        return self._answers[request.opcode](request)
+        return self._answers[type(request)](request)
 
     def let_go_of_upstream(self) -> None:
         """Close what can be opened again, so that an earlier upstream's daemon can exit."""
@@ -106,8 +99,8 @@ class Operations:
             if isinstance(file, Reader):
                 file.let_go()
 
-    def _lookup(self, request: Request) -> bytes:
-        parent, name = request.node, request.name()
+    def _lookup(self, request: requests.Lookup) -> bytes:
+        parent, name = request.node, request.name
         node = self._nodes.mount_point(parent, name) or self._find(self._nodes.child(parent, name))
         return self._entry(node)
 
@@ -116,14 +109,24 @@ class Operations:
         return self._nodes.enter(path, found)
 
     def _entry(self, node: Node) -> bytes:
-        return wire.entry_out(node.number, node.generation, node.attributes)
+        """A file is looked up each time, as it may change on the new mount."""
+        return wire.entry_out(
+            node.number,
+            node.generation,
+            node.attributes,
+            name_seconds=_VALID_SECONDS if stat.S_ISDIR(node.attributes.mode) else 0,
+            attribute_seconds=_VALID_SECONDS,
+        )
 
-    def _forget(self, request: Request) -> None:
-        self._nodes.forget(request.node, *struct.unpack_from("<Q", request.body))
-
-    def _forget_many(self, request: Request) -> None:
-        for number, lookups in struct.iter_unpack("<QQ", request.body[8:]):
+    def _forget(self, request: requests.Forget) -> None:
+        for number, lookups in request.lookups:
             self._nodes.forget(number, lookups)
+
+    def _get_attributes(self, request: Request) -> bytes:
+        return wire.attr_out(self._nodes.get(request.node).attributes, _VALID_SECONDS)
+
+    def _stat_filesystem(self, _: Request) -> bytes:
+        return wire.statfs_out(self._upstream.call(lambda root: os.statvfs(root.fd)))
 
     def _keep(self, node: Node, file: _Open) -> bytes:
         handle = next(self._handles)
@@ -136,12 +139,11 @@ class Operations:
                 node.readers += 1
         return wire.open_out(handle)
 
-    def _open_file(self, request: Request) -> bytes:
+    def _open_file(self, request: requests.Open) -> bytes:
         node = self._nodes.uncovered(request.node)
-        (flags,) = struct.unpack_from("<I", request.body)
         try:
-            if flags & (os.O_ACCMODE | os.O_TRUNC):
-                return self._keep(node, self._writer(node, flags, request.pid))
+            if request.writes:
+                return self._keep(node, self._writer(node, request.flags, request.pid))
             reader = Reader(self._upstream, node)
             reader.open()
             return self._keep(node, reader)
@@ -169,59 +171,56 @@ class Operations:
         node = self._nodes.uncovered(request.node)
         return self._keep(node, Listing(self._upstream, node))
 
-    def _file(self, request: Request, handle: int, kind: type[Reader]) -> _Open:
+    def _file(self, request: requests.Read, kind: type[Reader]) -> _Open:
         """The open file that a request names.
 
         A handle that the dead daemon gave out gets its file at its first use.
         """
-        key = request.node, handle
+        key = request.node, request.handle
         return self._open.get(key) or self._open.setdefault(
             key, kind(self._upstream, self._nodes.get(request.node))
         )
 
-    def _read(self, request: Request) -> bytes:
-        handle, offset, size = struct.unpack_from("<QQI", request.body)
-        return self._file(request, handle, Reader).read(offset, size)
+    def _read(self, request: requests.Read) -> bytes:
+        return self._file(request, Reader).read(request.offset, request.size)
 
-    def _list(self, request: Request) -> bytes:
-        handle, offset, size = struct.unpack_from("<QQI", request.body)
-        listing = self._file(request, handle, Listing)
+    def _list(self, request: requests.ReadFolder) -> bytes:
+        listing = self._file(request, Listing)
         if not isinstance(listing, Listing):
             raise stale()
-        return listing.entries(offset, size, plus=request.opcode == wire.READDIRPLUS)
+        return listing.entries(request.offset, request.size, plus=request.plus)
 
-    def _write(self, request: Request) -> bytes:
-        handle, offset = struct.unpack_from("<QQ", request.body)
-        writer = self._open.get((request.node, handle))
+    def _write(self, request: requests.Write) -> bytes:
+        writer = self._open.get((request.node, request.handle))
         if not isinstance(writer, Writer):
             raise stale()
-        written = writer.write(offset, request.body[40:])
-        if not offset:  # An append leaves what earlier readers see as it was.
+        written = writer.write(request.offset, request.data)
+        if not request.offset:  # An append leaves what earlier readers see as it was.
             self._nodes.written(self._nodes.get(request.node))
-        return struct.pack("<I4x", written)
+        return wire.write_out(written)
 
-    def _flush(self, request: Request) -> bytes:
+    def _flush(self, request: requests.Flush | requests.Sync) -> bytes:
         """Answer FLUSH or FSYNC.
 
         FLUSH does not say how its file was opened, so it fails unless no write can be lost. A known
         node had no writer that the survey could see. It could not see one whose `close` had begun,
         and such a FLUSH is an early one.
         """
-        (handle,) = struct.unpack_from("<Q", request.body)
+        handle = request.handle
         file = self._open.get((request.node, handle))
         unseen = request.early or request.node not in self._nodes
-        if isinstance(file, Writer) and request.opcode == wire.FSYNC:
+        if isinstance(file, Writer) and isinstance(request, requests.Sync):
             os.fsync(file.file.fd)
         elif isinstance(file, Writer):
             file.flush(request.pid)
         elif handle < FIRST_OWN and self._had_writers and unseen:
             raise stale()
-        elif file and request.opcode == wire.FLUSH:
+        elif file and isinstance(request, requests.Flush):
             file.flush()
         return b""
 
-    def _release(self, request: Request) -> bytes:
-        (handle,) = struct.unpack_from("<Q", request.body)
+    def _release(self, request: requests.Release) -> bytes:
+        handle = request.handle
         file = self._open.pop((request.node, handle), None)
         with self._lock:
             if self._writers.pop(handle, None):
@@ -247,9 +246,9 @@ class Operations:
 
         return self._upstream.once(attempt)
 
-    def _create(self, request: Request) -> bytes:
-        flags, mode = struct.unpack_from("<II", request.body)
-        path = self._nodes.child(request.node, request.name(16))
+    def _create(self, request: requests.Create) -> bytes:
+        flags, mode = request.flags, request.mode
+        path = self._nodes.child(request.node, request.name)
         passed = flags & _PASSED_FLAGS | os.O_CREAT | os.O_NOFOLLOW
         fd = self._in_its_folder(path, lambda root: os.open(f".{path}", passed, mode, dir_fd=root))
         assert fd is not None
@@ -257,25 +256,24 @@ class Operations:
         node = self._nodes.enter(path, os.fstat(fd))
         return self._entry(node) + self._keep(node, Writer(file, node, request.pid))
 
-    def _make(self, request: Request) -> bytes:
-        is_folder = request.opcode == wire.MKDIR
-        (mode,) = struct.unpack_from("<I", request.body)
-        path = self._nodes.child(request.node, request.name(8 if is_folder else 16))
+    def _make(self, request: requests.MakeNode | requests.MakeFolder) -> bytes:
+        is_folder, mode = isinstance(request, requests.MakeFolder), request.mode
+        path = self._nodes.child(request.node, request.name)
         make: Callable[..., None] = os.mkdir if is_folder else os.mknod
         self._in_its_folder(path, lambda root: make(f".{path}", mode, dir_fd=root))
         return self._entry(self._find(path))
 
-    def _link(self, request: Request) -> bytes:
+    def _link(self, request: requests.Symlink | requests.HardLink) -> bytes:
         """Only a staged volume has symlinks, and none has hard links. Each has its own error."""
-        if request.opcode == wire.LINK:
-            old = self._nodes.uncovered(*struct.unpack_from("<Q", request.body)).relative
-            path = self._nodes.child(request.node, request.name(8))
+        if isinstance(request, requests.HardLink):
+            old = self._nodes.uncovered(request.existing).relative
+            path = self._nodes.child(request.node, request.name)
             self._in_its_folder(
                 path, lambda r: os.link(old, f".{path}", src_dir_fd=r, dst_dir_fd=r)
             )
         else:
-            path = self._nodes.child(request.node, request.name())
-            text = request.name(request.body.index(0) + 1)
+            path = self._nodes.child(request.node, request.name)
+            text = request.target
             self._in_its_folder(path, lambda root: os.symlink(text, f".{path}", dir_fd=root))
         return self._entry(self._find(path))
 
@@ -283,28 +281,24 @@ class Operations:
         path = os.fsencode(self._nodes.uncovered(request.node).relative)
         return self._upstream.call(lambda root: os.readlink(path, dir_fd=root.fd))
 
-    def _remove(self, request: Request) -> bytes:
-        path = self._nodes.child(request.node, request.name())
-        remove = os.rmdir if request.opcode == wire.RMDIR else os.unlink
+    def _remove(self, request: requests.Remove) -> bytes:
+        path = self._nodes.child(request.node, request.name)
+        remove = os.rmdir if request.is_folder else os.unlink
         self._upstream.once(lambda root: remove(f".{path}", dir_fd=root.fd))
         self._nodes.removed(path)
         return b""
 
-    def _rename(self, request: Request) -> bytes:
-        parent, flags = struct.unpack_from("<QI", request.body)
-        start, flags = (16, flags) if request.opcode == wire.RENAME2 else (8, 0)
-        old = self._nodes.child(request.node, request.name(start))
-        new = self._nodes.child(parent, request.name(request.body.index(0, start) + 1))
+    def _rename(self, request: requests.Rename) -> bytes:
+        old = self._nodes.child(request.node, request.name)
+        new = self._nodes.child(request.new_folder, request.new_name)
+        flags = request.flags
         self._in_its_folder(new, lambda root: linux.rename(root, f".{old}", f".{new}", flags))
         self._nodes.renamed(old, new)
         return b""
 
-    def _set_attributes(self, request: Request) -> bytes:
-        valid, handle, size, mtime, part, mode = struct.unpack_from(
-            "<I4xQQ16xQ12xI4xI", request.body
-        )
+    def _set_attributes(self, request: requests.SetAttributes) -> bytes:
         node = self._nodes.uncovered(request.node)
-        writer = self._open.get((request.node, handle)) if valid & wire.SET_HANDLE else None
+        writer = None if request.handle is None else self._open.get((node.number, request.handle))
 
         def change(root: Descriptor) -> os.stat_result:
             what = writer.file.fd if isinstance(writer, Writer) else fd_path(root.fd) + node.path
@@ -314,20 +308,22 @@ class Operations:
                 raise stale()
             if not node.writers and not node.attributes.describe_the_same(look()):
                 raise self._nodes.retire(node)
-            if valid & wire.SET_SIZE:
+            if request.size is not None:
                 if node.readers and not node.writers:
                     raise self._nodes.retire(node)
-                os.truncate(what, size)
+                os.truncate(what, request.size)
                 self._nodes.written(node)
-            if valid & wire.SET_OWNER:
+            if (request.new_uid, request.new_gid) != (None, None):
                 os.chown(what, -1, -1, follow_symlinks=follow)  # Owners are fixed in any case.
-            if valid & wire.SET_MODE:
-                os.chmod(what, mode & 0o777)
-            if valid & wire.SET_MTIME_NOW:
+            if request.mode is not None:
+                os.chmod(what, request.mode & 0o777)
+            if request.mtime_is_now:
                 os.utime(what, follow_symlinks=follow)
-            elif valid & (wire.SET_ATIME | wire.SET_MTIME):
-                os.utime(what, ns=(mtime * 10**9 + part,) * 2, follow_symlinks=follow)
+            elif (request.atime_ns, request.mtime_ns) != (None, None):
+                atime = look().st_atime_ns if request.atime_ns is None else request.atime_ns
+                mtime = look().st_mtime_ns if request.mtime_ns is None else request.mtime_ns
+                os.utime(what, ns=(atime, mtime), follow_symlinks=follow)
             return look()
 
         node.attributes = wire.Attributes.of(self._upstream.once(change), node.attributes.inode)
-        return wire.attr_out(node.attributes)
+        return wire.attr_out(node.attributes, _VALID_SECONDS)

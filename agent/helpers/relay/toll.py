@@ -4,7 +4,7 @@ import threading
 from collections.abc import Container
 from typing import Any
 
-from agent.helpers.fuse import wire
+from agent.helpers.fuse.requests import Flush, Release, Request
 from agent.helpers.relay.report import Loss
 
 _RELEASE_SECONDS = 0.5
@@ -18,20 +18,20 @@ class Toll:
     """
 
     def __init__(
-        self, survey: dict[str, Any], early: list[wire.Request], readable: Container[int]
+        self, survey: dict[str, Any], early: list[Request], readable: Container[int]
     ) -> None:
         self._survey = survey
         self._readable = readable
-        self._written = {request.node for request in early if request.releases_a_writer()}
-        flushes = (r for r in early if r.opcode == wire.FLUSH and survey["writers"])
-        self._in_doubt = {(request.node, request.body[:8]) for request in flushes}
+        self._written = {r.node for r in early if isinstance(r, Release) and r.was_writer}
+        flushes = (r for r in early if isinstance(r, Flush) and survey["writers"])
+        self._in_doubt = {(request.node, request.handle) for request in flushes}
         self._released = threading.Condition()
 
-    def see(self, request: wire.Request) -> None:
-        if request.opcode == wire.RELEASE and (request.node, request.body[:8]) in self._in_doubt:
+    def see(self, request: Request) -> None:
+        if isinstance(request, Release) and (request.node, request.handle) in self._in_doubt:
             with self._released:
-                self._in_doubt.discard((request.node, request.body[:8]))
-                if request.releases_a_writer():
+                self._in_doubt.discard((request.node, request.handle))
+                if request.was_writer:
                     self._written.add(request.node)
                 self._released.notify()
 

@@ -101,7 +101,7 @@ class File:
             entry.lose()
         raise failure(errno.ESTALE)
 
-    def write(self, offset: int, data: bytes, *, paged: bool = False) -> int:
+    def write(self, offset: int, data: bytes | memoryview, *, paged: bool = False) -> int:
         fd = self._writable(offset, offset + len(data))
         try:
             return os.pwrite(fd, data, offset)

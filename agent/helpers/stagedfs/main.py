@@ -3,10 +3,8 @@
 It outlives the agent's image, so it imports nothing after this point.
 """
 
-import errno
 import fcntl
 import json
-import mmap
 import os
 import shutil
 import signal
@@ -21,8 +19,9 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from agent.helpers import read_job
-from agent.helpers.fuse import wire
 from agent.helpers.fuse.access import Owner
+from agent.helpers.fuse.requests import Request
+from agent.helpers.fuse.serving import Server, respond
 from agent.helpers.launcher import enter, place_descriptors
 from agent.helpers.stagedfs import CONTROL, UPLOADS
 from agent.helpers.stagedfs.content import INCOMING
@@ -110,13 +109,19 @@ class _Daemon:
         names = Names(tree, disk, staging["longest_key"])
         owner = Owner(*(staging[name] for name in Owner._fields))
         self._operations = Operations(fuse, tree, disk, names, uploads, owner)
-        self._threads, self._busy = 1, 0
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(CONTROL)
         self._listener.listen()
         disk.recover()
-        for loop in (*uploads.loops(), self._serve_kernel):
+        for loop in uploads.loops():
             _in_a_thread(loop)
+        Server(
+            fuse,
+            self._serve_kernel,
+            self._end,
+            largest_write=LARGEST_WRITE,
+            most_threads=_MOST_THREADS,
+        ).start()
 
     def serve_agent(self) -> NoReturn:
         while True:
@@ -134,34 +139,11 @@ class _Daemon:
             os._exit(0)  # With the lock held, so no writer can come in between.
         return self._uploads.describe(before)
 
-    def _serve_kernel(self) -> None:
-        """Answer FUSE requests. Threads start as needed, so that a slow call holds up no other."""
-        buffer = memoryview(mmap.mmap(-1, LARGEST_WRITE + 8192))
-        while request := self._next_request(buffer):
-            with self._tree.lock:
-                self._busy += 1
-                if self._busy == self._threads < _MOST_THREADS:
-                    self._threads += 1
-                    _in_a_thread(self._serve_kernel)
-                try:
-                    if (body := self._operations.answer(request)) is not None:
-                        wire.reply(self._fuse, request.unique, body)
-                except OSError as error:
-                    wire.reply(self._fuse, request.unique, error=error.errno or errno.EIO)
-                self._busy -= 1
-        with self._tree.lock:  # The last mount has gone.
+    def _serve_kernel(self, request: Request) -> None:
+        with self._tree.lock:
+            respond(self._fuse, request, self._operations.answer)
+
+    def _end(self) -> NoReturn:
+        with self._tree.lock:
             self._tree.changed.wait_for(lambda: all(e.writers for e in self._disk.pending))
             os._exit(0)
-
-    def _next_request(self, buffer: memoryview) -> wire.Request | None:
-        """The body of a write stays in the buffer, to save a copy."""
-        while True:
-            try:
-                data: Any = buffer[: os.readv(self._fuse, [buffer])]
-            except FileNotFoundError:  # Its caller was killed just then.
-                continue
-            except OSError as error:
-                if error.errno in (errno.ENODEV, errno.ECONNABORTED):
-                    return None
-                raise
-            return wire.parse(data if data[4] == wire.WRITE else bytes(data))

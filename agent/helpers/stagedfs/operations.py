@@ -9,15 +9,15 @@ import errno
 import itertools
 import os
 import stat
-import struct
 import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import closing
+from typing import Any
 
-from agent.helpers.fuse import wire
+from agent.helpers.fuse import requests, wire
 from agent.helpers.fuse.access import Owner, rights_needed
-from agent.helpers.fuse.wire import Request
+from agent.helpers.fuse.requests import Request
 from agent.helpers.stagedfs import BARRIER
 from agent.helpers.stagedfs.content import File
 from agent.helpers.stagedfs.disk import BLOCK, Disk, place_of
@@ -27,9 +27,7 @@ from agent.helpers.stagedfs.uploads import Uploads
 
 LARGEST_WRITE = 1 << 20
 
-_INIT, _FSYNCDIR, _ACCESS = 26, 30, 34
-_ATOMIC_TRUNCATE, _BIG_WRITES, _PARALLEL_LOOKUPS, _MAX_PAGES = 1 << 3, 1 << 5, 1 << 18, 1 << 22
-_NO_REPLACE = _WRITE_CACHE = 1
+_NO_REPLACE = 1
 
 
 class Operations:
@@ -48,51 +46,47 @@ class Operations:
         self._files: dict[int, File] = {}
         self._listings: dict[int, list[wire.Entry]] = {}
         self._interrupted: deque[int] = deque(maxlen=1000)
-        self._answers: dict[int, Callable[[Request], bytes | None]] = {
-            _INIT: _init,
-            wire.INTERRUPT: self._interrupt,
-            wire.LOOKUP: self._lookup,
-            wire.FORGET: self._forget,
-            wire.BATCH_FORGET: self._forget,
-            wire.GETATTR: self._get_attributes,
-            wire.SETATTR: self._set_attributes,
-            _ACCESS: self._access,
-            wire.STATFS: self._statfs,
-            wire.READLINK: self._read_link,
-            wire.OPEN: self._open,
-            wire.CREATE: self._create,
-            wire.READ: self._read,
-            wire.WRITE: self._write,
-            wire.FLUSH: self._sync,
-            wire.FSYNC: self._sync,
-            wire.RELEASE: self._release,
-            wire.OPENDIR: self._open_folder,
-            wire.READDIR: self._list,
-            _FSYNCDIR: self._sync_folder,
-            wire.RELEASEDIR: self._release,
-            wire.MKNOD: self._make,
-            wire.MKDIR: self._make,
-            wire.SYMLINK: self._make,
-            wire.LINK: self._make,
-            wire.UNLINK: self._remove,
-            wire.RMDIR: self._remove,
-            wire.RENAME: self._rename,
-            wire.RENAME2: self._rename,
+        self._answers: dict[type[Request], Callable[[Any], bytes | None]] = {
+            requests.Interrupt: self._interrupt,
+            requests.Lookup: self._lookup,
+            requests.Forget: self._forget,
+            requests.GetAttributes: self._get_attributes,
+            requests.SetAttributes: self._set_attributes,
+            requests.Access: self._access,
+            requests.ReadLink: self._read_link,
+            requests.Open: self._open,
+            requests.Create: self._create,
+            requests.Read: self._read,
+            requests.Write: self._write,
+            requests.Release: self._release,
+            requests.OpenFolder: self._open_folder,
+            requests.ReadFolder: self._list,
+            requests.SyncFolder: self._sync_folder,
+            requests.Remove: self._remove,
+            requests.Rename: self._rename,
+            requests.Init: _init,
+            requests.StatFilesystem: self._statfs,
+            requests.Flush: self._sync,
+            requests.Sync: self._sync,
+            requests.MakeNode: self._make,
+            requests.MakeFolder: self._make,
+            requests.Symlink: self._make,
+            requests.HardLink: self._make,
         }
 
     def answer(self, request: Request) -> bytes | None:
         """The reply's body, or None if the request takes none now. Raises OSError."""
-        if request.opcode not in self._answers:
+        if type(request) not in self._answers:
             raise failure(errno.ENOSYS)
         if wanted := rights_needed(request):
             self._owner.require(request, self._nodes[request.node].kind, wanted)
-        return self._answers[request.opcode](request)
+        return self._answers[type(request)](request)
 
     def has_writers(self) -> bool:
         return any(file.writes for file in self._files.values())
 
-    def _access(self, request: Request) -> bytes:
-        (wanted,) = struct.unpack_from("<I", request.body)
+    def _access(self, request: requests.Access) -> bytes:
+        wanted = request.wanted
         kind = self._nodes[request.node].kind
         if wanted & os.X_OK and not self._owner.mode_of(kind) & 0o111:
             raise failure(errno.EACCES)
@@ -111,42 +105,41 @@ class Operations:
         """The kernel keeps the name. The attributes depend on the caller, so none is kept."""
         entry.lookups += 1
         self._nodes[entry.number] = entry
-        head = struct.pack("<4Q8x", entry.number, 0, NAME_SECONDS, 0)
-        return head + self._attributes(entry, request).pack()
+        attributes = self._attributes(entry, request)
+        return wire.entry_out(
+            entry.number, 0, attributes, name_seconds=NAME_SECONDS, attribute_seconds=0
+        )
 
-    def _lookup(self, request: Request) -> bytes:
-        folder, name = self._nodes[request.node], request.name()
+    def _lookup(self, request: requests.Lookup) -> bytes:
+        folder, name = self._nodes[request.node], request.name
         if entry := self._barrier if name == BARRIER else self._tree.find(folder, name):
             return self._enter(entry, request)
         raise failure(errno.ENOENT)
 
-    def _forget(self, request: Request) -> None:
-        one = request.opcode == wire.FORGET
-        pairs = struct.pack("<Q", request.node) + request.body if one else request.body[8:]
-        for number, lookups in struct.iter_unpack("<QQ", pairs):
+    def _forget(self, request: requests.Forget) -> None:
+        for number, lookups in request.lookups:
             entry = self._nodes[number]
             entry.lookups -= lookups
             if entry.lookups <= 0 and number != wire.ROOT:
                 del self._nodes[number]
 
-    def _interrupt(self, request: Request) -> None:
+    def _interrupt(self, request: requests.Interrupt) -> None:
         """Only the wait for uploads has no end of its own, so only that is interrupted."""
-        (unique,) = struct.unpack_from("<Q", request.body)
+        unique = request.interrupted
         self._interrupted.append(unique)  # Another thread may only just have read that request.
         self._uploads.end_wait(unique, errno.EINTR)
 
-    def _set_attributes(self, request: Request) -> bytes:
-        valid, handle, size, seconds, part = struct.unpack_from("<I4xQQ16xq12xI", request.body)
+    def _set_attributes(self, request: requests.SetAttributes) -> bytes:
+        handle, size = request.handle, request.size
         entry = self._nodes[request.node]
-        if valid & wire.SET_SIZE and valid & wire.SET_HANDLE:
+        if size is not None and handle is not None:
             self._files[handle].truncate(size)
-        elif valid & wire.SET_SIZE:
+        elif size is not None:
             with closing(File(self._tree, self._disk, entry, writes=True)) as file:
                 file.truncate(size)
                 file.sync()
-        if valid & wire.SET_MTIME:
-            given = seconds * 10**9 + part
-            entry.mtime_ns = time.time_ns() if valid & wire.SET_MTIME_NOW else given
+        if (given := request.mtime_ns) is not None:
+            entry.mtime_ns = time.time_ns() if request.mtime_is_now else given
             if entry.local:
                 os.utime(place_of(entry), ns=(entry.mtime_ns,) * 2)
             else:
@@ -158,13 +151,12 @@ class Operations:
         sizes = (BLOCK, BLOCK, blocks, free, free, blocks, free, free, 0, 255)
         return wire.statfs_out(os.statvfs_result(sizes))
 
-    def _read_link(self, request: Request) -> bytes:
+    def _read_link(self, request: requests.ReadLink) -> bytes:
         with closing(File(self._tree, self._disk, self._nodes[request.node], writes=False)) as file:
             return file.read(0, BLOCK - 1)
 
-    def _open(self, request: Request) -> bytes | None:
-        entry, (flags,) = self._nodes[request.node], struct.unpack_from("<I", request.body)
-        writes = bool(flags & (os.O_ACCMODE | os.O_TRUNC))
+    def _open(self, request: requests.Open) -> bytes | None:
+        entry, flags, writes = self._nodes[request.node], request.flags, request.writes
         if entry is not self._barrier:
             return self._keep(entry, writes=writes, truncates=bool(flags & os.O_TRUNC))
         if writes:
@@ -178,8 +170,8 @@ class Operations:
         self._uploads.wait(request.unique, answer)
         return None
 
-    def _create(self, request: Request) -> bytes:
-        folder, name = self._nodes[request.node], request.name(16)
+    def _create(self, request: requests.Create) -> bytes:
+        folder, name = self._nodes[request.node], request.name
         if self._tree.find(folder, name):  # It has come since the lookup, which is now repeated.
             raise failure(errno.ESTALE)
         entry = self._names.make(folder, name, stat.S_IFREG)
@@ -198,32 +190,31 @@ class Operations:
             raise
         return wire.open_out(handle)
 
-    def _read(self, request: Request) -> bytes:
-        handle, offset, size = struct.unpack_from("<QQI", request.body)
+    def _read(self, request: requests.Read) -> bytes:
+        handle, offset, size = request.handle, request.offset, request.size
         return self._files[handle].read(offset, size) if handle else b""
 
-    def _write(self, request: Request) -> bytes:
-        handle, offset, flags = struct.unpack_from("<QQ4xI", request.body)
-        file, paged = self._files[handle], bool(flags & _WRITE_CACHE)
-        return struct.pack("<I4x", file.write(offset, request.body[40:], paged=paged))
+    def _write(self, request: requests.Write) -> bytes:
+        file, paged = self._files[request.handle], request.from_page_cache
+        return wire.write_out(file.write(request.offset, request.data, paged=paged))
 
-    def _sync(self, request: Request) -> bytes:
-        if file := self._files.get(*struct.unpack_from("<Q", request.body)):
+    def _sync(self, request: requests.HandleRequest) -> bytes:
+        if file := self._files.get(request.handle):
             file.sync(always=request.opcode == wire.FSYNC)
         return b""
 
-    def _release(self, request: Request) -> bytes:
-        (handle,) = struct.unpack_from("<Q", request.body)
+    def _release(self, request: requests.Release) -> bytes:
+        handle = request.handle
         self._listings.pop(handle, None)
         if file := self._files.pop(handle, None):
             file.close()
         return b""
 
-    def _open_folder(self, request: Request) -> bytes:
+    def _open_folder(self, request: requests.OpenFolder) -> bytes:
         return wire.open_out(next(self._handles))
 
-    def _list(self, request: Request) -> bytes:
-        handle, offset, size = struct.unpack_from("<QQI", request.body)
+    def _list(self, request: requests.ReadFolder) -> bytes:
+        handle, offset, size = request.handle, request.offset, request.size
         if not offset or handle not in self._listings:
             self._tree.refresh(folder := self._nodes[request.node])
             named = [(".", folder), ("..", folder.parent or folder)]
@@ -231,46 +222,39 @@ class Operations:
                 wire.Entry(entry.number, after, entry.kind >> 12, os.fsencode(name))
                 for after, (name, entry) in enumerate(named + sorted(folder.children.items()), 1)
             ]
-        answer = bytearray()
-        for each in self._listings[handle][offset : offset + size // 32]:
-            if len(answer) + len(packed := each.pack(plus=False)) > size:
-                break
-            answer += packed
-        return bytes(answer)
+        entries = self._listings[handle][offset : offset + size // 32]
+        return wire.entries_out(entries, size, plus=False)[0]
 
-    def _sync_folder(self, request: Request) -> bytes:
+    def _sync_folder(self, request: requests.SyncFolder) -> bytes:
         if (folder := self._nodes[request.node]).local:
             self._disk.sync(os.open(place_of(folder), os.O_RDONLY))
         return b""
 
-    def _make(self, request: Request) -> bytes:
+    def _make(self, request: requests.FolderChange) -> bytes:
         folder, make = self._nodes[request.node], self._names.make
         if request.opcode == wire.MKDIR:
-            return self._enter(make(folder, request.name(8), stat.S_IFDIR), request)
-        if request.opcode == wire.SYMLINK:
-            target = request.body.split(b"\0")[1]
-            return self._enter(make(folder, request.name(), stat.S_IFLNK, target), request)
-        if request.opcode == wire.MKNOD and stat.S_ISREG(*struct.unpack_from("<I", request.body)):
-            return self._enter(make(folder, request.name(16), stat.S_IFREG), request)
+            return self._enter(make(folder, request.name, stat.S_IFDIR), request)
+        if isinstance(request, requests.Symlink):
+            target = os.fsencode(request.target)
+            return self._enter(make(folder, request.name, stat.S_IFLNK, target), request)
+        if isinstance(request, requests.MakeNode) and stat.S_ISREG(request.mode):
+            return self._enter(make(folder, request.name, stat.S_IFREG), request)
         raise failure(errno.EPERM)  # A bucket has no hard links, pipes or sockets.
 
-    def _remove(self, request: Request) -> bytes:
-        self._names.remove(self._nodes[request.node], request.name())
+    def _remove(self, request: requests.Remove) -> bytes:
+        self._names.remove(self._nodes[request.node], request.name)
         return b""
 
-    def _rename(self, request: Request) -> bytes:
-        start = 16 if request.opcode == wire.RENAME2 else 8
-        new_folder = self._nodes[struct.unpack_from("<Q", request.body)[0]]
-        name, new_name = map(os.fsdecode, request.body[start:].split(b"\0")[:2])
-        if int.from_bytes(request.body[8:start][:4], "little") & ~_NO_REPLACE:
+    def _rename(self, request: requests.Rename) -> bytes:
+        new_folder, name, new_name = self._nodes[request.new_folder], request.name, request.new_name
+        if request.flags & ~_NO_REPLACE:
             raise failure(errno.EINVAL)
         self._names.rename(self._nodes[request.node], name, new_folder, new_name)
         return b""
 
 
-def _init(request: Request) -> bytes:
+def _init(request: requests.Init) -> bytes:
     """Locks are not asked for, so the kernel keeps them. Reads come one at a time, in order."""
-    readahead, offered = struct.unpack_from("<8xII", request.body)
-    flags = offered & (_ATOMIC_TRUNCATE | _BIG_WRITES | _PARALLEL_LOOKUPS | _MAX_PAGES)
-    pages = LARGEST_WRITE // os.sysconf("SC_PAGESIZE")
-    return struct.pack("<4I2H2IH34x", 7, 31, readahead, flags, 64, 48, LARGEST_WRITE, 1, pages)
+    wanted = wire.CAN_TRUNCATE_IN_OPEN | wire.CAN_WRITE_BIG
+    wanted |= wire.CAN_LOOK_UP_IN_PARALLEL | wire.CAN_SET_MAX_PAGES
+    return wire.init_out(request.readahead, request.offered & wanted, LARGEST_WRITE)

@@ -8,6 +8,7 @@ import struct
 import pytest
 
 from agent.helpers.fuse import wire
+from agent.helpers.fuse.requests import parse
 from agent.helpers.relay import report
 from agent.helpers.relay.files import Node, Nodes
 from agent.helpers.relay.operations import Operations
@@ -20,7 +21,8 @@ OVERWRITE = os.O_WRONLY | os.O_TRUNC
 
 
 def request(opcode, node, body):
-    return wire.Request(opcode, 2, node, 0, os.getpid(), body)
+    header = struct.pack("<IIQQIII4x", 40 + len(body), opcode, 2, node, 0, 0, os.getpid())
+    return parse(header + body)
 
 
 def flush(node, handle=OLD_HANDLE):
@@ -116,6 +118,23 @@ def test_a_rename_keeps_its_flags_and_its_readers(kernel):
 def test_a_write_on_the_dead_daemons_handle_is_never_confirmed(kernel):
     with fails(errno.ESTALE):
         kernel.write(OLD_NODE, OLD_HANDLE, b"new")
+
+
+def set_times(kernel, valid, atime=0, mtime=0):
+    """Returns the mtime that the relay answers, and the file's own two times."""
+    body = struct.pack("<I28xqq40x", valid, atime, mtime)
+    (answered,) = struct.unpack_from("<48xq", kernel.send(wire.SETATTR, OLD_NODE, body))
+    found = (kernel.folder / "file").stat()
+    return answered, int(found.st_atime), int(found.st_mtime)
+
+
+def test_setting_only_the_access_time_keeps_the_modification_time(kernel):
+    before = int((kernel.folder / "file").stat().st_mtime)
+    assert set_times(kernel, wire.SET_ATIME, atime=1000) == (before, 1000, before)
+
+
+def test_times_before_1970_are_set_and_shown(kernel):
+    assert set_times(kernel, wire.SET_ATIME | wire.SET_MTIME, -5, -86400) == (-86400, -5, -86400)
 
 
 CLOSED = [Loss("pod", "closed")]
