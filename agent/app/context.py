@@ -26,7 +26,9 @@ class OwnDriver:
     problem: Callable[[], str | None]
     """While this says something, the socket may be missing or another plugin's."""
     subscribe: Callable[[Callable[[], None]], None]
-    """Takes a function to call when `problem` changes."""
+    """Takes a function to call when `problem` or the volume limit changes."""
+    raise_limit: Callable[[int], bool]
+    """Raises the volume limit, and returns whether the operator's settings allow that."""
     pods_served: Callable[[], set[str]]
     """The UIDs of the pods that have a target published."""
     prober: Prober | None = None

@@ -23,6 +23,7 @@ from agent.diagnosis.repair import Repairer
 from agent.diagnosis.settings_check import SettingsCheck
 from agent.diagnosis.subpaths import SubPaths
 from agent.diagnosis.vacancy import Vacancy
+from agent.gate.model import Mode
 from agent.gate.registry import Registry
 from agent.kube.client import Json
 from agent.linux.disks import Disks
@@ -81,6 +82,8 @@ def start(context: Context, own: OwnDriver | None) -> None:
             cluster,
             context.events,
             lambda: monitor.report.facts.snapshot if monitor.report else None,
+            # A new limit reaches CSINode only under the taint, which `observe` never adds.
+            own.raise_limit if context.settings.gate.mode is not Mode.OBSERVE else lambda _: False,
             driver=own.name,
             taint_key=context.settings.gate.taint_key,
             wait=min(_VACANT_SECONDS, patience),

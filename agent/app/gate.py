@@ -51,7 +51,7 @@ def _driver(
     )
     driver = Driver(required, registry, prober, gate.loop.wake)
     if own:
-        own.subscribe(prober.loop.wake)
+        own.subscribe(prober.start_afresh)
         context.ready.add("registered", lambda: driver.state.verdict.detail or None)
     return driver
 

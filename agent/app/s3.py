@@ -1,6 +1,7 @@
 """Wires the S3 driver."""
 
 import os
+from collections.abc import Callable
 from operator import itemgetter
 from typing import Any
 
@@ -14,7 +15,7 @@ from agent.linux.cgroups import Cgroups
 from agent.report.health import STARTING
 from agent.report.metrics import register
 from agent.s3.backends import STAGED
-from agent.s3.capacity.budget import plan_budget
+from agent.s3.capacity.budget import NodeBudget, plan_budget
 from agent.s3.credentials import Identities, SecretReferences, ServiceAccountRoles
 from agent.s3.daemons import copies
 from agent.s3.daemons.collector import Collector
@@ -50,14 +51,14 @@ def start(context: Context) -> OwnDriver | None:
     events, findings, name = context.events, context.findings, volumes.driver_name
     life = context.settings.life
     layout = Layout(node.kubelet_dir, name, s3.cache_dir)
-    budget = plan_budget(psutil.virtual_memory().total, s3.budget, s3.max_volumes, s3.max_daemons)
+    planned = plan_budget(psutil.virtual_memory().total, s3.budget, s3.max_volumes, s3.max_daemons)
+    budget = NodeBudget(planned, layout.volume_limit, may_rise=s3.max_volumes is None)
     cluster = context.cluster
     identities = Identities(os.environ, ServiceAccountRoles(cluster.api), cluster.node.one)
 
-    cgroups = Cgroups(budget.memory)
+    cgroups = Cgroups(planned.memory)
     readiness = Readiness(findings)
-    pool = Pool(layout, cgroups, findings, budget.max_daemons, life.linger)
-    pool.budget = budget
+    pool = Pool(layout, cgroups, findings, budget, life.linger)
     low_memory = LowMemory(pool, cgroups)
     traffic = Monitor(pool, findings, s3.metrics_port or 0, s3.probe_interval)
     metrics = Metrics(context.registry, pool, budget, traffic)
@@ -94,12 +95,12 @@ def start(context: Context) -> OwnDriver | None:
     traffic.on_failed_upload = losses.at_failed_upload
     collector.on_adopted = losses.after_adoption
     references = SecretReferences(cluster.api)
-    ceiling = volumes.memory_limit or budget.default_limit
+    ceiling = volumes.memory_limit or planned.default_limit
     planner = Planner(
         volumes.policy,
         identities,
         ceiling,
-        budget.memory,
+        planned.memory,
         layout.root,
         references,
         s3.cache_dir,
@@ -154,9 +155,7 @@ def start(context: Context) -> OwnDriver | None:
     upkeep = Upkeep(pool, cgroups, collector, publisher, identities, readiness, schedule.reassess)
     tokens = TokenWatch(pool, cluster.pods.items, findings)
     cluster.pods.subscribe(tokens.loop.wake)
-    service = Service(
-        name, node.node_name, budget.max_volumes, readiness.problem, publisher, pool, traffic
-    )
+    service = Service(name, node.node_name, budget, readiness.problem, publisher, pool, traffic)
 
     def rival() -> str | None:
         socket = Registry(node.kubelet_dir).sidecar_socket(name)
@@ -182,15 +181,19 @@ def start(context: Context) -> OwnDriver | None:
             "backend": volumes.backend,
             "version": readiness.copy and readiness.copy.version,
             "problem": readiness.problem(),
-            "maxVolumes": budget.max_volumes,
-            "maxDaemons": budget.max_daemons,
-            "budgetBytes": budget.memory,
+            "maxVolumes": budget.current.max_volumes,
+            "maxDaemons": budget.current.max_daemons,
+            "budgetBytes": planned.memory,
             "daemons": sorted(daemons, key=itemgetter("volume", "id")),
             "staged": backlog.status(),
         }
 
     def pods_served() -> set[str]:
         return {uid for daemon in pool.all() for uid in daemon.pod_uids()}
+
+    def subscribe(listener: Callable[[], None]) -> None:
+        readiness.subscribe(listener)
+        budget.subscribe(listener)
 
     context.status["s3"] = status
     context.commands["replace"] = schedule.command
@@ -210,5 +213,5 @@ def start(context: Context) -> OwnDriver | None:
         cluster.pods.subscribe(head_start.loop.wake)
         context.run_loop(head_start.loop)
     return OwnDriver(
-        name, layout.socket, readiness.problem, readiness.subscribe, pods_served, prober
+        name, layout.socket, readiness.problem, subscribe, budget.raise_limit, pods_served, prober
     )

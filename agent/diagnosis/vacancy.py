@@ -1,13 +1,13 @@
-"""Tells a pending pod that it has more S3 volumes than a new, empty node allows.
+"""Makes room on a new, empty node for a pending pod that has more S3 volumes than it allows.
 
-An autoscaler launches node after node for such a pod, and the scheduler names no setting. No agent
-watches pending pods. Each looks at them at most once, and only from a new node that nothing wants,
-so neither a fleet at rest nor a large scale-up pays for it.
+An autoscaler would launch node after node for such a pod. So the node raises its limit, or tells
+the pod if the operator has set that limit. No agent watches pending pods. Each lists them at most
+once, and only from a new node that stays empty, so neither a fleet at rest nor a scale-up pays.
 """
 
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from agent.base.logs import Log
 from agent.base.loop import Loop
@@ -24,8 +24,6 @@ log = Log(__name__)
 _NEW_FOR = 900.0
 _LOOK_EVERY = 1.0
 _MOST_PODS = 10
-# The endings of others' startup taints, which keep every node of a scale-up empty for a while.
-_STARTUP_TAINTS = ("/agent-not-ready", "karpenter.sh/unregistered", "kubernetes.io/uninitialized")
 
 
 class Vacancy:
@@ -36,6 +34,7 @@ class Vacancy:
         cluster: Cluster,
         events: Events,
         snapshot: Callable[[], Snapshot | None],
+        raise_limit: Callable[[int], bool],
         *,
         driver: str,
         taint_key: str,
@@ -44,6 +43,7 @@ class Vacancy:
         self._cluster = cluster
         self._events = events
         self._snapshot = snapshot
+        self._raise_limit = raise_limit
         self._driver = driver
         self._taint_key = taint_key
         self._wait = wait
@@ -64,19 +64,41 @@ class Vacancy:
         elif time.monotonic() - self._closed_at >= self._wait:
             self._done = True
             try:
-                self._tell(node, limit)
-            except ApiError as error:  # The next node that is launched in vain tries again.
-                log.warning("could not look for pods with too many volumes", error=error)
+                self._make_room(node, limit)
+            except (
+                ApiError,
+                OSError,
+            ) as error:  # The next empty node tries again.
+                log.warning("could not make room for pods with too many volumes", error=error)
         return _LOOK_EVERY
 
     def _open_limit(self, snapshot: Snapshot) -> int | None:
         """The driver's limit, once the scheduler may use the node."""
         keys = snapshot.node.taint_keys
-        is_held = self._taint_key in keys or any(key.endswith(_STARTUP_TAINTS) for key in keys)
+        is_held = self._taint_key in keys or any(map(scheduling.is_startup_taint, keys))
         return snapshot.limits.get(self._driver) if snapshot.node.ready and not is_held else None
 
-    def _tell(self, node: Json, limit: int) -> None:
-        api, driver = self._cluster.api, self._driver
+    def _make_room(self, node: Json, limit: int) -> None:
+        driver, node_name = self._driver, self._cluster.node_name
+        for count, pod in sorted(self._pods_over(limit, node), key=lambda each: -each[0]):
+            if self._raise_limit(count):
+                self._events.normal(
+                    "VolumeLimitRaised",
+                    f"Raised the volume limit of driver {driver} from {limit} to {count}, as the "
+                    f"node was empty and pod {pod} has that many volumes.",
+                )
+                return
+            self._events.warning(
+                "TooManyVolumes",
+                f"The pod can never fit on the new node {node_name}, whose limit is {limit}: "
+                f"{too_many_volumes(count, driver, driver)} Until then, an autoscaler may launch "
+                "one such node after another.",
+                pod,
+            )
+
+    def _pods_over(self, limit: int, node: Json) -> Iterator[tuple[int, PodRef]]:
+        """The pending pods that the limit keeps off this node, each with its count of volumes."""
+        api = self._cluster.api
         page = next(api.pages("/api/v1/pods", fieldSelector=scheduling.UNSCHEDULED))
         suspects = (
             pod
@@ -87,15 +109,8 @@ class Vacancy:
         )
         lookup = Lookup(api)
         for pod in itertools.islice(suspects, _MOST_PODS):
-            if (count := slots_needed(lookup.volumes(pod))[driver]) > limit:
-                ref = PodRef(*(pod["metadata"][key] for key in ("namespace", "name", "uid")))
-                self._events.warning(
-                    "TooManyVolumes",
-                    f"The pod can never fit on the new node {self._cluster.node_name}, whose limit "
-                    f"is {limit}: {too_many_volumes(count, driver, driver)} Until then, an "
-                    "autoscaler may launch one such node after another.",
-                    ref,
-                )
+            if (count := slots_needed(lookup.volumes(pod))[self._driver]) > limit:
+                yield count, PodRef(*(pod["metadata"][key] for key in ("namespace", "name", "uid")))
 
 
 def _is_new(node: Json) -> bool:

@@ -59,7 +59,7 @@ class Prober:
         self._on_change = on_change
         self._interval = interval
         self.info_interval = info_interval
-        self._on_probation = False
+        self._on_probation = self._afresh = False
         self._problem = problem
         self._connection: _Connection | None = None
         self._socket = required.socket or registry.default_socket(required.name)
@@ -78,6 +78,11 @@ class Prober:
     def doubt(self) -> None:
         """Call NodeGetInfo again now: kubelet may have had a newer answer than ours."""
         self._doubts += 1
+        self.loop.wake()
+
+    def start_afresh(self) -> None:
+        """Probe now, as if the plugin had restarted, so that a new limit counts at once."""
+        self._afresh = True
         self.loop.wake()
 
     def set_probation(self, on: bool) -> None:
@@ -115,6 +120,9 @@ class Prober:
             self._disconnect()
             starting = problem == STARTING and time.monotonic() < self._started_by
             raise _Failed(Fault.UNCHECKED if starting else Fault.BUILT_IN, problem)
+        if self._afresh:
+            self._afresh = False
+            self._disconnect()
         if self._connection and socket_id(self._socket) != self._connection.identity:
             self._disconnect()
         if self._required.register or not (self._connection or self._required.socket):

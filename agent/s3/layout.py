@@ -2,6 +2,7 @@
 
 <kubelet>/plugins/<driver>/
     csi.sock
+    volume-limit          the volume limit in decimal, if it was raised for a pod
     backends/<digest>/    a copy of the backend: `root/` and `about.json`
     cache/<unit>/         a disk cache; a unit is <id>, or <id>.<n> for a replacement
     daemons/<id>/         a tmpfs, so a full disk cannot stop a heal and a reboot leaves no secret
@@ -105,6 +106,7 @@ class Layout:
         self.socket = kubelet_dir / "plugins" / driver_name / "csi.sock"
         """By the path that kubelet knows. The rest are free of symlinks, like the mount table."""
         self.root = Path(os.path.realpath(self.socket.parent))
+        self.volume_limit = self.root / "volume-limit"
         self.backends = self.root / _BACKENDS
         self.caches = self.root / "cache"
         self.daemons = self.root / "daemons"

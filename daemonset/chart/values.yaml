@@ -50,7 +50,7 @@ s3:
   mountMemoryLimit: null
   # The volume limit that the scheduler sees. null: one per 256Mi of the budget,
   # and at least 16 unless the budget is set.
-  # none advertises no limit, which keeps Karpenter from launching too small a node again and again.
+  # A new, empty node raises that for a pod with more volumes. none advertises no limit.
   maxVolumes: null
   # The most daemons on a node. null: twice the volume limit.
   maxDaemons: null

@@ -94,6 +94,12 @@ def s3_volume(
     )
 
 
+def csi_driver(name: str, **spec: Any) -> Object:
+    """The CSIDriver of a driver that needs no attacher, unless `spec` says that it does."""
+    spec = {"attachRequired": False} | spec
+    return resource("CSIDriver", name, api="storage.k8s.io/v1", spec=spec)
+
+
 def keys_secret(name: str, keys: Keys, namespace: str = "default") -> Object:
     data = {"key_id": keys.key_id, "access_key": keys.access_key}
     return resource("Secret", name, namespace, stringData=data)

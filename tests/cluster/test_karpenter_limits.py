@@ -8,7 +8,6 @@ import pytest
 from hack.lab import objects
 from hack.lab.agent import AgentRelease
 from hack.lab.gated_node import taint
-from hack.lab.waiting import wait_until
 from tests.support import real_karpenter
 from tests.support.fleet import wait_bound
 
@@ -54,8 +53,9 @@ def test_a_pod_within_the_default_limit_runs_on_the_first_node(lab, karpenter, v
     assert len(karpenter.claims()) == 1
 
 
-def test_for_a_pod_past_the_limit_karpenter_launches_another_node(lab, karpenter):
-    launch_for_pod(lab, karpenter, "with-17", 17)
-    wait_until(lambda: len(karpenter.claims()) > 1, "a second NodeClaim")
-    assert lab.csi_drivers("with-17")[objects.S3_DRIVER]["allocatable"]["count"] == 16
-    assert "nodeName" not in lab.get("Pod", "with-17")["spec"]
+def test_for_a_pod_past_the_default_limit_the_new_node_raises_its_own(lab, karpenter):
+    launch_for_pod(lab, karpenter, name := "with-17", 17)
+    lab.wait_running(name)
+    lab.exec(name, "set -e; for folder in /data/*; do echo written >$folder/file; done")
+    assert lab.csi_drivers(name)[objects.S3_DRIVER]["allocatable"]["count"] == 17
+    assert len(karpenter.claims()) <= 2  # It may ask for one more before the limit has risen.

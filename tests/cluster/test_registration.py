@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import pytest
 
 from agent.kube.volumes import VolumeId
-from hack.lab import objects
+from hack.lab import images, objects
 from hack.lab.agent import AgentProcess
 from hack.lab.csi_plugin import KUBELET_DIR, PluginProcess
 from hack.lab.gated_node import taint
@@ -34,8 +34,7 @@ def findings(agent):
 def ten_pods(lab, driver):
     """Each has a volume of its own. Yields a function that counts those on the node."""
     names = [f"{driver.split('.')[0]}-{number}" for number in range(10)]
-    spec = {"attachRequired": False}
-    lab.apply(objects.resource("CSIDriver", driver, api="storage.k8s.io/v1", spec=spec))
+    lab.apply(objects.csi_driver(driver))
     volumes, claims = zip(*(objects.volume(name, driver) for name in names), strict=True)
     lab.apply(*volumes, *claims)
     wait_until(lambda: {claim["status"]["phase"] for claim in lab.items("pvc")} == {"Bound"})
@@ -60,6 +59,26 @@ def wait_refused(lab, count, text):
         return sum(any(text in each.get("message", "") for each in one) for one in statuses)
 
     wait_until(lambda: refused() == count, f"{count} pods to be refused for {text}")
+
+
+def test_an_empty_new_node_raises_its_default_limit_for_a_pod_and_keeps_it(lab):
+    driver, claims = "buckets.test", {f"/data/{number}": f"many-{number}" for number in range(3)}
+    lab.apply(objects.csi_driver(driver))
+    for claim in claims.values():
+        lab.apply(*objects.volume(claim, driver))
+    flags = [f"--s3-driver-name={driver}", f"--s3-backend={images.default_backend()}"]
+    flags += ["--mount-budget=512Mi", "--stuck-after=2s"]
+    wait_until(lambda: {claim["status"]["phase"] for claim in lab.items("pvc")} == {"Bound"})
+    set_taints(lab, taint())
+    lab.apply(objects.pod("many", claims=claims))
+    with AgentProcess(lab, *flags, env={"AWS_EC2_METADATA_DISABLED": "true"}) as agent:
+        assert "from 2 to 3" in lab.wait_event(NODE_NAME, "VolumeLimitRaised")
+        wait_until(lambda: "nodeName" in lab.get("Pod", "many")["spec"], "the pod to be placed")
+        lab.api.delete("Pod", "many", grace=0)
+        agent.process.restart()
+        agent.wait_ready()
+        assert limit(lab, driver) == agent.status()["s3"]["maxVolumes"] == 3
+    lab.run("rm", f"{KUBELET_DIR}/plugins_registry/{driver}-agent.sock")
 
 
 def test_without_the_agent_pods_overrun_a_limit_of_one(lab):

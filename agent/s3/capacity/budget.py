@@ -1,18 +1,25 @@
 """How much of the node the daemons may take."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
+from agent.base.logs import Log
 from agent.base.units import GIB, MIB, format_bytes
+from agent.linux.files import write_atomic
 from agent.s3.capacity.buffers import Buffers, appetite, buffer_warnings, memory_cache
 from agent.s3.volume import Volume
 from agent.s3.volume.attributes import largest_memory_cache
+
+log = Log(__name__)
 
 BYTES_PER_VOLUME = 256 * MIB
 NO_LIMIT = 0
 """As a volume limit. kubelet then writes none in CSINode."""
 LEAST_DEFAULT_LIMIT = 2 * GIB
 
-_LEAST_DEFAULT_VOLUMES = 16  # Karpenter launches node after node for a pod that has more.
+_LEAST_DEFAULT_VOLUMES = 16  # A pod with more waits until a new node raises its limit.
+_LARGEST_LIMIT = 2**31 - 1
 _DISK_KEPT_FREE_PERCENT = 15  # Below this, kubelet by default starts to evict pods.
 _OTHER_DISK_KEPT_FREE_PERCENT = 5
 
@@ -43,15 +50,56 @@ def plan_budget(
 ) -> Budget:
     """The node's memory budget, volume limit and daemon limit.
 
-    Each setting that is None follows from the one before it. The scheduler counts handles, but one
-    handle needs a daemon per identity and fsGroup. The headroom is there so that a pod which the
-    scheduler placed is rarely refused.
+    Each setting that is None follows from the one before it. The scheduler counts a volume once,
+    but the volume needs a daemon for each identity and fsGroup. So there is room for twice as many
+    daemons as volumes, and a pod that the scheduler placed is rarely refused.
     """
     least = 1 if memory else _LEAST_DEFAULT_VOLUMES
     memory = memory or node_memory // 4
-    volumes = max_volumes or min(max(least, memory // BYTES_PER_VOLUME), 2**31 - 1)
+    volumes = max_volumes or min(max(least, memory // BYTES_PER_VOLUME), _LARGEST_LIMIT)
     advertised = NO_LIMIT if max_volumes == NO_LIMIT else volumes
     return Budget(memory, advertised, max_daemons or 2 * volumes, capped=bool(max_daemons))
+
+
+class NodeBudget:
+    """The budget in force: the planned one, unless its volume limit was raised for a pod.
+
+    `file` keeps a raised limit for the next agent, since the pod still needs it then. `may_rise`
+    is False where the operator has set the limit.
+    """
+
+    def __init__(self, planned: Budget, file: Path, *, may_rise: bool) -> None:
+        self._file = file
+        self._may_rise = may_rise
+        self._listeners: list[Callable[[], None]] = []
+        self.current = planned
+        try:
+            self.current = self._raised_to(int(file.read_text())) or planned
+        except FileNotFoundError:
+            pass
+        except (OSError, ValueError) as error:
+            log.warning("cannot read the raised volume limit", file=file, error=error)
+
+    def subscribe(self, listener: Callable[[], None]) -> None:
+        self._listeners.append(listener)
+
+    def raise_limit(self, volumes: int) -> bool:
+        """Raise the volume limit, and return whether the operator's settings allow that."""
+        if not (raised := self._raised_to(volumes)):
+            return False
+        write_atomic(self._file, f"{volumes}\n".encode(), durable=True)
+        self.current = raised
+        for listener in self._listeners:
+            listener()
+        return True
+
+    def _raised_to(self, volumes: int) -> Budget | None:
+        now = self.current
+        most = now.max_daemons if now.capped else _LARGEST_LIMIT
+        if not (self._may_rise and now.max_volumes < volumes <= most):
+            return None
+        daemons = now.max_daemons if now.capped else 2 * volumes
+        return replace(now, max_volumes=volumes, max_daemons=daemons)
 
 
 def disk_cache_room(total: int, free: int, owed: int = 0, *, kubelets: bool = True) -> int:

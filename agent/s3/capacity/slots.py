@@ -15,8 +15,8 @@ _REMEDY = "Raise --max-daemons or --mount-budget, or move the pod to another nod
 
 
 @dataclass(frozen=True)
-class Seat:
-    """A daemon, as far as the slots are concerned."""
+class SlotUser:
+    """A daemon that takes a slot: its sharing key, its volume and its pods' namespace."""
 
     key: str
     handle: str | None
@@ -24,31 +24,31 @@ class Seat:
     namespace: str = ""
 
 
-def refusal(new: Seat, present: Iterable[Seat], budget: Budget) -> str | None:
+def refusal(new: SlotUser, present: Iterable[SlotUser], budget: Budget) -> str | None:
     """Why `new` gets no daemon, or None if it does. `present` is in order of age."""
-    seats, with_key = [], Counter[str]()
-    for seat in present:
-        with_key[seat.key] += 1
-        if with_key[seat.key] != 2:  # An outdated daemon shares its slot with the one after it.
-            seats.append(seat)
+    users, with_key = [], Counter[str]()
+    for user in present:
+        with_key[user.key] += 1
+        if with_key[user.key] != 2:  # An outdated daemon shares its slot with the one after it.
+            users.append(user)
     if with_key[new.key] == 1:
         return None
     placed: set[str] = set()
     spares = []
-    for seat in seats:
-        if seat.handle and _has_kept_slot(seat, placed, budget):
-            placed.add(seat.handle)
+    for user in users:
+        if user.handle and _has_kept_slot(user, placed, budget):
+            placed.add(user.handle)
         else:
-            spares.append(seat)
-    full = f"this node runs {len(seats)} S3 daemons and is allowed {budget.max_daemons}"
-    is_full = len(seats) >= budget.max_daemons
+            spares.append(user)
+    full = f"this node runs {len(users)} S3 daemons and is allowed {budget.max_daemons}"
+    is_full = len(users) >= budget.max_daemons
     if _has_kept_slot(new, placed, budget):
         return f"{full}. {_REMEDY}" if is_full and budget.capped else None
     if is_full and budget.max_volumes:
         return f"{full}. {_REMEDY}"
 
     slots = budget.spare_daemons
-    own = sum(seat.namespace == new.namespace for seat in spares)
+    own = sum(user.namespace == new.namespace for user in spares)
     if len(spares) >= slots or (is_full and budget.capped):
         state = f"{len(spares)} of the node's {slots} are in use, and no more can be"
     elif own and len(spares) >= slots - slots // 4:
@@ -61,14 +61,14 @@ def refusal(new: Seat, present: Iterable[Seat], budget: Budget) -> str | None:
     )
 
 
-def _has_kept_slot(seat: Seat, placed: set[str], budget: Budget) -> bool:
+def _has_kept_slot(user: SlotUser, placed: set[str], budget: Budget) -> bool:
     within_limit = not budget.max_volumes or len(placed) < budget.max_volumes
-    return seat.handle is not None and seat.handle not in placed and within_limit
+    return user.handle is not None and user.handle not in placed and within_limit
 
 
-def _why_spare(seat: Seat, placed: set[str]) -> str:
-    if seat.handle is None:
+def _why_spare(user: SlotUser, placed: set[str]) -> str:
+    if user.handle is None:
         return "the volume is inline"
-    if seat.handle in placed:
+    if user.handle in placed:
         return "the volume's daemon has another fsGroup, identity or read-only flag than this pod"
     return "the volume is past the node's volume limit"

@@ -13,11 +13,11 @@ from agent.linux.cgroups import Cgroups
 from agent.linux.mountinfo import read_mountinfo
 from agent.linux.mounts import mounted_device
 from agent.report.findings import Findings
-from agent.s3.capacity.budget import NO_LIMIT, Budget
-from agent.s3.capacity.slots import Seat, refusal
+from agent.s3.capacity.budget import NodeBudget
+from agent.s3.capacity.slots import SlotUser, refusal
 from agent.s3.daemons.daemon import Daemon, State
 from agent.s3.daemons.lifecycle import Step, Urgency
-from agent.s3.daemons.record import Record, seat_of
+from agent.s3.daemons.record import Record, slot_user_of
 from agent.s3.daemons.removal import await_uploads, destroy
 from agent.s3.daemons.run import Role
 from agent.s3.daemons.users import is_used, sources_under
@@ -43,13 +43,17 @@ class PoolFull(Exception):
 
 class Pool:
     def __init__(
-        self, layout: Layout, cgroups: Cgroups, findings: Findings, limit: int, linger: float = 0
+        self,
+        layout: Layout,
+        cgroups: Cgroups,
+        findings: Findings,
+        budget: NodeBudget,
+        linger: float = 0,
     ) -> None:
         self._layout = layout
         self.cgroups = cgroups
         self._findings = findings
-        self.budget = Budget(0, NO_LIMIT, limit, capped=True)
-        """Its slots. Until it is told of the node's volume limit, it has only `limit`."""
+        self._budget = budget
         self.linger = linger
         self._lock = threading.Lock()
         self._daemons: dict[str, Daemon] = {}
@@ -121,9 +125,9 @@ class Pool:
             return daemon, True
 
     def _refusal(self, record: Record, beside: list[Daemon]) -> str | None:
-        seats = [seat_of(daemon.record) for daemon in beside]
-        seats += (Seat(stray, None) for stray in self.strays)
-        return refusal(seat_of(record), seats, self.budget)
+        users = [slot_user_of(daemon.record) for daemon in beside]
+        users += (SlotUser(stray, None) for stray in self.strays)
+        return refusal(slot_user_of(record), users, self._budget.current)
 
     def lingering(self) -> list[Daemon]:
         """The daemons that linger with no target, the longest idle first."""

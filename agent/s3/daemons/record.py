@@ -15,7 +15,7 @@ from agent.linux.cgroups import Limits
 from agent.linux.processes import ProcessId
 from agent.report.events import PodRef
 from agent.s3.capacity.buffers import Buffers
-from agent.s3.capacity.slots import Seat
+from agent.s3.capacity.slots import SlotUser
 from agent.s3.model import Staging
 from agent.s3.volume.parse import is_inline_handle
 
@@ -161,9 +161,9 @@ def is_inline_record(record: Record) -> bool:
     return record.inline or is_inline_handle(record.volume_id)
 
 
-def seat_of(record: Record) -> Seat:
+def slot_user_of(record: Record) -> SlotUser:
     inline = is_inline_record(record)
     pods = (target.pod.namespace for target in record.targets.values() if target.pod)
-    return Seat(
+    return SlotUser(
         record.key, None if inline else record.volume_id, record.namespace or next(pods, "")
     )

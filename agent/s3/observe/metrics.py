@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from agent.report.metrics import register
-from agent.s3.capacity.budget import Budget
+from agent.s3.capacity.budget import NodeBudget
 from agent.s3.daemons.daemon import Daemon, State
 from agent.s3.daemons.pool import Pool
 from agent.s3.daemons.run import Role, Run
@@ -94,7 +94,7 @@ class Metrics:
         self,
         registry: CollectorRegistry,
         pool: Pool,
-        budget: Budget,
+        budget: NodeBudget,
         traffic: Monitor | None = None,
     ) -> None:
         self._traffic = traffic
@@ -153,10 +153,10 @@ class Metrics:
         daemons = [describe_daemon(daemon, self._traffic) for daemon in self._pool.all()]
         old = sum(bool(daemon["oldKeys"]) for daemon in daemons)
         for name, text, value in (
-            ("s3_budget_bytes", "Memory for all daemons together.", self._budget.memory),
+            ("s3_budget_bytes", "Memory for all daemons together.", self._budget.current.memory),
             ("s3_daemons", "Daemons on this node.", len(daemons) + len(self._pool.strays)),
             ("s3_daemons_with_old_keys", "Daemons that may still need rotated keys.", old),
-            ("s3_daemons_limit", "How many daemons may run.", self._budget.max_daemons),
+            ("s3_daemons_limit", "How many daemons may run.", self._budget.current.max_daemons),
         ):
             yield GaugeMetricFamily(_PREFIX + name, text, value)
 

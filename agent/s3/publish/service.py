@@ -12,6 +12,7 @@ from agent.csi.plugin import Code, CsiError, Method
 from agent.linux import mounts
 from agent.report.events import PodRef
 from agent.report.health import STARTING
+from agent.s3.capacity.budget import NodeBudget
 from agent.s3.daemons.daemon import State
 from agent.s3.daemons.pool import Pool
 from agent.s3.daemons.record import Target
@@ -39,14 +40,15 @@ class Service:
         self,
         name: str,
         node_id: str,
-        max_volumes: int,
+        budget: NodeBudget,
         problem: Callable[[], str | None],
         publisher: Publisher,
         pool: Pool,
         traffic: Monitor | None = None,
     ) -> None:
         self._name = name
-        self._info = pb.NodeGetInfoResponse(node_id=node_id, max_volumes_per_node=max_volumes)
+        self._node_id = node_id
+        self._budget = budget
         self._problem = problem
         self._publisher = publisher
         self._pool = pool
@@ -61,13 +63,17 @@ class Service:
             "GetPluginInfo": lambda _: plugin,
             "GetPluginCapabilities": lambda _: pb.GetPluginCapabilitiesResponse(),
             "Probe": self._probe,
-            "NodeGetInfo": lambda _: self._info,
+            "NodeGetInfo": self._info,
             "NodeGetCapabilities": lambda _: capabilities,
             "NodePublishVolume": self._publish,
             "NodeUnpublishVolume": self._unpublish,
             "NodeGetVolumeStats": self._stats,
             "NodeGetVolumeHealth": self._health,
         }
+
+    def _info(self, _: pb.NodeGetInfoRequest) -> pb.NodeGetInfoResponse:
+        limit = self._budget.current.max_volumes
+        return pb.NodeGetInfoResponse(node_id=self._node_id, max_volumes_per_node=limit)
 
     def _probe(self, _: pb.ProbeRequest) -> pb.ProbeResponse:
         problem = self._problem()

@@ -1,6 +1,7 @@
 """When a node looks for pods with too many volumes, and that it otherwise asks nothing."""
 
 from datetime import UTC, datetime
+from unittest.mock import Mock
 
 import pytest
 
@@ -20,7 +21,10 @@ def node(rig):
         cluster.add_volume(name)
     cluster.add_pod("greedy", *"abc", phase="Pending", watched=False)
     snapshot = Tracker(cluster, rig.kubelet_dir, spread=0).snapshot
-    rig.monitor = Vacancy(cluster, rig, snapshot, driver=DRIVER, taint_key="gate", wait=10)
+    rig.raise_limit = Mock(return_value=False)
+    rig.monitor = Vacancy(
+        cluster, rig, snapshot, rig.raise_limit, driver=DRIVER, taint_key="gate", wait=10
+    )
     return cluster.node.one()
 
 
@@ -86,3 +90,17 @@ def test_a_flood_of_such_pods_costs_a_bounded_number_of_events(rig, node):
         rig.cluster.add_pod(f"replica-{number}", *"abc", phase="Pending", watched=False)
     rig.run(60)
     assert len(rig.events) == 10
+
+
+def test_a_limit_that_may_rise_does_so_for_the_largest_pod_that_it_can_take(rig, node):
+    for name in "de":
+        rig.cluster.add_volume(name)
+    rig.cluster.add_pod("greedier", *"abcd", phase="Pending", watched=False)
+    rig.cluster.add_pod("greediest", *"abcde", phase="Pending", watched=False)
+    rig.raise_limit.side_effect = lambda count: count <= 4
+    rig.run(60)
+    assert [call.args for call in rig.raise_limit.mock_calls] == [(5,), (4,)]
+    (refused, _), (raised, message) = rig.events
+    assert (refused, raised) == ("TooManyVolumes", "VolumeLimitRaised")
+    assert "from 2 to 4" in message
+    assert "default/greedier" in message

@@ -9,47 +9,47 @@ import pytest
 from agent.base.units import GIB, MIB
 from agent.s3.capacity.budget import NO_LIMIT, plan_budget
 from agent.s3.capacity.disk import room_for_cache
-from agent.s3.capacity.slots import Seat, refusal
+from agent.s3.capacity.slots import SlotUser, refusal
 
 
 def budget(max_volumes=None, max_daemons=None):
     return plan_budget(4 * GIB, GIB, max_volumes, max_daemons)
 
 
-def seats(handle, count, namespace="greedy"):
-    return [Seat(f"{namespace}/{handle}/{n}", handle, namespace) for n in range(count)]
+def users(handle, count, namespace="greedy"):
+    return [SlotUser(f"{namespace}/{handle}/{n}", handle, namespace) for n in range(count)]
 
 
 def volumes(count):
-    return [Seat(f"pv{n}", f"pv{n}") for n in range(count)]
+    return [SlotUser(f"pv{n}", f"pv{n}") for n in range(count)]
 
 
 def admit(wanted, limits):
     present = []
-    for seat in wanted:
-        if not refusal(seat, present, limits):
-            present.append(seat)
+    for user in wanted:
+        if not refusal(user, present, limits):
+            present.append(user)
     return present
 
 
 @pytest.mark.parametrize(
     ("new", "present", "limits", "words"),
     [
-        (Seat("k", "b"), seats("a", 8), budget(), None),
-        (Seat("k", "b"), seats("a", 8), budget(max_daemons=8), "runs 8 S3 daemons"),
-        (Seat("k", "a", "greedy"), seats("a", 4), budget(), "the rest are for others"),
-        (Seat("k", None, "other"), seats("a", 4), budget(), None),
-        (Seat("k", None, "other"), seats("a", 5), budget(), "inline, so it needs a spare"),
-        (Seat("k", "a"), seats("a", 1), budget(4, 4), "another fsGroup"),
-        (Seat("k", "a"), seats("a", 1), budget(4, 2), None),
-        (Seat("k", "b"), volumes(4), budget(), None),
-        (Seat("k", "b"), volumes(8), budget(), "runs 8 S3 daemons and is allowed 8"),
-        (Seat("pv0", "pv0"), volumes(8), budget(), None),
-        (Seat("pv0", "pv0"), volumes(8) * 2, budget(), "runs 8 S3 daemons"),
-        (Seat("k", "b"), volumes(30), budget(NO_LIMIT), None),
-        (Seat("k", None), volumes(30), budget(NO_LIMIT), None),
-        (Seat("k", None), seats(None, 4), budget(NO_LIMIT), "4 of the node's 4 are in use"),
-        (Seat("k", "b"), volumes(30), budget(NO_LIMIT, 30), "is allowed 30"),
+        (SlotUser("k", "b"), users("a", 8), budget(), None),
+        (SlotUser("k", "b"), users("a", 8), budget(max_daemons=8), "runs 8 S3 daemons"),
+        (SlotUser("k", "a", "greedy"), users("a", 4), budget(), "the rest are for others"),
+        (SlotUser("k", None, "other"), users("a", 4), budget(), None),
+        (SlotUser("k", None, "other"), users("a", 5), budget(), "inline, so it needs a spare"),
+        (SlotUser("k", "a"), users("a", 1), budget(4, 4), "another fsGroup"),
+        (SlotUser("k", "a"), users("a", 1), budget(4, 2), None),
+        (SlotUser("k", "b"), volumes(4), budget(), None),
+        (SlotUser("k", "b"), volumes(8), budget(), "runs 8 S3 daemons and is allowed 8"),
+        (SlotUser("pv0", "pv0"), volumes(8), budget(), None),
+        (SlotUser("pv0", "pv0"), volumes(8) * 2, budget(), "runs 8 S3 daemons"),
+        (SlotUser("k", "b"), volumes(30), budget(NO_LIMIT), None),
+        (SlotUser("k", None), volumes(30), budget(NO_LIMIT), None),
+        (SlotUser("k", None), users(None, 4), budget(NO_LIMIT), "4 of the node's 4 are in use"),
+        (SlotUser("k", "b"), volumes(30), budget(NO_LIMIT, 30), "is allowed 30"),
     ],
 )
 def test_who_is_refused(new, present, limits, words):
@@ -61,10 +61,10 @@ def test_who_is_refused(new, present, limits, words):
 def test_every_placed_volume_gets_a_daemon_whatever_came_before(max_daemons):
     dice, limits = random.Random(1), budget(4, max_daemons)
     for _ in range(100):
-        wanted = [s for h in ("a", "b", "c", "d", None) for s in seats(h, dice.randint(1, 9), h)]
+        wanted = [s for h in ("a", "b", "c", "d", None) for s in users(h, dice.randint(1, 9), h)]
         dice.shuffle(wanted)
         present = admit(wanted, limits)
-        assert {seat.handle for seat in present} >= {"a", "b", "c", "d"}
+        assert {user.handle for user in present} >= {"a", "b", "c", "d"}
         assert len(present) <= limits.max_daemons
 
 

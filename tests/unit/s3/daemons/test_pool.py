@@ -2,17 +2,20 @@
 
 from unittest.mock import Mock
 
+from agent.s3.capacity.budget import NO_LIMIT, Budget
 from agent.s3.daemons import pool
 from agent.s3.daemons.daemon import State
 from hack.lab.waiting import wait_until
 from tests.support.fake_daemons import new_daemon, start
+
+BUDGET = Mock(current=Budget(0, NO_LIMIT, 8, capped=True))
 
 
 def test_a_daemon_with_no_pod_stays_in_sight_until_its_upload_ends(tmp_path, monkeypatch):
     uploads = Mock(return_value=False)
     monkeypatch.setattr(pool, "await_uploads", uploads)
     monkeypatch.setattr(pool, "destroy", destroy := Mock())
-    daemons, daemon = pool.Pool(Mock(), Mock(), Mock(), 8), new_daemon(tmp_path / "daemon")
+    daemons, daemon = pool.Pool(Mock(), Mock(), Mock(), BUDGET), new_daemon(tmp_path / "daemon")
     run = start(daemon)
     daemons.add(daemon)
 
@@ -29,7 +32,7 @@ def test_a_daemon_with_no_pod_stays_in_sight_until_its_upload_ends(tmp_path, mon
 def test_an_error_in_that_wait_leaves_the_daemon_to_the_collector(tmp_path, monkeypatch):
     monkeypatch.setattr(pool, "await_uploads", Mock(side_effect=OSError))
     monkeypatch.setattr(pool, "destroy", destroy := Mock(side_effect=OSError))
-    daemons, daemon = pool.Pool(Mock(), Mock(), Mock(), 8), new_daemon(tmp_path / "daemon")
+    daemons, daemon = pool.Pool(Mock(), Mock(), Mock(), BUDGET), new_daemon(tmp_path / "daemon")
     start(daemon)
     daemons.add(daemon)
     assert daemons.retire_if_unused(daemon)
