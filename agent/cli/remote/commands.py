@@ -22,7 +22,7 @@ _Json = dict[str, Any]
 _FLAGS = {
     "kubeconfig": ("FILE", "Default: $KUBECONFIG, or else ~/.kube/config."),
     "context": ("NAME", "The kubeconfig's context. Default: its current one."),
-    "agent_namespace": ("NAME", "Where the agents' pods are. Default: any namespace."),
+    "agent_namespace": ("NAME", "Where the agents' pods are. Default: where the chart put them."),
 }
 
 

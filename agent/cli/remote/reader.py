@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cached_property
 from typing import TypeVar
 
 from agent.kube.client import Api, ApiError, Json, segment
@@ -17,18 +18,28 @@ Progress = Callable[[int, int], None]
 AT_ONCE = 32
 _PATIENCE = 5.0
 _OURS = "app.kubernetes.io/part-of=csi-node-agent,app.kubernetes.io/component="
+_BINDINGS = "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings"
+_USUAL = "kube-system"
+_NOT_FOUND = (
+    f"none is in {_USUAL}, and no ClusterRoleBinding that you may list names another namespace. "
+    "If they run elsewhere, give --agent-namespace"
+)
 
 
 class Reader:
     def __init__(self, api: Api, agent_namespace: str | None, progress: Progress) -> None:
         self.api = api
-        self._scope = f"/namespaces/{segment(agent_namespace)}" if agent_namespace else ""
+        self._agent_namespace = agent_namespace
         self._progress = progress
         self._gaps: dict[str, str] = {}
 
     @property
     def gaps(self) -> list[str]:
-        return [f"{what}: {why}" for what, why in self._gaps.items()]
+        """A sentence for each cause, with all that it kept from the answer."""
+        by_cause: dict[str, list[str]] = {}
+        for what, why in self._gaps.items():
+            by_cause.setdefault(why, []).append(what)
+        return [f"{', or '.join(whats)}: {why}" for why, whats in by_cause.items()]
 
     @contextmanager
     def trying(self, what: str) -> Iterator[None]:
@@ -45,8 +56,28 @@ class Reader:
     def ours(self, resource: str, component: str = "agent", **query: str) -> Iterator[Json]:
         """The chart's pods, daemonsets or deployments, of any release."""
         group = "/api/v1" if resource == "pods" else "/apis/apps/v1"
-        path = f"{group}{self._scope}/{resource}"
-        return self.items(path, labelSelector=_OURS + component, **query)
+        if not self._namespaces:
+            raise ApiError(0, _NOT_FOUND)
+        for namespace in self._namespaces:
+            path = f"{group}/namespaces/{segment(namespace)}/{resource}"
+            yield from self.items(path, labelSelector=_OURS + component, **query)
+
+    @cached_property
+    def _namespaces(self) -> list[str]:
+        """Where agents run, by the word of an administrator. Anyone can put labels on a pod."""
+        if self._agent_namespace:
+            return [self._agent_namespace]
+        try:
+            bindings = list(self.items(_BINDINGS, labelSelector=_OURS + "agent"))
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            bindings = []
+        subjects = (subject for each in bindings for subject in each.get("subjects") or ())
+        if named := {each["namespace"] for each in subjects if each["kind"] == "ServiceAccount"}:
+            return sorted(named)
+        usual = self.items(f"/api/v1/namespaces/{_USUAL}/pods", labelSelector=_OURS + "agent")
+        return [_USUAL] if any(usual) else []
 
     def templates(self) -> list[Json]:
         """The pod specs of the agent's DaemonSets."""

@@ -45,7 +45,7 @@ class Served:
 
 
 def reader(answers, progress=lambda *_: None):
-    return Reader(Served(answers), None, progress)
+    return Reader(Served(answers), "system", progress)
 
 
 def page(*lines):
