@@ -19,6 +19,7 @@ from hack.benchmark import (
     pods,
     staged,
 )
+from hack.benchmark.peers import PEERS
 from hack.benchmark.rows import table
 from hack.lab import images
 
@@ -51,7 +52,19 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
     parser.add_argument("--agents", type=int, default=100, help="the fleet's size (default: 100)")
     parser.add_argument("--daemons", type=int, default=100, help="to kill at once (default: 100)")
-    parser.add_argument("--rounds", type=int, default=12, help="of starting pods (default: 12)")
+    parser.add_argument(
+        "--rounds", type=int, help="of starting pods (default: 12), or of staged (default: 3)"
+    )
+    parser.add_argument(
+        "--row", action="append", default=[], choices=staged.ROWS, help="of staged; repeatable"
+    )
+    parser.add_argument(
+        "--peer",
+        action="append",
+        default=[],
+        choices=[*PEERS, "none"],
+        help="compare staged volumes only with this; repeatable (default: all that are on PATH)",
+    )
     parser.add_argument(
         "--idle", type=float, default=120, help="seconds to watch an idle agent (default: 120)"
     )
@@ -59,7 +72,7 @@ def main(arguments: list[str]) -> int:
     parts = [part for name in options.parts for part in (_NODE if name == "node" else [name])]
     if unknown := set(parts) - PARTS.keys():
         parser.error(f"no such part: {', '.join(sorted(unknown))}")
-    if min(options.daemons, options.rounds) < 1:
+    if options.daemons < 1 or (options.rounds is not None and options.rounds < 1):
         parser.error("--daemons and --rounds must be at least 1")
     rows, backend = [], images.describe(images.default_backend())
     print(f"Volumes are served by {backend}.", file=sys.stderr)

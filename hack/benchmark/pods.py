@@ -14,7 +14,7 @@ from hack.lab.cluster import Lab, start_lab
 from hack.lab.options import STARTUP_TAINT, Options
 from hack.lab.waiting import wait_until
 
-_AT_ONCE = 10
+_AT_ONCE, _ROUNDS = 10, 12
 _SCRIPT = "trap exit TERM; {read} && echo read; sleep 9999 & wait"
 _BASELINE = "with only an emptyDir"
 _WITH_AGENT = {"storage": "agent"}
@@ -32,11 +32,11 @@ def measure(options) -> Iterator[Row]:
         lab.wait_running("sharer")
         wait_until(lambda: all(_is_bound(lab, claim) for claim in new), "the claims")
 
-        first, shared, plain = _rounds(lab, options.rounds, new[:1], ["shared"], [None])
+        first, shared, plain = _rounds(lab, options.rounds or _ROUNDS, new[:1], ["shared"], [None])
         name = "Pod created to its first read"
         yield Row(f"{name}, on a first volume", "ms", first, _BASELINE, plain, 1.2)
         yield Row(f"{name}, on a shared volume", "ms", shared, _BASELINE, plain, 1.2)
-        ours, plain = _rounds(lab, max(1, options.rounds // 3), new, [None] * _AT_ONCE)
+        ours, plain = _rounds(lab, max(1, (options.rounds or _ROUNDS) // 3), new, [None] * _AT_ONCE)
         name = f"{_AT_ONCE} pods with a new volume each, created at once, to the last first read"
         yield Row(name, "ms", ours, _BASELINE, plain, 1.3)
 
@@ -52,7 +52,7 @@ def with_a_secret(options) -> Iterator[Row]:
             *objects.s3_volume("keyed", bucket, lab.minio.endpoint, nodePublishSecretRef=secret),
         )
         wait_until(lambda: _is_bound(lab, "keyed"), "the claim")
-        ours, plain = _rounds(lab, options.rounds, ["keyed"], [None])
+        ours, plain = _rounds(lab, options.rounds or _ROUNDS, ["keyed"], [None])
         name = "Pod created to its first read, on a volume with a Secret"
         yield Row(name, "ms", ours, _BASELINE, plain, 1.3)
 
@@ -65,7 +65,7 @@ def on_a_new_node(options) -> Iterator[Row]:
         lab.minio.put(bucket, "small", "x")
         lab.apply(*objects.s3_volume("first", bucket, lab.minio.endpoint))
         wait_until(lambda: _is_bound(lab, "first"), "the claim")
-        count = max(1, options.rounds // 3)
+        count = max(1, (options.rounds or _ROUNDS) // 3)
         rounds = [(_join(lab, "first"), _join(lab, None)) for _ in range(count)]
     ours, plain = map(list, zip(*rounds, strict=True))
     name = "A new node's kubelet started to its first pod's read"

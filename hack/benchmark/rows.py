@@ -21,6 +21,7 @@ class Row:
     """Both bound the ratio of the medians or, with no baseline, the median itself."""
     absolute: bool = False
     """They bound the median itself, and the baseline is only shown. It may then be zero."""
+    note: str = ""
 
     def summary(self) -> dict:
         measured, baseline = _spread(self.samples), _spread(self.baseline)
@@ -40,6 +41,7 @@ class Row:
             "ratio": ratio,
             "target": target,
             "met": met,
+            "note": self.note,
         }
 
 
@@ -76,7 +78,9 @@ def table(summaries: list[dict]) -> str:
             and f"{row['baseline']['name']}: {figure(row['baseline'], row['unit'])}",
             "" if row["ratio"] is None else f"{row['ratio']:.3g}x",
             row["target"] and f"{row['target']}: {'met' if row['met'] else 'MISSED'}",
+            row["note"],
         ]
         for row in summaries
     ]
-    return tabulate(lines, ["Measure", "Median (p95)", "Baseline", "Ratio", "Target"], "github")
+    titles = ["Measure", "Median (p95)", "Baseline", "Ratio", "Target", "Note"]
+    return tabulate(lines, titles, "github")
