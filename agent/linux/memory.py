@@ -1,6 +1,7 @@
 """Keeps a long-lived process with many idle threads small."""
 
 import ctypes
+import gc
 
 _M_ARENA_MAX = -8
 _libc = ctypes.CDLL(None)
@@ -15,7 +16,9 @@ def share_one_heap() -> None:
 def return_free_memory() -> None:
     """Give freed memory back to the kernel.
 
-    glibc keeps what a burst has freed, such as a pod list, unless it is asked.
+    Libraries leave reference cycles behind, and Python lets tens of thousands of their objects
+    pile up before it looks for them. glibc keeps what has been freed, unless it is asked.
     """
+    gc.collect()
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)

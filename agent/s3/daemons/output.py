@@ -52,6 +52,13 @@ class Output:
         with self._lock:
             return "\n".join(self._recent)
 
+    def close(self) -> None:
+        """Pass no more text on, and drop the callbacks.
+
+        They refer back to the daemon, which would then stay in memory until a full collection.
+        """
+        self.listeners, self._redact = [], lambda _: ""
+
     def forward(self, *, to_the_end: bool = False) -> None:
         """Log the new lines. Of a flood it keeps the newest, and those that tell of a lost file."""
         with self._lock, suppress(FileNotFoundError):

@@ -190,6 +190,7 @@ class Pool:
             log.warning("could not remove all of a daemon yet", daemon=daemon.id, error=error)
         finally:
             del self._daemons[daemon.id]
+            daemon.output.close()
             for topic in _FINDING_TOPICS:
                 self._findings.set(f"s3/{topic}/{daemon.id}", ())
         log.info("daemon removed", volume=daemon.record.volume, daemon=daemon.id)

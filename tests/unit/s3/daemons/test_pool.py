@@ -1,5 +1,7 @@
 """A daemon's removal."""
 
+import gc
+import weakref
 from unittest.mock import Mock
 
 from agent.s3.capacity.budget import NO_LIMIT, Budget
@@ -37,3 +39,16 @@ def test_an_error_in_that_wait_leaves_the_daemon_to_the_collector(tmp_path, monk
     daemons.add(daemon)
     assert daemons.retire_if_unused(daemon)
     assert (daemons.all(), destroy.call_args.kwargs) == ([], {"awaited": False})
+
+
+def test_a_removed_daemon_is_freed_without_the_garbage_collector(tmp_path, monkeypatch, request):
+    monkeypatch.setattr(pool, "await_uploads", lambda *_, **__: True)
+    monkeypatch.setattr(pool, "destroy", lambda *_, **__: None)
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    daemons, daemon = pool.Pool(Mock(), Mock(), Mock(), BUDGET), new_daemon(tmp_path / "daemon")
+    daemons.add(daemon)
+    assert daemons.retire_if_unused(daemon)
+    remembered = weakref.ref(daemon)
+    del daemon
+    wait_until(lambda: remembered() is None, timeout=5)
