@@ -47,6 +47,7 @@ def test_a_removed_daemon_is_freed_without_the_garbage_collector(tmp_path, monke
     gc.disable()
     request.addfinalizer(gc.enable)
     daemons, daemon = pool.Pool(Mock(), Mock(), Mock(), BUDGET), new_daemon(tmp_path / "daemon")
+    start(daemon)
     daemons.add(daemon)
     assert daemons.retire_if_unused(daemon)
     remembered = weakref.ref(daemon)
