@@ -9,7 +9,7 @@ metadata:
   labels:
     app.kubernetes.io/name: "csi-node-agent"
     app.kubernetes.io/instance: "csi-node-agent"
-    app.kubernetes.io/version: "0.3.0"
+    app.kubernetes.io/version: "0.4.0"
     app.kubernetes.io/component: agent
     app.kubernetes.io/part-of: csi-node-agent
     app.kubernetes.io/managed-by: Helm
@@ -23,7 +23,7 @@ metadata:
   labels:
     app.kubernetes.io/name: "csi-node-agent"
     app.kubernetes.io/instance: "csi-node-agent"
-    app.kubernetes.io/version: "0.3.0"
+    app.kubernetes.io/version: "0.4.0"
     app.kubernetes.io/component: agent
     app.kubernetes.io/part-of: csi-node-agent
     app.kubernetes.io/managed-by: Helm
@@ -68,7 +68,7 @@ metadata:
   labels:
     app.kubernetes.io/name: "csi-node-agent"
     app.kubernetes.io/instance: "csi-node-agent"
-    app.kubernetes.io/version: "0.3.0"
+    app.kubernetes.io/version: "0.4.0"
     app.kubernetes.io/component: agent
     app.kubernetes.io/part-of: csi-node-agent
     app.kubernetes.io/managed-by: Helm
@@ -91,7 +91,7 @@ metadata:
   labels:
     app.kubernetes.io/name: "csi-node-agent"
     app.kubernetes.io/instance: "csi-node-agent"
-    app.kubernetes.io/version: "0.3.0"
+    app.kubernetes.io/version: "0.4.0"
     app.kubernetes.io/component: agent
     app.kubernetes.io/part-of: csi-node-agent
     app.kubernetes.io/managed-by: Helm
@@ -114,7 +114,7 @@ spec:
         app.kubernetes.io/managed-by: Helm
         app.kubernetes.io/name: csi-node-agent
         app.kubernetes.io/part-of: csi-node-agent
-        app.kubernetes.io/version: 0.3.0
+        app.kubernetes.io/version: 0.4.0
     spec:
       serviceAccountName: "csi-node-agent"
       automountServiceAccountToken: true
@@ -142,7 +142,7 @@ spec:
         - operator: Exists
       containers:
         - name: agent
-          image: "localhost/csi-node-agent:0.3.0"
+          image: "localhost/csi-node-agent:0.4.0"
           imagePullPolicy: IfNotPresent
           args:
             - run
@@ -241,7 +241,7 @@ metadata:
     app.kubernetes.io/managed-by: Helm
     app.kubernetes.io/name: csi-node-agent
     app.kubernetes.io/part-of: csi-node-agent
-    app.kubernetes.io/version: 0.3.0
+    app.kubernetes.io/version: 0.4.0
 spec:
   attachRequired: false
   # kubelet then names the pod and its service account, so a volume's author cannot forge them.
@@ -269,7 +269,7 @@ metadata:
   labels:
     app.kubernetes.io/name: "csi-node-agent"
     app.kubernetes.io/instance: "csi-node-agent"
-    app.kubernetes.io/version: "0.3.0"
+    app.kubernetes.io/version: "0.4.0"
     app.kubernetes.io/component: agent
     app.kubernetes.io/part-of: csi-node-agent
     app.kubernetes.io/managed-by: Helm
@@ -344,7 +344,7 @@ metadata:
   labels:
     app.kubernetes.io/name: "csi-node-agent"
     app.kubernetes.io/instance: "csi-node-agent"
-    app.kubernetes.io/version: "0.3.0"
+    app.kubernetes.io/version: "0.4.0"
     app.kubernetes.io/component: agent
     app.kubernetes.io/part-of: csi-node-agent
     app.kubernetes.io/managed-by: Helm

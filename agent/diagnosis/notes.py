@@ -27,7 +27,12 @@ class Notes:
         try:
             with self.path.open(errors="replace") as file:
                 return set(_NAME.findall(file.read(_SIZE_LIMIT)))
-        except OSError:
+        except FileNotFoundError:
+            return set()
+        except OSError as error:
+            log.warning(
+                "the notes on stuck attachments are unreadable", path=self.path, error=error
+            )
             return set()
 
     def write(self, names: set[str]) -> None:

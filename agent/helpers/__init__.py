@@ -1,7 +1,7 @@
 """Child processes, for work that may hang or that changes a process for good.
 
-Each has a `main` that gets one job, a dictionary, from its standard input. They run under
-`python -I -S` and their start-up is on the path of every mount, so they import little.
+Each has a `main` that gets its job, which `jobs.py` describes, from its standard input. They run
+under `python -I -S` and their start-up is on the path of every mount, so they import little.
 """
 
 import marshal
@@ -13,16 +13,15 @@ if TYPE_CHECKING:
     from typing import Any
 
 
-def read_job() -> "dict[str, Any]":
+def read_job() -> "Any":
     """The job that the agent sends on stdin.
 
     Exits quietly if the agent died, or changed its mind, before it sent one.
     """
     try:
-        job: dict[str, Any] = marshal.load(sys.stdin.buffer)
+        return marshal.load(sys.stdin.buffer)
     except EOFError:
         sys.exit(0)
-    return job
 
 
 def enter_host_namespace(kind: str) -> None:

@@ -10,7 +10,7 @@ from agent.linux import syscalls as linux
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from agent.helpers.jobs import Confinement, LaunchJob
 
 _SAFE = linux.MS_NOSUID | linux.MS_NODEV
 _DATA = _SAFE | linux.MS_NOEXEC
@@ -19,16 +19,16 @@ _TMP_BYTES = 16 << 20
 
 
 def main() -> None:
-    job = read_job()
+    job: LaunchJob = read_job()
     try:
-        enter(job)
+        enter(job["confinement"])
         _execute(job["argv"], job["environment"], job["descriptors"])
     except OSError as error:
         print(f"Error: the launcher failed: {error}", file=sys.stderr)
         sys.exit(125)
 
 
-def enter(job: "dict[str, Any]") -> None:
+def enter(job: "Confinement") -> None:
     """Move to the daemon's cgroups, root and user."""
     join_cgroups(job["cgroups"])
     enter_host_namespace("net")
@@ -39,7 +39,7 @@ def enter(job: "dict[str, Any]") -> None:
     os.umask(0)
     _build_root(job["root"], job["binds"], job["tmpfs"], job["uid"], job["gid"])
     _mount_kernel_views(job["root"], job["cgroup_v2"])
-    if shown := job.get("shown_memory"):
+    if shown := job["shown_memory"]:
         _show_memory_limit(job["root"], job["cgroup_v2"], shown)
     confine.pivot(job["root"])
     confine.drop_privileges(job["uid"], job["gid"])

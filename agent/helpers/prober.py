@@ -10,11 +10,15 @@ import os
 from agent.helpers import join_cgroups, read_job
 from agent.linux.syscalls import ping
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from agent.helpers.jobs import ProbeJob
+
 _PROMPT_SECONDS = 0.5
 
 
 def main() -> None:
-    job = read_job()
+    job: ProbeJob = read_job()
     waiting = []
     for index, path in enumerate(job["paths"]):
         waiting.append(unanswered := _thread.allocate_lock())

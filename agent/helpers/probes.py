@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
+from agent.helpers.jobs import ProbeJob
 from agent.helpers.spawn import Helper, send, spawn
 
 
@@ -34,7 +35,7 @@ class Prober:
         with self._lock:
             probes = {path: self._outstanding.get(path) or Probe() for path in paths}
             if new := [(p, probe) for p, probe in probes.items() if p not in self._outstanding]:
-                job = {"cgroups": self._cgroups(), "paths": [path for path, _ in new]}
+                job = ProbeJob(cgroups=self._cgroups(), paths=[path for path, _ in new])
                 helper = spawn("prober", stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
                 send(helper, job)
                 self._outstanding.update(new)

@@ -11,6 +11,7 @@ import sys
 import threading
 
 from agent.helpers import enter_host_namespace, join_cgroups, read_job
+from agent.helpers.jobs import RenameJob
 from agent.helpers.selftest import private_mount_points
 from agent.helpers.spawn import send, spawn
 from agent.linux import mounts
@@ -32,10 +33,10 @@ class _EmptyStore(socketserver.StreamRequestHandler):
 
 
 def main() -> None:
-    job = read_job()
+    job: RenameJob = read_job()
     launch = job["launch"]
     try:
-        join_cgroups(launch["cgroups"])
+        join_cgroups(launch["confinement"]["cgroups"])
         enter_host_namespace("net")
         store = socketserver.ThreadingTCPServer(("127.0.0.1", 0), _EmptyStore)
         launch["argv"].insert(1, f"--endpoint-url=http://127.0.0.1:{store.server_address[1]}")
@@ -44,7 +45,8 @@ def main() -> None:
             source, target = private_mount_points(job["folder"])
             mounts.mount_fuse(fuse, source, "selftest", read_only=False)
             mounts.bind(source, target, read_only=False)
-            send(launcher, launch | {"descriptors": {job["descriptor"]: fuse}})
+            launch["descriptors"] = {job["descriptor"]: fuse}
+            send(launcher, launch)
         threading.Thread(target=store.serve_forever, daemon=True).start()
         os.mkdir(f"{target}/old")  # mount-s3 keeps an empty folder to itself.
         os.rename(f"{target}/old", f"{target}/new")

@@ -8,12 +8,13 @@ import os
 import signal
 
 from agent.helpers import join_cgroups, read_job
+from agent.helpers.jobs import SelfTestJob
 from agent.linux import mounts
 from agent.linux import syscalls as linux
 
 
 def main() -> None:
-    job = read_job()
+    job: SelfTestJob = read_job()
     try:
         print("cgroup", flush=True)
         join_cgroups(job["cgroups"])

@@ -4,9 +4,8 @@ import marshal
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import agent
 
@@ -38,10 +37,10 @@ def spawn(name: str, *, stdout: int, stderr: int, pass_fds: Sequence[int] = ()) 
     )
 
 
-def send(helper: Helper, job: dict[str, Any], *, last: bool = True) -> None:
+def send(helper: Helper, job: Mapping[str, object], *, last: bool = True) -> None:
     """Give a helper its job. A helper that is already dead is no error here: its exit says more."""
     assert helper.stdin
-    data = marshal.dumps(job)
+    data = marshal.dumps(dict(job))
     try:
         while data:
             data = data[helper.stdin.write(data) :]

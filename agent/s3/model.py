@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 
+from agent.s3.stored import Staging
+
 AWS_DRIVER = "s3.csi.aws.com"
 """The Mountpoint for S3 CSI driver, whose name the agent can take over."""
 
@@ -72,22 +74,6 @@ class Resources:
     cache: str = ""
     """Empty, `disk` or `memory`. It appears at CACHE_DIR."""
     cache_bytes: int | None = None
-
-
-@dataclass(frozen=True)
-class Staging:
-    """What the daemon of a staged volume needs, besides rclone's command. It is in records."""
-
-    remote: str
-    size: int
-    ttl: int
-    """For how many seconds a folder's listing holds."""
-    longest_key: int
-    uid: int | None
-    """None shows each caller as the owner."""
-    gid: int
-    folder_mode: int
-    file_mode: int
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,14 @@ test the first pod to mount would find out, after the gate had opened the node.
 import signal
 import subprocess
 import time
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from agent.base.logs import Log
 from agent.base.units import MIB
+from agent.helpers.jobs import Confinement, LaunchJob, RenameJob, SelfTestJob
 from agent.helpers.spawn import Helper, send, spawn
 from agent.linux.cgroups import Cgroups, Limits
 from agent.report.findings import Finding, Findings
@@ -99,7 +101,7 @@ class SelfTest:
             except OSError as error:
                 return [_Denial("cgroup", str(error))]
             folder, launch = str(self._layout.root), self._version_job(copy, folders)
-            job = {"cgroups": folders, "folder": folder, "uid": DAEMON_UID}
+            job = SelfTestJob(cgroups=folders, folder=folder, uid=DAEMON_UID)
             steps, backend = _start("selftest", job, undo), _start("launcher", launch, undo)
             guard = copy.has_guard and _start("renamer", _guard_job(launch, folder), undo)
             deadline, denials = time.monotonic() + _DEADLINE, []
@@ -112,9 +114,9 @@ class SelfTest:
                 denials.append(_Denial("guard", lines[-1].strip()))
         return denials
 
-    def _version_job(self, copy: Copy, cgroups: list[str]) -> dict[str, Any]:
+    def _version_job(self, copy: Copy, cgroups: list[str]) -> LaunchJob:
         """Has the launcher start the copy as it would a daemon, only to print its version."""
-        return {
+        confinement: Confinement = {
             "cgroups": cgroups,
             "cgroup_v2": self._cgroups.v2,
             "root": str(self._layout.backends / copy.digest / "root"),
@@ -122,10 +124,12 @@ class SelfTest:
             "tmpfs": {},
             "uid": DAEMON_UID,
             "gid": DAEMON_UID,
-            "environment": {"HOME": "/tmp"},
-            "argv": [copy.program, "--version"],
-            "descriptors": {},
+            "shown_memory": None,
         }
+        argv, environment = [copy.program, "--version"], {"HOME": "/tmp"}
+        return LaunchJob(
+            confinement=confinement, argv=argv, environment=environment, descriptors={}
+        )
 
     def _remove_cgroup(self) -> None:
         with suppress(OSError):
@@ -137,17 +141,17 @@ def _finding(denial: _Denial) -> Finding:
     return replace(finding, evidence=f"{finding.evidence}, because {denial}")
 
 
-def _guard_job(launch: dict[str, Any], folder: str) -> dict[str, Any]:
+def _guard_job(launch: LaunchJob, folder: str) -> RenameJob:
     """Has mount-s3 serve with the guard, which works only if FUSE is read by the C library."""
     flags = ["--foreground", "--no-log", "--allow-root", "--no-sign-request", "--force-path-style"]
     flags += ["--region=us-east-1", "--maximum-throughput-gbps=1"]
     argv = [launch["argv"][0], *flags, "--", "selftest", MOUNT_POINT]
     environment = {"LD_PRELOAD": RENAME_GUARD, "AWS_EC2_METADATA_DISABLED": "true"}
-    serve = launch | {"argv": argv, "environment": environment}
+    serve: LaunchJob = launch | {"argv": argv, "environment": environment}
     return {"launch": serve, "folder": folder, "descriptor": FUSE_FD}
 
 
-def _start(name: str, job: dict[str, Any], undo: ExitStack) -> Helper:
+def _start(name: str, job: Mapping[str, object], undo: ExitStack) -> Helper:
     helper = undo.enter_context(spawn(name, stdout=subprocess.PIPE, stderr=subprocess.STDOUT))
     undo.callback(helper.kill)
     send(helper, job)

@@ -9,11 +9,11 @@ from agent.linux.cgroups import Cgroups
 from agent.linux.files import remove_tree
 from agent.linux.mountinfo import read_mountinfo
 from agent.s3.daemons.collector import ids_on_node
-from agent.s3.daemons.record import UnreadableRecord, decode
 from agent.s3.daemons.removal import destroy
 from agent.s3.daemons.users import sources_under, users_of
 from agent.s3.layout import Layout
 from agent.s3.staged.folder import folders_in
+from agent.s3.stored import Unreadable, read_record
 
 
 class InUse(Exception):
@@ -61,8 +61,8 @@ def _pod_names(layout: Layout) -> dict[str, str]:
     names: dict[str, str] = {}
     for file in layout.daemons.glob("*/record.json"):
         try:
-            targets = decode(file.read_bytes()).targets.values()
-        except (OSError, UnreadableRecord):
+            targets = read_record(file).targets.values()
+        except (FileNotFoundError, Unreadable):  # Its pods are then named by their UIDs.
             continue
         names |= {target.pod_uid: str(target.pod) for target in targets if target.pod}
     return names

@@ -10,7 +10,7 @@ spec:
     # A Helm repository with OCI enabled. Argo CD writes it without oci://.
     repoURL: registry.example.com/OWNER/charts
     chart: csi-node-agent
-    targetRevision: 0.3.0
+    targetRevision: 0.4.0
     helm:
       valuesObject:
         s3:

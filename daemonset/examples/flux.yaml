@@ -8,7 +8,7 @@ spec:
   interval: 1h
   url: oci://registry.example.com/OWNER/charts/csi-node-agent
   ref:
-    tag: 0.3.0
+    tag: 0.4.0
 ---
 apiVersion: helm.toolkit.fluxcd.io/v2
 kind: HelmRelease

@@ -16,7 +16,7 @@ NO_KEYS = {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}
 
 
 def test_keys_that_the_driver_loses_leave_the_daemon_and_nothing_takes_their_place(node):
-    node.start(wrapper=("env", f"--chdir={released.source('0.1.0')}"))
+    node.start(wrapper=released.wrapper("0.1.0"))
     pod = node.pod()
     pod.seed()
     pod.publish()

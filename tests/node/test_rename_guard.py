@@ -86,7 +86,7 @@ def test_every_rename_is_refused_until_the_store_is_declared_to_rename(node):
 
 
 def test_an_earlier_releases_mount_keeps_running_and_is_warned_until_it_is_replaced(node, sink):
-    start_credulous(node, wrapper=("env", f"--chdir={released.source()}"))
+    start_credulous(node, wrapper=released.wrapper("0.2.0"))
     pod = node.pod(None, "incremental-upload").publish()
     node.restart()
     pod.publish().kill_daemon()

@@ -164,7 +164,7 @@ def test_an_upgrade_moves_read_only_volumes_and_no_new_pod_joins_an_old_daemon(n
 
 
 def test_the_last_releases_live_daemons_are_adopted_healed_and_replaced(node, minio):
-    node.start(wrapper=("env", f"--chdir={released.source('0.1.0')}"))
+    node.start(wrapper=released.wrapper("0.1.0"))
     pod = node.pod(read_only=True)
     with_secret = with_keys(node.pod(volume="secret"), minio.keys).seed().publish()
     readers.seed(minio, pod.bucket)
@@ -270,7 +270,7 @@ def test_a_lingering_daemon_serves_the_next_pod_with_its_key_and_then_goes(node,
 
 
 def test_the_last_releases_daemons_and_relays_live_through_an_upgrade_and_a_rollback(node, minio):
-    last = ("env", f"--chdir={released.source()}")
+    last = released.wrapper()
     node.start(wrapper=last)
     pod = node.pod()
     readers.seed(minio, pod.bucket)

@@ -15,8 +15,7 @@ from agent.linux import mounts
 from agent.linux import syscalls as linux
 from agent.linux.files import remove_tree
 from agent.s3.uninstall import InUse, remove_everything
-from hack.lab import released
-from hack.lab.bare_node import DRIVER, is_running, until, with_keys
+from hack.lab.bare_node import DRIVER, until, with_keys
 from tests.support.loop_disk import LoopDisk, make_image
 from tests.support.staged import lose_all_but_the_disk, objects_in, staged, wait_for_uploads
 
@@ -229,23 +228,3 @@ def test_after_a_power_cut_files_go_on_with_their_own_identity_only(node, minio,
     leave(helper)
     node.wait_for_leftovers(str(node.layout.staged.parent))
     mounts.detach(str(node.layout.staged.parent))
-
-
-def test_the_last_release_leaves_a_staged_daemon_and_its_files_alone(node, minio, outage):
-    pod = staged(node.start(env=outage.env), outage.bucket).publish()
-    (pod.target / "before").write_text("1")
-    pid = pod.daemon["pid"]
-    node.restart(wrapper=("env", f"--chdir={released.source('0.2.0')}"))
-    assert node.findings("MountUnmanaged")
-    (pod.publish().target / "after").write_text("2")
-    assert (is_running(pid), node.daemons()) == (True, [])
-
-    os.kill(pid, signal.SIGKILL)
-    mounts.detach(str(pod.target))
-    leave(pod)
-    node.restart(wrapper=("env", f"--chdir={released.source('0.2.0')}"))
-    until(lambda: not node.mounts(), "what is left of the daemon to be removed")
-    outage.end()
-    node.restart()
-    until(lambda: not any(each["files"] for each in pending(node)), "the files to be uploaded")
-    assert objects_in(minio, pod.bucket) == {"before": b"1", "after": b"2"}

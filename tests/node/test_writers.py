@@ -32,7 +32,7 @@ def source_of(node):
 
 @pytest.mark.parametrize("history", ["started", "healed", "adopted"])
 def test_resetting_the_node_leaves_the_bucket_alone(node, minio, history):
-    node.start(wrapper=("env", f"--chdir={released.source()}") if history == "adopted" else ())
+    node.start(wrapper=released.wrapper("0.2.0") if history == "adopted" else ())
     pod = node.pod().seed().publish()
     if history == "healed":
         pod.kill_daemon()

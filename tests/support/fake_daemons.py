@@ -1,16 +1,16 @@
 """Real Daemon objects with fake processes, for the decisions that need no mount."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from agent.linux.processes import ProcessId
 from agent.s3.credentials import Credentials
 from agent.s3.daemons.daemon import Daemon
-from agent.s3.daemons.record import Target, decode
 from agent.s3.daemons.run import Run
 from agent.s3.layout import DaemonFolder
+from agent.s3.stored import Target, read_record
 from hack.paths import REPO
 
-RECORD = decode((REPO / "tests/unit/s3/daemons/data/record-format-1.json").read_bytes())
+RECORD = read_record(REPO / "tests/unit/s3/data/0.1.0/record-format-1.json")
 
 
 class FakeProcess:

@@ -1,11 +1,14 @@
 """Staged volumes on a bare node, and ways to compare a folder with a bucket."""
 
+import json
 import os
 
 from agent.helpers.stagedfs import BARRIER
 from agent.helpers.stagedfs.tree import LINK_SUFFIX
 from agent.linux import mounts
 from agent.linux.cgroups import Cgroups
+from agent.s3.staged.folder import folders_in
+from hack.paths import REPO
 
 
 def staged(node, bucket=None, *options, **attributes):
@@ -49,3 +52,12 @@ def lose_all_but_the_disk(node):
         cgroups.remove(name)
     for mount in reversed(node.mounts()):
         mounts.detach(mount.path)
+
+
+def released_folder(root):
+    """Unpack under `root` the staging folder that 0.3.0 wrote, with five pending names."""
+    sample = REPO / "tests/unit/s3/data/0.3.0/staging-folder.json"
+    for name, text in json.loads(sample.read_text()).items():
+        (root / name).mkdir(parents=True) if text is None else (root / name).write_text(text)
+    (folder,) = folders_in(root)
+    return folder

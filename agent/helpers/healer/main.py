@@ -22,6 +22,7 @@ from agent.helpers.healer.carry import Cargo
 from agent.helpers.healer.inner import Inner, Nesting, in_pods_folder, requested_mounts
 from agent.helpers.healer.namespace import Namespace, is_set_aside
 from agent.helpers.healer.swap import Swapper
+from agent.helpers.jobs import HealJob, HealReport, HealStart
 from agent.linux import mounts
 from agent.linux.mountinfo import Mount, read_mountinfo
 from agent.linux.openfiles import Search, pods_of
@@ -48,11 +49,12 @@ class _Container(NamedTuple):
 
 
 def main() -> None:
-    job = read_job()
+    job: HealJob = read_job()
     with suppress(OSError):  # Stuck in the pod's cgroup, this would hold up the pod's deletion.
         join_cgroups(job["cgroups"])
-    heal = _Heal(job["targets"], set(job["dead"]), job.get("inner", {}))
-    heal.run(read_job()["source"])
+    heal = _Heal(job["targets"], set(job["dead"]), job["inner"])
+    start: HealStart = read_job()
+    heal.run(start["source"])
 
 
 class _Heal:
@@ -212,7 +214,7 @@ class _Heal:
         for target, mount in () if all_done else waiting:
             failures.setdefault(target, "the store has not answered for a subPath or inner mount")
             still_dead.add(mount.device)
-        report = {
+        report: HealReport = {
             "replaced": self._replaced,
             "failures": failures,
             "still_dead": still_dead,
@@ -223,7 +225,7 @@ class _Heal:
                 for target, paths in self._covered.items()
             },
         }
-        sys.stdout.buffer.write(marshal.dumps(report))
+        sys.stdout.buffer.write(marshal.dumps(dict(report)))
         sys.stdout.flush()
 
 

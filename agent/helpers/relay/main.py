@@ -22,6 +22,7 @@ from agent.helpers.fuse import wire
 from agent.helpers.fuse.access import Owner
 from agent.helpers.fuse.requests import Flush, GetAttributes, Release, Request
 from agent.helpers.fuse.serving import Disconnected, RequestReader, Server, respond
+from agent.helpers.jobs import RelayJob, RelayStart
 from agent.helpers.relay import report
 from agent.helpers.relay.files import Node, Nodes
 from agent.helpers.relay.operations import Operations
@@ -43,7 +44,7 @@ def main() -> None:
     # An exit would close its upstream files, which stores as much of each as has been written.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
-    job = read_job()
+    job: RelayJob = read_job()
     join_cgroups(job["cgroups"])
     with mounts.closing(os.open(job["source"], os.O_PATH)) as source:
         root = cached_attributes(source)
@@ -55,11 +56,12 @@ def main() -> None:
     # The new mount checks its caller too, so the relay is the user who owns the files. Where that
     # user may not enter or write, root still may, and the relay must ignore their modes.
     uid = root.uid if root.uid and not job["users"] else job["uid"]
-    owner_may = uid == root.uid and ~root.mode & 0o700 == 0 and not job.get("strict_modes")
+    owner_may = uid == root.uid and ~root.mode & 0o700 == 0 and not job["strict_modes"]
     _isolate()
     confine.drop_privileges(uid, job["gid"], ignore_file_modes=not owner_may)
 
-    covered = read_job()["covered"]
+    start: RelayStart = read_job()
+    covered = start["covered"]
     signal.setitimer(signal.ITIMER_REAL, job["patience"])  # Its death frees whoever waits.
     sender, (mount, inherited) = _receive(listener)
     sender.close()
@@ -138,7 +140,7 @@ def _receive(listener: _socket.socket) -> tuple[_socket.socket, list[int]]:
 class _Surveyor:
     """The child that runs `survey`. It is forked before the relay has the FUSE descriptor."""
 
-    def __init__(self, job: dict[str, Any]) -> None:
+    def __init__(self, job: RelayJob) -> None:
         (go, self._go), (self._result, result) = os.pipe(), os.pipe()
         self._pid = os.fork()
         for fd in (go, result) if self._pid else (self._go, self._result, job["socket"], 0):

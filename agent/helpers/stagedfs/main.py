@@ -22,6 +22,7 @@ from agent.helpers import read_job
 from agent.helpers.fuse.access import Owner
 from agent.helpers.fuse.requests import Request
 from agent.helpers.fuse.serving import Server, respond
+from agent.helpers.jobs import LaunchJob
 from agent.helpers.launcher import enter, place_descriptors
 from agent.helpers.stagedfs import CONTROL, UPLOADS
 from agent.helpers.stagedfs.content import INCOMING
@@ -41,9 +42,9 @@ _ROUTINE = (b"write: broken pipe", b"context canceled", b"object not found")
 
 
 def main() -> None:
-    job = read_job()
+    job: LaunchJob = read_job()
     try:
-        enter(job)
+        enter(job["confinement"])
         place_descriptors(job["descriptors"])
         (fuse,), staging = job["descriptors"], job["staging"]
         os.chdir(staging["folder"])

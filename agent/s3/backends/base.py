@@ -5,8 +5,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 
 from agent.base.units import MIB
-from agent.s3.capacity.buffers import Buffers, Crowd
+from agent.s3.capacity.buffers import Crowd
 from agent.s3.model import FUSE_FD, Command, Reporting, Resources
+from agent.s3.stored import Buffers
 from agent.s3.volume import Volume
 from agent.s3.volume.attributes import CACHE_FILL
 from agent.s3.volume.types import Option

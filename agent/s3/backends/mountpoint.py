@@ -7,10 +7,11 @@ from dataclasses import replace
 from agent import __version__
 from agent.base.units import MIB, format_bytes
 from agent.s3.backends.base import MOUNT_POINT, Backend, as_flags, cache_mib
-from agent.s3.capacity.buffers import LEAST_TARGET, Buffers, Crowd, size_buffers
+from agent.s3.capacity.buffers import LEAST_TARGET, Crowd, size_buffers
 from agent.s3.credentials.providers import for_mount_s3
 from agent.s3.credentials.region import metadata_is_off
 from agent.s3.model import CA_BUNDLE, CACHE_DIR, Command, Reporting, Resources, VolumeError
+from agent.s3.stored import Buffers
 from agent.s3.volume import Volume, values
 from agent.s3.volume.types import TARGET_SHARE, Option
 

@@ -7,7 +7,8 @@ import re
 from collections.abc import Mapping
 
 from agent.s3.backends.base import MOUNT_POINT, Backend, as_flags, cache_mib
-from agent.s3.model import CA_BUNDLE, CACHE_DIR, DAEMON_UID, Command, Staging, VolumeError
+from agent.s3.model import CA_BUNDLE, CACHE_DIR, DAEMON_UID, Command, VolumeError
+from agent.s3.stored import Staging
 from agent.s3.volume import Volume
 from agent.s3.volume.types import Option
 

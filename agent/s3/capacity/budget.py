@@ -7,7 +7,8 @@ from pathlib import Path
 from agent.base.logs import Log
 from agent.base.units import GIB, MIB, format_bytes
 from agent.linux.files import write_atomic
-from agent.s3.capacity.buffers import Buffers, appetite, buffer_warnings, memory_cache
+from agent.s3.capacity.buffers import appetite, buffer_warnings, memory_cache
+from agent.s3.stored import Buffers
 from agent.s3.volume import Volume
 from agent.s3.volume.attributes import largest_memory_cache
 

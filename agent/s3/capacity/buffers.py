@@ -4,10 +4,13 @@ mount-s3 fixes its buffers' size when it starts, and knows nothing of its neighb
 daemon gets a part of what the budget has not yet promised to the others.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from agent.base.units import MIB, format_bytes
 from agent.s3.model import Resources
+from agent.s3.stored import Buffers
 from agent.s3.volume import Volume
 from agent.s3.volume.types import TARGET_SHARE
 
@@ -25,38 +28,6 @@ _WRITE_PARTS = 16
 _READ_PARTS_IF_STRICT = 4
 _USUAL_WRITERS = 47  # With the least target and the usual parts.
 _RAISE = "raise the attribute mountpointContainerResourcesLimitsMemory or the --mount-budget"
-
-
-@dataclass(frozen=True)
-class Buffers:
-    """One daemon's sizes. They are stored in its record."""
-
-    target: int
-    """The memory that mount-s3 is told to keep to."""
-    share: int
-    """What the budget has promised it. Below the least target, `window` and `gbps` hold it."""
-    window: int | None
-    """How far it may read ahead in one file. None is mount-s3's own 2Gi."""
-    read_part: int
-    write_part: int
-    strict: bool
-    """Whether it waits at its target, as 1.24 does. Earlier releases only read less far ahead."""
-    pinned: bool = False
-    """The volume set the target itself."""
-    gbps: int | None = None
-    """A ceiling on its throughput setting, which decides how many parts it sends at once."""
-
-    @property
-    def shown_limit(self) -> int:
-        """The memory limit from which mount-s3, if it is given no target, arrives at this one."""
-        return self.target * 100 // 95
-
-    @property
-    def writers(self) -> int:
-        """How many files can be open for writing."""
-        room = self.target - max(128 * MIB, self.target // 8) - self.read_part
-        # Without a cap to wait at, a file fills its next part while the last is being sent.
-        return max(0, room // (self.write_part * (1 if self.strict else 2)))
 
 
 @dataclass(frozen=True)

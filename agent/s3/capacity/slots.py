@@ -10,6 +10,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from agent.s3.capacity.budget import Budget
+from agent.s3.stored import Record
+from agent.s3.volume.parse import is_inline_handle
 
 _REMEDY = "Raise --max-daemons or --mount-budget, or move the pod to another node."
 
@@ -72,3 +74,15 @@ def _why_spare(user: SlotUser, placed: set[str]) -> str:
     if user.handle in placed:
         return "the volume's daemon has another fsGroup, identity or read-only flag than this pod"
     return "the volume is past the node's volume limit"
+
+
+def is_inline_record(record: Record) -> bool:
+    return record.inline or is_inline_handle(record.volume_id)
+
+
+def slot_user_of(record: Record) -> SlotUser:
+    inline = is_inline_record(record)
+    pods = (target.pod.namespace for target in record.targets.values() if target.pod)
+    return SlotUser(
+        record.key, None if inline else record.volume_id, record.namespace or next(pods, "")
+    )

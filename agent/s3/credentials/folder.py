@@ -1,12 +1,12 @@
 """One daemon's credential files, kept current for as long as any pod uses the daemon."""
 
-import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
 
 from agent.base.logs import Log
 from agent.linux.files import write_atomic
+from agent.s3 import stored
 from agent.s3.credentials.identities import Identities
 from agent.s3.credentials.redaction import redact
 from agent.s3.credentials.sources import Keys
@@ -177,36 +177,31 @@ class CredentialFolder:
 
     def _save(self, owner: str, offers: dict[str, Credentials], new: tuple[str, ...]) -> None:
         secrets = [*(known for known in self._secrets if known not in new), *new]
-        # Each content is stored once: a hundred pods may bring one large CA bundle.
         contents = dict.fromkeys(text for offer in offers.values() for text in offer.files.values())
         index = {text: number for number, text in enumerate(contents)}
-        state = {
-            "owner": owner,
-            "contents": list(contents),
-            "offers": {
-                name: vars(offer) | {"files": {f: index[text] for f, text in offer.files.items()}}
-                for name, offer in offers.items()
-            },
-            "secrets": secrets[-_REMEMBERED_SECRETS:],
+        kept = {
+            name: stored.Offer(
+                offer.owner,
+                {file: index[text] for file, text in offer.files.items()},
+                offer.secrets,
+                offer.expires,
+            )
+            for name, offer in offers.items()
         }
-        write_atomic(self._state_file, json.dumps(state).encode())
+        state = stored.CredentialState(owner, list(contents), kept, secrets[-_REMEMBERED_SECRETS:])
+        stored.write(self._state_file, state)
         self._owner, self._offers, self._secrets = owner, offers, secrets[-_REMEMBERED_SECRETS:]
 
     def _load(self) -> None:
         try:
-            state = json.loads(self._state_file.read_bytes())
-            offers = {
-                name: Credentials(
-                    offer["owner"],
-                    {file: state["contents"][number] for file, number in offer["files"].items()},
-                    tuple(offer["secrets"]),
-                    offer["expires"],
-                )
-                for name, offer in state["offers"].items()
-            }
-            self._owner, self._offers, self._secrets = state["owner"], offers, state["secrets"]
+            state = stored.read(self._state_file, stored.CredentialState)
         except FileNotFoundError:
-            pass
-        except (ValueError, LookupError, TypeError, AttributeError):
+            return
+        except stored.Unreadable as error:
             # The daemon keeps its files, and the next republish of each pod rebuilds the rest.
-            log.warning("a credentials record is unreadable", path=self._state_file)
+            log.warning("a credentials record is unreadable", path=self._state_file, why=error)
+            return
+        self._owner, self._secrets = state.owner, state.secrets
+        for name, offer in state.offers.items():
+            files = {file: state.contents[index] for file, index in offer.files.items()}
+            self._offers[name] = Credentials(offer.owner, files, offer.secrets, offer.expires)

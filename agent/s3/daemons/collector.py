@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 from agent.base.logs import Log
 from agent.linux import mounts
@@ -21,12 +22,13 @@ from agent.s3.daemons import copies
 from agent.s3.daemons.daemon import Daemon, State
 from agent.s3.daemons.lifecycle import Step
 from agent.s3.daemons.pool import Pool
-from agent.s3.daemons.record import Earlier, Record, UnreadableRecord, decode
 from agent.s3.daemons.removal import destroy, remove_source, remove_unit, units_of
 from agent.s3.daemons.run import Role, Run
 from agent.s3.daemons.runner import Runner
 from agent.s3.daemons.users import is_used, sources_of, sources_under, unexplained_targets, users_of
 from agent.s3.layout import DaemonFolder, Layout, daemon_of_unit
+from agent.s3.staged.folder import folders_in
+from agent.s3.stored import Earlier, Record, Unreadable, read_record
 
 log = Log(__name__)
 
@@ -67,6 +69,8 @@ class Collector:
                 strays[daemon_id] = f"it could not be adopted or removed ({error})"
         self._pool.strays = strays
         self._findings.set("s3/strays", (_stray(*item) for item in strays.items()))
+        unreadable = (each for f in folders_in(self._layout.staged) for each in f.unreadable())
+        self._findings.set("s3/stored", (_unreadable(*each) for each in unreadable))
         units = {*self._cgroups.names(), *self._layout.cache_units()}
         for daemon in self._pool.all() if remove else ():
             self._tidy(daemon, units)
@@ -96,11 +100,15 @@ class Collector:
             return "it runs with no source mount that this agent can see, and may serve a pod"
         in_use = is_used(folder.id, table)
         try:
-            record = decode(folder.record.read_bytes())
-        except (OSError, UnreadableRecord) as error:
+            record = read_record(folder.record)
+        except (FileNotFoundError, Unreadable) as error:
+            reason = str(error) if isinstance(error, Unreadable) else "it is missing"
             if in_use:
-                reason = error.strerror if isinstance(error, OSError) else str(error)
                 return f"its record cannot be read ({reason})"
+            if remove and isinstance(error, Unreadable):
+                log.warning(
+                    "an unused daemon's record cannot be read", daemon=folder.id, why=reason
+                )
         else:
             lingers = self._pool.linger and runs and record.process and not record.targets
             uploads = record.process and not record.targets and Daemon(folder, record).is_wanted()
@@ -176,8 +184,6 @@ def _secure_sources(daemon: Daemon) -> None:
             if "ro" in source.super_options.split(",") and source.device in ours:
                 allow_writes(ours[source.device])
         if exposed := [source.path for source in sources if not source.read_only]:
-            if daemon.record.release == "0.2.0":  # After a rollback it must give no pod this one.
-                daemon.set_release("0.2.0+adopted")
             mounts.protect_on_host(exposed)
     except OSError as error:
         log.warning("could not secure a daemon's source mount", daemon=daemon.id, error=error)
@@ -199,4 +205,14 @@ def _stray(daemon_id: str, reason: str) -> Finding:
         f"S3 daemon {daemon_id} is left as it is, because {reason}.",
         "Its mounts keep working, but its credentials are not refreshed. Run the release that "
         "started it, or restart its pods.",
+    )
+
+
+def _unreadable(path: Path, reason: str) -> Finding:
+    return Finding(
+        "StoredFileUnreadable",
+        str(path),
+        f"The agent cannot read {path}: {reason}.",
+        "The staged files beside it are kept. Start a pod with their volume on this node, so that "
+        "they are uploaded, and check the node's disk.",
     )

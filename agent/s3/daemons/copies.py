@@ -1,7 +1,6 @@
 """Copies of the backend on the node. One is a daemon's whole root, so no old image is needed."""
 
 import hashlib
-import json
 import os
 import shutil
 import subprocess
@@ -9,14 +8,17 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from agent.base.logs import Log
 from agent.linux.files import names_in, remove_tree, write_atomic
 from agent.linux.processes import boot_id
 from agent.linux.programs import files_needed
-from agent.s3 import backends
+from agent.s3 import backends, stored
 from agent.s3.backends import BACKENDS
 from agent.s3.daemons.etc import ETC_DIR, LINKED_FILES
 from agent.s3.layout import Layout
 from agent.s3.model import CACHE_DIR, CREDENTIALS_DIR, DAEMON_UID
+
+log = Log(__name__)
 
 RENAME_GUARD = "/rename-guard.so"
 """Where a copy of mount-s3 has the rename guard, if the agent was built with it."""
@@ -57,15 +59,19 @@ def install(layout: Layout, backend: str, extras: Sequence[Path]) -> Copy:
     try:
         files = sorted(files_needed([Path(program), *extras, *guard]))
         folder = layout.backends / _digest(files)
-        if not (folder / "about.json").exists():
+        try:
+            about = stored.read(folder / "about.json", stored.BackendDescription)
+        except FileNotFoundError:
             about = _describe(backend, program)
             remove_tree(folder)
             _build_root(folder / "root", files)
-            write_atomic(folder / "about.json", json.dumps(about).encode())
-        about = json.loads((folder / "about.json").read_bytes())
+            stored.write(folder / "about.json", about)
+        except stored.Unreadable as error:  # Daemons may run from the copy, so that stays.
+            log.warning("a backend's description is unreadable", folder=folder, why=error)
+            stored.write(folder / "about.json", about := _describe(backend, program))
     except (OSError, subprocess.SubprocessError) as error:
         raise BackendUnusable(f"cannot copy {name} to {layout.backends}: {error}") from error
-    return Copy(backend, folder.name, program, about["version"], about["help"], bool(guard))
+    return Copy(backend, folder.name, program, about.version, about.help_text, bool(guard))
 
 
 def guard_works(folder: Path) -> bool:
@@ -102,7 +108,7 @@ def _digest(files: Sequence[Path]) -> str:
     return digest.hexdigest()[:16]
 
 
-def _describe(backend: str, program: str) -> dict[str, str]:
+def _describe(backend: str, program: str) -> stored.BackendDescription:
     def output(*arguments: str) -> str:
         run = subprocess.run(
             [program, *arguments], capture_output=True, text=True, errors="replace", timeout=120
@@ -112,10 +118,10 @@ def _describe(backend: str, program: str) -> dict[str, str]:
         return run.stdout
 
     help_arguments = BACKENDS[backend].help_arguments
-    return {
-        "version": BACKENDS[backend].version(output("--version")),
-        "help": output(*help_arguments) if help_arguments else "",
-    }
+    return stored.BackendDescription(
+        BACKENDS[backend].version(output("--version")),
+        output(*help_arguments) if help_arguments else "",
+    )
 
 
 def _build_root(root: Path, files: Sequence[Path]) -> None:

@@ -1,6 +1,5 @@
 """One daemon: the only owner of its state, its record, its runs and their locks."""
 
-import dataclasses
 import hashlib
 import os
 import threading
@@ -11,9 +10,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from agent.helpers.probes import Probe
 from agent.linux.connection import requests_under_way
-from agent.linux.files import write_atomic
 from agent.linux.mounts import mounted_device
 from agent.linux.processes import Process
 from agent.report.events import PodRef
@@ -31,11 +31,11 @@ from agent.s3.daemons.lifecycle import (
     restart_delay,
 )
 from agent.s3.daemons.output import Output
-from agent.s3.daemons.record import Earlier, Recipe, Record, Target, Trust, encode
 from agent.s3.daemons.run import Role, Run
 from agent.s3.layout import DaemonFolder
 from agent.s3.model import VolumeRequest
 from agent.s3.staged.folder import StagingFolder
+from agent.s3.stored import Earlier, Recipe, Record, Target, Trust, write_record
 from agent.s3.volume import Authentication
 
 __all__ = ["Busy", "Daemon", "NotServing", "Run", "State"]
@@ -305,9 +305,6 @@ class Daemon:
     def set_identity(self, key: str, trust: Trust | None) -> None:
         self.save(key=key, trust=trust)
 
-    def set_release(self, release: str) -> None:
-        self.save(release=release)
-
     def keep_sources(self, since: dict[int, float]) -> None:
         self.dead_since = since
 
@@ -358,8 +355,8 @@ class Daemon:
 
     def save(self, **changes: Any) -> None:
         with self._guard:
-            record = dataclasses.replace(self.record, **changes)
-            write_atomic(self.folder.record, encode(record))
+            record = replace(self.record, **changes)
+            write_record(self.folder.record, record)
             self.record = record
 
     def set_state(self, state: State, detail: str = "") -> None:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from agent.linux.files import write_atomic
 from agent.s3.credentials.types import CA_FILE, KEYS_FILE, POD_IDENTITY_TOKEN_FILE, STS_TOKEN_FILE
-from agent.s3.daemons.record import Trust
 from agent.s3.model import CA_BUNDLE
+from agent.s3.stored import Trust
 
 ETC_DIR = "/run/etc"
 _RESOLVER_FILES = ("/etc/resolv.conf", "/etc/hosts")

@@ -4,20 +4,22 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from msgspec import structs
+
 from agent import __version__
 from agent.linux.cgroups import Limits
 from agent.s3.backends import BACKENDS
 from agent.s3.capacity.budget import fit
-from agent.s3.capacity.buffers import Buffers, Crowd, memory_cache
+from agent.s3.capacity.buffers import Crowd, memory_cache
 from agent.s3.capacity.disk import room_for_cache
 from agent.s3.credentials import Credentials, Identities, Identity, SecretReferences
 from agent.s3.credentials.types import identity_changed
 from agent.s3.daemons.copies import Copy
 from agent.s3.daemons.daemon import Daemon
-from agent.s3.daemons.record import Recipe, Record
 from agent.s3.daemons.safeguards import safeguarded
 from agent.s3.model import Command, Policy, VolumeError, VolumeRequest
 from agent.s3.staged.folder import folder_name
+from agent.s3.stored import Buffers, Recipe, Record
 from agent.s3.volume import Authentication, Volume, parse_volume
 from agent.s3.volume.parse import KUBELET_PREFIX, is_inline
 from agent.s3.volume.stores import check_appends
@@ -154,7 +156,7 @@ class Planner:
         request = plan.request
         record = Record(plan.key, request.name, request.volume_id, plan.volume.bucket, recipe, {})
         namespace = request.context.get(f"{KUBELET_PREFIX}pod.namespace", "")
-        return replace(record, inline=is_inline(request), namespace=namespace)
+        return structs.replace(record, inline=is_inline(request), namespace=namespace)
 
 
 def _promised(recipe: Recipe, budget: int) -> int:
@@ -178,7 +180,7 @@ def _disk_caches(daemon: Daemon) -> Iterator[tuple[Path, int]]:
 def stamped(record: Record, command: Command) -> Record:
     """A newly planned record, with what a later replacement needs to know of it."""
     preflight = list(command.preflight.arguments) if command.preflight else []
-    return replace(record, release=__version__, preflight=preflight)
+    return structs.replace(record, release=__version__, preflight=preflight)
 
 
 def preflight_of(record: Record) -> Command | None:

@@ -14,16 +14,16 @@ from agent.linux.mountinfo import read_mountinfo
 from agent.linux.mounts import mounted_device
 from agent.report.findings import Findings
 from agent.s3.capacity.budget import NodeBudget
-from agent.s3.capacity.slots import SlotUser, refusal
+from agent.s3.capacity.slots import SlotUser, refusal, slot_user_of
 from agent.s3.daemons.daemon import Daemon, State
 from agent.s3.daemons.lifecycle import Step, Urgency
-from agent.s3.daemons.record import Record, slot_user_of
 from agent.s3.daemons.removal import await_uploads, destroy
 from agent.s3.daemons.run import Role
 from agent.s3.daemons.users import is_used, sources_under
 from agent.s3.daemons.work import WorkQueue
 from agent.s3.layout import Layout
 from agent.s3.staged.folder import StagingFolder
+from agent.s3.stored import Record
 
 log = Log(__name__)
 

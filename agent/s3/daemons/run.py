@@ -7,7 +7,7 @@ from enum import StrEnum
 from agent.helpers.probes import Probe
 from agent.linux.connection import Connection
 from agent.linux.processes import Process
-from agent.s3.daemons.record import Recipe
+from agent.s3.stored import Recipe
 
 MOST_EARLIER = 32
 """How many draining processes and relays one daemon may have."""

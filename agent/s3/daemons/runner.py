@@ -7,12 +7,13 @@ import subprocess
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
+
+from msgspec.structs import asdict, replace
 
 from agent.base.logs import Log
 from agent.base.units import format_bytes
+from agent.helpers.jobs import Confinement, LaunchJob
 from agent.helpers.spawn import send, spawn
 from agent.linux import mounts
 from agent.linux.cgroups import Cgroups
@@ -25,11 +26,11 @@ from agent.s3.credentials.types import KEYS_FILE
 from agent.s3.daemons.daemon import Daemon, Run, State
 from agent.s3.daemons.etc import ETC_DIR, guess_trust, read_trust, write_etc
 from agent.s3.daemons.output import LOG_BYTES
-from agent.s3.daemons.record import Recipe, Record, Trust
 from agent.s3.daemons.removal import remove_source, remove_unit
 from agent.s3.layout import Layout
 from agent.s3.model import CACHE_DIR, CREDENTIALS_DIR, DAEMON_UID, FUSE_FD, Command, Reporting
 from agent.s3.startup import StartWatch, store_of
+from agent.s3.stored import Recipe, Record, Trust
 
 log = Log(__name__)
 
@@ -150,19 +151,22 @@ class Runner:
                 checker = spawn("launcher", stdout=subprocess.DEVNULL, stderr=output)
                 undo.callback(_end, checker)
             process = Process(launcher.pid, launcher)
-            job = self._job(daemon, draft)
+            confinement = self._confinement(daemon, draft)
             os.mkdir(source, 0o700)
             backend = BACKENDS.get(recipe.backend)
             name = backend.source_name if backend else recipe.backend
             mounts.mount_fuse(
                 fuse, source, name, read_only=recipe.read_only, check_modes=not recipe.staging
             )
-            send(launcher, job | self._program(daemon, recipe) | {"descriptors": {FUSE_FD: fuse}})
+            send(launcher, self._launch_job(daemon, recipe, confinement, fuse))
         check = None
         if preflight:
             argv, environment = [recipe.argv[0], *preflight.arguments], dict(preflight.environment)
             check = Process(checker.pid, checker)
-            send(checker, job | {"argv": argv, "environment": environment, "descriptors": {}})
+            job = LaunchJob(
+                confinement=confinement, argv=argv, environment=environment, descriptors={}
+            )
+            send(checker, job)
 
         def abort() -> None:
             """Kill the start. Nothing else frees a caller who waits on the daemon."""
@@ -209,14 +213,27 @@ class Runner:
         about = watch.about_the_store() if watch.timed_out or (process.exit_code or 0) > 0 else ""
         return f"{reason.rstrip('.')}; {about}" if about else reason
 
-    def _program(self, daemon: Daemon, recipe: Recipe) -> dict[str, Any]:
+    def _launch_job(
+        self, daemon: Daemon, recipe: Recipe, confinement: Confinement, fuse: int
+    ) -> LaunchJob:
         command = Command(tuple(recipe.argv[1:]), recipe.environment)
         if (to := self.reporting(daemon)) and (backend := BACKENDS.get(recipe.backend)):
             command = backend.reporting(command, recipe.version, to)
-        argv = [recipe.argv[0], *command.arguments]
-        return {"argv": argv, "environment": dict(command.environment)}
+        job = LaunchJob(
+            confinement=confinement,
+            argv=[recipe.argv[0], *command.arguments],
+            environment=dict(command.environment),
+            descriptors={FUSE_FD: fuse},
+        )
+        if recipe.staging and daemon.staged:
+            job["staging"] = asdict(recipe.staging) | {
+                "folder": CACHE_DIR,
+                "keys_file": f"{CREDENTIALS_DIR}/{KEYS_FILE}",
+                "keep_free": disk_kept_free(shutil.disk_usage(daemon.staged.work).total),
+            }
+        return job
 
-    def _job(self, daemon: Daemon, draft: Record) -> dict[str, Any]:
+    def _confinement(self, daemon: Daemon, draft: Record) -> Confinement:
         recipe, folder = draft.recipe, daemon.folder
         binds = [
             (str(daemon.credentials.visible), CREDENTIALS_DIR, False),
@@ -231,19 +248,13 @@ class Runner:
             binds.append((str(cache), CACHE_DIR, True))
         elif recipe.cache == "memory":
             tmpfs[CACHE_DIR] = recipe.cache_bytes or recipe.limits.memory // 2
-        staging = None
-        if recipe.staging and daemon.staged:
+        if daemon.staged:
             binds.append((str(daemon.staged.work), CACHE_DIR, True))
-            staging = vars(recipe.staging) | {
-                "folder": CACHE_DIR,
-                "keys_file": f"{CREDENTIALS_DIR}/{KEYS_FILE}",
-                "keep_free": disk_kept_free(shutil.disk_usage(daemon.staged.work).total),
-            }
-        buffers = recipe.buffers
-        shown = buffers and not buffers.strict and min(buffers.shown_limit, recipe.limits.memory)
+        shown_memory = None
+        if recipe.buffers and not recipe.buffers.strict:
+            shown_memory = min(recipe.buffers.shown_limit, recipe.limits.memory)
         return {
-            "staging": staging,
-            "shown_memory": shown,
+            "shown_memory": shown_memory,
             "cgroups": self._cgroups.create(draft.unit, recipe.limits),
             "cgroup_v2": self._cgroups.v2,
             "root": str(self._layout.backends / recipe.copy / "root"),
@@ -251,7 +262,6 @@ class Runner:
             "tmpfs": tmpfs,
             "uid": DAEMON_UID,
             "gid": recipe.gid,
-            "environment": recipe.environment,
         }
 
     def was_oom_killed(self, daemon: Daemon, draft: Record | None = None) -> bool:

@@ -4,12 +4,13 @@ It goes by the recipe alone, so it also holds for a daemon that an earlier relea
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from agent.s3.daemons.copies import RENAME_GUARD, Copy, guard_works
-from agent.s3.daemons.record import Recipe
 from agent.s3.model import Policy
+from agent.s3.stored import Recipe
 from agent.s3.volume.stores import APPEND, RENAME, is_trusted_to
 
 _PRELOAD = "LD_PRELOAD"

@@ -12,10 +12,10 @@ from agent.s3.daemons.copies import Copy
 from agent.s3.daemons.daemon import Daemon, NotServing, Run, State
 from agent.s3.daemons.planning import Plan, Planner, stamped
 from agent.s3.daemons.pool import Pool, PoolFull
-from agent.s3.daemons.record import Record, Target
 from agent.s3.daemons.runner import Runner, StartError
 from agent.s3.model import Command, IdentityUnavailable, VolumeError
 from agent.s3.staged.folder import About
+from agent.s3.stored import Record, Target
 from agent.s3.volume import Authentication
 
 log = Log(__name__)

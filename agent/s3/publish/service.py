@@ -15,12 +15,12 @@ from agent.report.health import STARTING
 from agent.s3.capacity.budget import NodeBudget
 from agent.s3.daemons.daemon import State
 from agent.s3.daemons.pool import Pool
-from agent.s3.daemons.record import Target
 from agent.s3.layout import parse_target
 from agent.s3.model import AccessMode, VolumeRequest
 from agent.s3.observe.traffic.export import INLINE
 from agent.s3.observe.traffic.monitor import Monitor
 from agent.s3.publish.targets import Publisher
+from agent.s3.stored import Target
 from agent.s3.volume.parse import is_inline
 
 _RPC = pb.NodeServiceCapability.RPC

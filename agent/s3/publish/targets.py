@@ -21,13 +21,13 @@ from agent.s3.capacity.budget import cuts
 from agent.s3.daemons.daemon import Busy, Daemon
 from agent.s3.daemons.planning import Plan, Planner
 from agent.s3.daemons.pool import Pool
-from agent.s3.daemons.record import Target
 from agent.s3.daemons.safeguards import dangers
 from agent.s3.model import AccessMode, IdentityUnavailable, VolumeError, VolumeRequest
 from agent.s3.publish.failures import PublishFailures
 from agent.s3.publish.joining import Joiner, being_healed
 from agent.s3.recovery.healing import Healer
 from agent.s3.replace.swap import take_over
+from agent.s3.stored import Target
 from agent.s3.volume import Authentication, parse_volume
 from agent.s3.volume.parse import is_inline
 

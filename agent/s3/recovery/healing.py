@@ -12,7 +12,6 @@ from agent.s3.daemons.daemon import Daemon, Run, State
 from agent.s3.daemons.lifecycle import Step
 from agent.s3.daemons.planning import preflight_of
 from agent.s3.daemons.pool import Pool
-from agent.s3.daemons.record import Record
 from agent.s3.daemons.removal import remove_unit
 from agent.s3.daemons.run import Role
 from agent.s3.daemons.runner import Runner, StartError
@@ -20,6 +19,7 @@ from agent.s3.recovery.draining import Drainer
 from agent.s3.recovery.losses import Losses
 from agent.s3.recovery.relays import Handover, Relays
 from agent.s3.recovery.remount import SETTLE_SECONDS, Outcome, Remount
+from agent.s3.stored import Record
 
 log = Log(__name__)
 

@@ -22,8 +22,8 @@ from agent.linux.openfiles import Search
 from agent.report.events import Events
 from agent.report.findings import Finding, Findings
 from agent.s3.daemons.daemon import Daemon, State
-from agent.s3.daemons.record import Target
 from agent.s3.daemons.run import Role, Run
+from agent.s3.stored import Target
 
 log = Log(__name__)
 

@@ -5,6 +5,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from msgspec import structs
+
 from agent.base.logs import Log
 from agent.base.loop import Loop
 from agent.base.units import GIB, format_bytes
@@ -24,10 +26,10 @@ from agent.s3.daemons.daemon import Busy, Daemon
 from agent.s3.daemons.killing import kill_if_quiet, seems_to_write
 from agent.s3.daemons.lifecycle import Step, Urgency
 from agent.s3.daemons.pool import Pool
-from agent.s3.daemons.record import Recipe, Record
 from agent.s3.daemons.run import Run
 from agent.s3.daemons.work import result_of
 from agent.s3.model import Command
+from agent.s3.stored import Recipe, Record
 
 log = Log(__name__)
 
@@ -153,7 +155,9 @@ def _smaller(recipe: Recipe, share: int) -> Recipe | None:
         return None
     command = backend.sized(Command(tuple(recipe.argv[1:]), recipe.environment), buffers)
     argv = [recipe.argv[0], *command.arguments]
-    return replace(recipe, argv=argv, environment=dict(command.environment), buffers=buffers)
+    return structs.replace(
+        recipe, argv=argv, environment=dict(command.environment), buffers=buffers
+    )
 
 
 def _seems_to_write(daemon: Daemon, run: Run) -> bool:

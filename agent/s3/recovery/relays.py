@@ -10,15 +10,16 @@ from contextlib import contextmanager, suppress
 from agent.base.logs import Log
 from agent.base.sockets import short_address
 from agent.base.units import MIB
+from agent.helpers.jobs import RelayJob, RelayStart
 from agent.helpers.spawn import send, spawn
 from agent.linux import mounts
 from agent.linux.cgroups import Cgroups, Limits
 from agent.linux.processes import Process
 from agent.s3.daemons.daemon import Daemon
-from agent.s3.daemons.record import Recipe
 from agent.s3.daemons.removal import remove_unit
 from agent.s3.daemons.run import MOST_EARLIER, Role, Run
-from agent.s3.model import DAEMON_UID, Staging
+from agent.s3.model import DAEMON_UID
+from agent.s3.stored import Recipe, Staging
 
 log = Log(__name__)
 
@@ -52,7 +53,7 @@ class Handover:
                 "relay.main", stdout=output, stderr=output, pass_fds=[listener.fileno()]
             )
             self._process = Process(self._helper.pid, self._helper)
-            job = {
+            job: RelayJob = {
                 "cgroups": cgroups.create(self._unit, Limits(RELAY_MEMORY)),
                 "socket": listener.fileno(),
                 "source": dead.source,
@@ -87,7 +88,7 @@ class Handover:
             unit=self._unit,
         )
         daemon.relayed(run)
-        send(self._helper, {"covered": daemon.covered()})
+        send(self._helper, RelayStart(covered=daemon.covered()))
         self._is_over = True
         log.info("relay started", volume=daemon.record.volume, pid=self._helper.pid)
 

@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
+from agent.helpers.jobs import HealJob, HealReport, HealStart
 from agent.helpers.spawn import send, spawn
 from agent.linux.processes import Process
 from agent.s3.daemons.daemon import Daemon, Run, State
@@ -44,7 +44,7 @@ class Remount:
         self._helper = spawn("healer.main", stdout=subprocess.PIPE, stderr=subprocess.PIPE)
         self._process = Process(self._helper.pid, self._helper)
         record = daemon.record
-        job = {
+        job: HealJob = {
             "cgroups": cgroups,
             "dead": list(self._dead.values()),
             "targets": {path: target.pod_uid for path, target in record.targets.items()},
@@ -70,7 +70,7 @@ class Remount:
         """
         daemon, started = self._daemon, time.monotonic()
         daemon.set_healer(run, self._process)
-        send(self._helper, {"source": run.source})
+        send(self._helper, HealStart(source=run.source))
         output, last_words, done, told = b"", "", False, False
         while not done:
             try:
@@ -122,7 +122,7 @@ class Remount:
         return not kept
 
 
-def _last_report(output: bytes) -> dict[str, Any] | None:
+def _last_report(output: bytes) -> HealReport | None:
     stream, report = io.BytesIO(output), None
     with suppress(EOFError, ValueError):
         while True:

@@ -3,8 +3,10 @@
 import math
 import time
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum, auto
+
+from msgspec.structs import replace
 
 from agent import __version__
 from agent.s3.credentials.sources import PROFILE
@@ -13,11 +15,11 @@ from agent.s3.daemons.copies import Copy
 from agent.s3.daemons.daemon import Daemon
 from agent.s3.daemons.etc import digest, read_trust
 from agent.s3.daemons.planning import Plan, Planner, stamped
-from agent.s3.daemons.record import Record, Trust
 from agent.s3.daemons.run import Role
 from agent.s3.daemons.safeguards import safeguarded
 from agent.s3.model import IdentityUnavailable, VolumeError
 from agent.s3.replace.swap import NotReplaced
+from agent.s3.stored import Record, Trust
 from agent.s3.volume import Authentication, parse_volume
 
 _KEYS_CACHED = 15 * 60 + 30
@@ -75,7 +77,7 @@ def by_release(record: Record, copy: Copy | None) -> Outdated | None:
     if copy and (recipe.backend, recipe.version) != (copy.backend, copy.version):
         words = f"it ran {recipe.backend} {recipe.version} and the agent has {copy.version}"
     elif record.release != __version__:
-        release = record.release.removesuffix("+adopted") or "0.1.0"
+        release = record.release.partition("+")[0] or "0.1.0"  # 0.3.0 stored "0.2.0+adopted".
         words = f"release {release} of the agent started it"
     elif copy and recipe.copy != copy.digest:
         words = "the agent has another build of its backend"

@@ -13,13 +13,13 @@ from agent.s3.daemons.daemon import Busy, Daemon, State
 from agent.s3.daemons.killing import seems_to_write
 from agent.s3.daemons.lifecycle import Step, Urgency
 from agent.s3.daemons.planning import preflight_of
-from agent.s3.daemons.record import Record
 from agent.s3.daemons.run import MOST_EARLIER, Run
 from agent.s3.daemons.runner import Runner, StartError
 from agent.s3.daemons.work import TryAgain, result_of
 from agent.s3.recovery.healing import Healer
 from agent.s3.recovery.remount import Outcome
 from agent.s3.staged.folder import StagingFolder
+from agent.s3.stored import Record
 
 log = Log(__name__)
 

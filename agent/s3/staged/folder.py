@@ -16,15 +16,16 @@ import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from agent.base.sockets import short_address
 from agent.helpers.stagedfs import CONTROL, UPLOADS
-from agent.linux.files import names_in, remove_tree, write_atomic
+from agent.linux.files import names_in, remove_tree
 from agent.linux.mounts import closing
 from agent.report.events import PodRef
+from agent.s3 import stored
 from agent.s3.model import DAEMON_UID, AccessMode, VolumeRequest
 from agent.s3.volume.parse import KUBELET_PREFIX
 
@@ -88,20 +89,52 @@ class StagingFolder:
         os.chown(self.work, DAEMON_UID, -1)
         tokens = f"{KUBELET_PREFIX}serviceAccount.tokens"
         context = {name: value for name, value in about.request.context.items() if name != tokens}
-        request = replace(about.request, context=context, secrets={})
-        document = {"request": vars(request), "needsPod": about.needs_pod}
-        write_atomic(self.path / "about.json", json.dumps(document).encode(), durable=True)
+        asked = about.request
+        request = stored.StagedRequest(
+            asked.volume_id,
+            asked.name,
+            context,
+            asked.mount_flags,
+            asked.access_mode,
+            asked.read_only,
+            asked.fs_group,
+        )
+        volume = stored.StagedVolume(request, about.needs_pod)
+        stored.write(self.path / "about.json", volume, durable=True)
 
     def about(self) -> About | None:
-        with suppress(OSError, ValueError, LookupError, TypeError):
-            document = json.loads((self.path / "about.json").read_bytes())
-            stored = VolumeRequest(**document["request"])
-            flags, mode = tuple(stored.mount_flags), AccessMode(stored.access_mode)
-            return About(replace(stored, mount_flags=flags, access_mode=mode), document["needsPod"])
-        return None
+        """None if it cannot be read, which `unreadable` then explains."""
+        try:
+            volume = stored.read(self.path / "about.json", stored.StagedVolume)
+        except (FileNotFoundError, stored.Unreadable):
+            return None
+        kept = volume.request
+        request = VolumeRequest(
+            kept.volume_id,
+            kept.name,
+            kept.context,
+            {},
+            kept.mount_flags,
+            AccessMode(kept.access_mode),
+            kept.read_only,
+            kept.fs_group,
+        )
+        return About(request, volume.needs_pod)
+
+    def unreadable(self) -> Iterator[tuple[Path, str]]:
+        """Each of the folder's descriptions that cannot be read, and why."""
+        about = self.path / "about.json"
+        for file in (about, *self._pod_files()):
+            try:
+                stored.read(file, stored.StagedVolume) if file == about else stored.read_pod(file)
+            except stored.Unreadable as error:
+                yield file, str(error)
+            except FileNotFoundError:
+                if file == about and not self.is_empty():
+                    yield file, "it is missing"
 
     def add_target(self, path: str, pod: PodRef | None) -> None:
-        write_atomic(self._file_of(path), json.dumps(pod and vars(pod)).encode(), durable=True)
+        stored.write(self._file_of(path), pod, durable=True)
 
     def has_target(self, path: str) -> bool:
         return self._file_of(path).exists()
@@ -110,13 +143,20 @@ class StagingFolder:
         self._file_of(path).unlink(missing_ok=True)
 
     def pods(self) -> list[PodRef | None]:
-        """One for each target. None stands for a pod that kubelet did not name."""
+        """One for each target. None stands for a pod whose name is not known."""
         pods: list[PodRef | None] = []
-        folder = self.path / "pods"  # It can go at any moment, which `glob` does not allow for.
-        for file in (folder / name for name in names_in(folder) if not name.startswith(".")):
-            with suppress(OSError, ValueError, TypeError):
-                pods.append((pod := json.loads(file.read_bytes())) and PodRef(**pod))
+        for file in self._pod_files():
+            try:
+                pods.append(stored.read_pod(file))
+            except stored.Unreadable:
+                pods.append(None)
+            except FileNotFoundError:  # It has just been let go.
+                continue
         return pods
+
+    def _pod_files(self) -> list[Path]:
+        folder = self.path / "pods"  # It can go at any moment, which `glob` does not allow for.
+        return [folder / name for name in names_in(folder) if not name.startswith(".")]
 
     def _file_of(self, path: str) -> Path:
         return self.path / "pods" / hashlib.sha256(os.fsencode(path)).hexdigest()[:32]

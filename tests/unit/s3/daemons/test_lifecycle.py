@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from agent.s3.daemons.daemon import Busy, NotServing
 from agent.s3.daemons.lifecycle import SERVING, Change, Facts, State, Step, advance, next_step
-from agent.s3.daemons.record import decode
 from agent.s3.daemons.run import Role, Run
 from agent.s3.recovery.signs import Drain, DrainSigns, judge_drain
+from agent.s3.stored import read_record
 from hack.paths import REPO
 from tests.support.fake_daemons import FakeProcess, attach, die, new_daemon, start
 
@@ -145,7 +145,7 @@ class Life:
         self.stopped |= stops
 
     def state_and_record_agree(self):
-        daemon, stored = self.daemon, decode(self.daemon.folder.record.read_bytes())
+        daemon, stored = self.daemon, read_record(self.daemon.folder.record)
         assert stored == daemon.record
         assert set(stored.targets) == self.targets
         kept = [

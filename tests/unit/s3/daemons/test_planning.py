@@ -1,8 +1,7 @@
 """What a volume asks for, cut to what the node has."""
 
-from dataclasses import replace
-
 import pytest
+from msgspec.structs import replace
 
 from agent.base.units import GIB, MIB
 from agent.s3.capacity.budget import cuts, disk_cache_room, fit

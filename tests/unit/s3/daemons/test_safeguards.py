@@ -6,9 +6,9 @@ import pytest
 
 from agent.linux.cgroups import Limits
 from agent.s3.daemons.copies import RENAME_GUARD, Copy
-from agent.s3.daemons.record import Recipe
 from agent.s3.daemons.safeguards import dangers, safeguarded
 from agent.s3.model import Policy
+from agent.s3.stored import Recipe
 
 STORE = "--endpoint-url=https://store.test"
 

@@ -1,17 +1,17 @@
 """Which daemons are outdated, and which of them are replaced unasked."""
 
+import dataclasses
 import os
 import time
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from agent import __version__
 from agent.s3.credentials import CredentialFolder, Credentials
 from agent.s3.daemons.copies import Copy
 from agent.s3.daemons.etc import read_trust
-from agent.s3.daemons.record import Target, Trust
 from agent.s3.replace.outdated import (
     Assessor,
     Cause,
@@ -20,6 +20,7 @@ from agent.s3.replace.outdated import (
     is_replaced_unasked,
     old_keys,
 )
+from agent.s3.stored import Target, Trust
 from tests.support.fake_daemons import RECORD, new_daemon, start
 
 
@@ -65,8 +66,10 @@ def test_another_backend_build_or_release_is_outdated():
     assert by_release(current, copy) is None
     assert "release 0.1.0" in by_release(RECORD, copy).words
     assert "release 0.2.0 of" in by_release(replace(RECORD, release="0.2.0+adopted"), copy).words
-    assert "the agent has 9.9" in by_release(current, replace(copy, version="9.9")).words
-    assert "another build" in by_release(current, replace(copy, digest="other")).words
+    assert (
+        "the agent has 9.9" in by_release(current, dataclasses.replace(copy, version="9.9")).words
+    )
+    assert "another build" in by_release(current, dataclasses.replace(copy, digest="other")).words
 
 
 def keys(text):

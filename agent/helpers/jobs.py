@@ -1,0 +1,100 @@
+"""What the agent and each helper tell each other. They travel as plain dictionaries, by marshal.
+
+A helper on the path of a mount imports this only for type checking, since `typing` is slow to load.
+"""
+
+from typing import Any, NotRequired, TypedDict
+
+
+class Confinement(TypedDict):
+    """The cgroups, the root and the user of a daemon."""
+
+    cgroups: list[str]
+    cgroup_v2: bool
+    root: str
+    binds: list[tuple[str, str, bool]]
+    """Each folder on the node, where the daemon sees it, and whether it is writable."""
+    tmpfs: dict[str, int]
+    """The size of each tmpfs, by where the daemon sees it."""
+    uid: int
+    gid: int
+    shown_memory: int | None
+    """A lower memory limit, which the daemon is shown in place of its own."""
+
+
+class LaunchJob(TypedDict):
+    confinement: Confinement
+    argv: list[str]
+    environment: dict[str, str]
+    descriptors: dict[int, int]
+    """The descriptors that the helper inherits, by the number that the program expects."""
+    staging: NotRequired[dict[str, Any]]
+    """Only for the daemon of a staged volume."""
+
+
+class ProbeJob(TypedDict):
+    cgroups: list[str]
+    paths: list[str]
+
+
+class SelfTestJob(TypedDict):
+    cgroups: list[str]
+    folder: str
+    uid: int
+
+
+class RenameJob(TypedDict):
+    launch: LaunchJob
+    folder: str
+    descriptor: int
+    """The number under which the daemon expects its FUSE descriptor."""
+
+
+class HealJob(TypedDict):
+    cgroups: list[str]
+    dead: list[int]
+    """The devices of the mounts to replace."""
+    targets: dict[str, str]
+    """The UID of each target's pod."""
+    inner: dict[str, list[str]]
+    """By target: where earlier heals saw a mount inside the volume."""
+
+
+class HealStart(TypedDict):
+    """The healer's second message, once the new daemon serves."""
+
+    source: str
+
+
+class HealReport(TypedDict):
+    replaced: int
+    failures: dict[str, str]
+    """By target: why one of its pod's mounts is still the earlier one."""
+    still_dead: set[int]
+    left_to_tenants: dict[str, set[int]]
+    """By target: the earlier devices that a user namespace of the pod's own still shows."""
+    inner: dict[str, list[str]]
+    covered: dict[str, list[str]]
+
+
+class RelayJob(TypedDict):
+    cgroups: list[str]
+    socket: int
+    source: str
+    pods: set[str]
+    read_only: bool
+    users: tuple[int, ...] | None
+    """Who may enter the volume. None is anyone."""
+    owner: tuple[int, int, int, int] | None
+    """For a staged volume, the fields of `fuse.access.Owner`."""
+    strict_modes: bool
+    """The volume's file mode denies even the owner something."""
+    uid: int
+    gid: int
+    patience: float
+
+
+class RelayStart(TypedDict):
+    """The relay's second message, once pods have the new mount."""
+
+    covered: list[str]
