@@ -11,15 +11,16 @@ from typing import Literal
 import click
 
 from agent.base.units import MIB, format_bytes
+from agent.cli.manifests.documents import ManifestError, read_objects
+from agent.cli.manifests.volumes import Found, FoundClaim, FoundClass, FoundSecret, Item, found_in
 from agent.cli.options import with_settings
 from agent.s3.backends import BACKENDS, STAGED
 from agent.s3.capacity.budget import LEAST_DEFAULT_LIMIT, cuts, fit
 from agent.s3.capacity.buffers import Crowd
 from agent.s3.credentials.redaction import redact
+from agent.s3.credentials.references import STAGE_SECRET_ONLY, depends_on_reference
 from agent.s3.model import AWS_DRIVER, VolumeError
 from agent.s3.volume import Authentication, Volume, parse_volume, values
-from agent.s3.volume.documents import ManifestError, read_objects
-from agent.s3.volume.manifests import Found, FoundClaim, FoundClass, FoundSecret, Item, found_in
 from agent.s3.volume.stores import check_appends
 from agent.settings.s3 import VolumeSettings
 
@@ -44,7 +45,7 @@ _IDENTITIES = {
 @click.option("--strict", is_flag=True, help="Exit 1 on a warning too.")
 @with_settings(volumes=VolumeSettings)
 def command(
-    files: tuple[str, ...], fs_group: int | None, volumes: VolumeSettings, strict: bool = False
+    files: tuple[str, ...], fs_group: int | None, volumes: VolumeSettings, strict: bool
 ) -> None:
     """Print the command that each S3 volume would run, or what is wrong with it.
 
@@ -120,6 +121,10 @@ def _report(
         request = replace(request, secrets={**request.secrets, **of_secret})
         first = handles.setdefault((found.driver, request.volume_id), found.label)
         asked = parse_volume(request, settings.policy)
+        if asked.refusal:
+            raise VolumeError(asked.refusal)
+        if found.has_stage_secret and depends_on_reference(request, asked):
+            raise VolumeError(STAGE_SECRET_ONLY)
         check_appends(asked, settings.policy)
         backend = BACKENDS[STAGED if asked.staging_bytes else settings.backend]
         # The node's size is not known here.
@@ -135,11 +140,9 @@ def _report(
 
     buffers = backend.buffers(asked, volume.resources, Crowd(_ANY), help_text="")
     warnings = [*volume.warnings, *cuts(asked, memory_limit, volume.resources.cache_bytes, buffers)]
-    warnings += found.warnings
     summary = _summary(volume, memory_limit)
     if isinstance(found, FoundClass):
         parsed = found.parsed()
-        warnings += parsed.warnings
         summary += f", data {'deleted with' if parsed.deletes else 'kept after'} the claim"
     if first != found.label:
         warnings.append(

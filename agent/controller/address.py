@@ -3,7 +3,7 @@
 from agent.base.logs import Log
 from agent.kube.client import STRATEGIC_PATCH, Api, ApiError, Json, segment
 from agent.s3.volume.attributes import proper_name
-from agent.s3.volume.options import typed_prefixes
+from agent.s3.volume.options import typed_values
 from agent.s3.volume.storageclass import Claim
 
 log = Log(__name__)
@@ -19,7 +19,7 @@ def address_of(spec: Json) -> str | None:
         return None
     options = [*(spec.get("mountOptions") or ()), *attributes.get("mountOptions", "").split("\n")]
     path = bucket.split("://", 1)[-1].rstrip("/")
-    return f"s3://{path}/{next(iter(typed_prefixes(options)), '')}"
+    return f"s3://{path}/{next(iter(typed_values('prefix', options)), '')}"
 
 
 def annotate(api: Api, claim: Claim, address: str) -> None:

@@ -9,15 +9,14 @@ from itertools import chain
 from agent.base.logs import Log
 from agent.controller.folder import Folder, StoreError
 from agent.controller.handle import Handle, settings_for_deletion
-from agent.controller.neighbours import judge, overlap
-from agent.controller.promises import Promises
+from agent.controller.neighbours import NewVolume, Promises, judge, overlap
 from agent.csi.plugin import Code, CsiError
 from agent.kube.client import ApiError, Json
 from agent.s3.model import Policy, VolumeError, VolumeRequest
 from agent.s3.volume import Volume, parse_volume
 from agent.s3.volume.options import parse_options, switched_off
 from agent.s3.volume.parse import CA_KEY
-from agent.s3.volume.storageclass import Claim, parse_class
+from agent.s3.volume.storageclass import NAMESPACE, Claim, parse_class
 from agent.s3.volume.stores import check_appends
 
 log = Log(__name__)
@@ -53,15 +52,15 @@ class Provisioner:
         parameters: Mapping[str, str],
         mount_flags: Sequence[str],
         secret: Mapping[str, str],
-    ) -> tuple[Handle, VolumeRequest]:
-        """The claim's handle, and the request that nodes will get for it. Asks no server."""
+    ) -> NewVolume:
+        """The volume that the claim would get. Asks no server."""
         storage_class = parse_class(parameters)
         request = storage_class.request(claim, mount_flags, {})
         # The nodes' Secret is not shown to the controller, so it is taken to hold keys.
         keys = {"key_id": "", "access_key": ""} if _source(request) == "secret" else {}
         check_appends(parse_volume(replace(request, secrets=keys), self._policy), self._policy)
         if not storage_class.deletes:
-            return Handle(claim.volume), request
+            return NewVolume(claim, storage_class, Handle(claim.volume), request)
 
         options, _ = parse_options(mount_flags, self._policy, inline=False)
         options += [(name, "false") for name in switched_off(mount_flags)]  # Whatever the default.
@@ -69,15 +68,14 @@ class Provisioner:
         if _has_keys(secret):
             attributes[_SOURCE] = "secret"
         settings = settings_for_deletion([*options, *attributes.items()])
-        prefix = storage_class.prefix(claim)
-        return Handle(claim.volume, storage_class.bucket, prefix, settings), request
+        handle = Handle(claim.volume, storage_class.bucket, storage_class.prefix(claim), settings)
+        return NewVolume(claim, storage_class, handle, request)
 
-    def create(self, handle: Handle, request: VolumeRequest, secret: Mapping[str, str]) -> None:
+    def create(self, new: NewVolume, secret: Mapping[str, str]) -> None:
         """Check the folder and, if it is to be deleted later, mark it."""
-        address = request.context["bucketName"]
-        with self._promises.making(handle, address) as promised:
-            self._refuse_overlap(handle, address, promised)
-            self._prepare(handle, request, secret)
+        with self._promises.making(new) as promised:
+            self._refuse_overlap(new, promised)
+            self._prepare(new.handle, new.request, secret)
 
     def _prepare(self, handle: Handle, request: VolumeRequest, secret: Mapping[str, str]) -> None:
         address = request.context["bucketName"]
@@ -132,12 +130,15 @@ class Provisioner:
         except StoreError as error:
             if not error.no_bucket:
                 raise _failure(address, error) from None
-            log.warning(
-                "nothing is deleted, as the store has no such bucket; if the endpoint has "
-                "changed, the data is still at the earlier one",
-                folder=address,
-                endpoint=volume.value("endpoint-url") or "AWS",
-            )
+            store = volume.value("endpoint-url") or "AWS"
+            if listed and "endpoint-url" not in dict(handle.settings):
+                raise CsiError(
+                    Code.FAILED_PRECONDITION,
+                    f"{address} is not deleted: {store} has no such bucket, and the data may be in "
+                    "an earlier default store. If it is gone, or is to stay there, set the PV's "
+                    "reclaim policy to Retain and delete the PV",
+                ) from None
+            log.warning("a folder's bucket is gone already", folder=address, endpoint=store)
             return
         if listed:  # Its owner expects the data to go, and must hear that it stays.
             raise CsiError(
@@ -147,18 +148,22 @@ class Provisioner:
             )
         log.warning("a folder without the volume's mark is kept", folder=address)
 
-    def _refuse_overlap(self, handle: Handle, address: str, promised: list[Json]) -> None:
-        """By the PVs, since the controller may be unable to see a mark in the store."""
+    def _refuse_overlap(self, new: NewVolume, promised: list[Json]) -> None:
+        """Raises if another volume is in the way.
+
+        It goes by the PVs, since the controller may be unable to see a mark in the store.
+        """
+        address = new.address
         try:
             listed = self._promises.kept_by(self._volumes() if self._volumes else ())
-            where = overlap(handle, address, chain(listed, promised))
+            where = overlap(new, chain(listed, promised))
         except ApiError as error:
             message = f"{address} is not given out until the PVs can be listed: {error}"
             raise CsiError(Code.UNAVAILABLE, message) from None
         if where:
             raise VolumeError(
                 f"parameter prefixPattern puts {address} {where}; give each class a folder of "
-                "its own"
+                f"its own, and each namespace one with {NAMESPACE}"
             )
 
     def _judge(self, handle: Handle, address: str) -> bool:
@@ -170,7 +175,7 @@ class Provisioner:
         return clearance.listed
 
     def _remove(self, folder: Folder, handle: Handle, address: str, *, listed: bool) -> None:
-        """The PVs are asked again as it goes: it can outlast its call, and its PV's policy."""
+        """Empty the folder. The PVs are asked again meanwhile, as a reclaim policy can change."""
         if self._volumes and not listed:
             if folder.has_contents():
                 raise _Unlisted
@@ -194,7 +199,10 @@ class Provisioner:
         return self._open_folder(self._volume(request, secret), secret)
 
     def _volume(self, request: VolumeRequest, secret: Mapping[str, str]) -> Volume:
-        """With the provisioner's Secret, or else as the controller. Never one for the other."""
+        """The volume with the provisioner's Secret, or else with the controller's identity.
+
+        A volume that asks for a Secret never gets the controller's identity in its place.
+        """
         if _source(request) == "secret" and not _has_keys(secret):
             raise VolumeError(
                 f"onDelete: delete needs the keys of the Secret in parameter {_SECRET_PARAMETER}, "

@@ -69,11 +69,12 @@ class ControllerService:
         # Each access mode comes with the class's options.
         flags = dict.fromkeys(f for c in request.volume_capabilities for f in c.mount.mount_flags)
         with self._alone(request.name, refusal=Code.INVALID_ARGUMENT):
-            handle, volume = self._provisioner.plan(claim, parameters, list(flags), secret)
+            new = self._provisioner.plan(claim, parameters, list(flags), secret)
+            handle, volume = new.handle, new.request
             planned = handle, volume.context
             if self._made.get(request.name, planned) != planned:
                 raise CsiError(Code.ALREADY_EXISTS, "that name was made with other parameters")
-            self._provisioner.create(handle, volume, secret)
+            self._provisioner.create(new, secret)
             with self._lock:
                 self._made[request.name] = planned
                 if len(self._made) > _REMEMBERED:

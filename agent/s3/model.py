@@ -29,6 +29,15 @@ class AccessMode(IntEnum):
     SINGLE_NODE_MULTI_WRITER = 7
 
 
+ACCESS_MODES = {
+    "ReadWriteOnce": AccessMode.SINGLE_NODE_WRITER,
+    "ReadWriteOncePod": AccessMode.SINGLE_NODE_WRITER,
+    "ReadOnlyMany": AccessMode.MULTI_NODE_READER_ONLY,
+    "ReadWriteMany": AccessMode.MULTI_NODE_MULTI_WRITER,
+}
+"""By the names that a PV or a claim has for them."""
+
+
 @dataclass(frozen=True)
 class VolumeRequest:
     """One publish, as kubelet sent it. Tokens can be in `context` as well as in `secrets`."""

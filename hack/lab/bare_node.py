@@ -77,8 +77,20 @@ def unpublish_request(published):
     )
 
 
+def _with_identity_named(request):
+    """There is no PV from which the agent could learn that the volume names no Secret."""
+    named, context = pb.NodePublishVolumeRequest(), request.volume_context
+    named.CopyFrom(request)
+    is_inline = context.get("csi.storage.k8s.io/ephemeral") == "true"
+    if not request.secrets and "authenticationSource" not in context:
+        named.volume_context["authenticationSource"] = "pod" if is_inline else "driver"
+    return named
+
+
 def call_driver(socket, method, request):
     """On a new connection, as kubelet does."""
+    if method == "NodePublishVolume":
+        request = _with_identity_named(request)
     options = [("grpc.use_local_subchannel_pool", 1)]
     with (
         short_address(socket) if socket.parent.exists() else nullcontext("/absent") as address,

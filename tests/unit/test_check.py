@@ -182,7 +182,6 @@ def test_a_class_is_checked_and_so_is_each_claim_that_it_would_serve():
         (storage_class(["part-size 1"]), "from 5Mi to 5Gi"),
         (storage_class(["prefix a/"]), "every claim the same folder"),
         (storage_class(**{"csi.storage.k8s.io/node-publish-secret-name": "a"}), "go together"),
-        (storage_class(prefixPattern="${pvc.metadata.name}"), "namespaces share their files"),
     ],
 )
 def test_a_bad_class_is_named_with_its_fix(manifest, message):
@@ -208,10 +207,10 @@ def test_it_shows_what_comes_from_the_defaults_and_from_a_secret_among_the_files
 
 
 def test_strict_fails_on_a_warning_and_only_then():
-    exposed = changed(mountOptions=[], csi={"volumeAttributes": {"bucketName": "abc", "dir": "a"}})
-    assert check(json.dumps(exposed)).exit_code == check(TEXT, "--strict").exit_code == 0
-    result = check(json.dumps(exposed), "--strict")
-    assert "the whole bucket is exposed" in result.stdout
+    warned = changed(csi={"volumeAttributes": {"bucketName": "abc", "team": "a"}})
+    assert check(json.dumps(warned)).exit_code == check(TEXT, "--strict").exit_code == 0
+    result = check(json.dumps(warned), "--strict")
+    assert "is not known and is ignored" in result.stdout
     assert ("0 refused, 1 warned" in result.stdout, result.exit_code) == (True, 1)
 
 
@@ -280,13 +279,13 @@ def test_a_class_is_told_which_mount_option_its_parameter_is(parameter, option):
 
 
 @pytest.mark.parametrize("also_published", [False, True])
-def test_a_secret_for_staging_alone_is_warned_about(also_published):
+def test_a_secret_for_staging_alone_is_refused(also_published):
     calls = ["Stage", "Publish"] if also_published else ["Stage"]
     volume = changed(csi={f"node{c}SecretRef": {"name": "a", "namespace": "b"} for c in calls})
     names = [f"node-{c.lower()}-secret-{part}" for c in calls for part in ("name", "namespace")]
     of_class = class_with(**{f"csi.storage.k8s.io/{name}": "a" for name in names})
     for manifest in (volume, of_class):
-        result = check(json.dumps(manifest), "--strict")
+        result = check(json.dumps(manifest))
         assert ("never reaches the agent" in result.stdout) is not also_published
         assert result.exit_code == (not also_published)
 

@@ -36,11 +36,6 @@ class Answers:
                 answer.time = self._clock()
             return answer.text
 
-    def assume(self, key: Hashable, text: str) -> None:
-        """Make `text` the last answer, unless there is one that is not empty."""
-        answer = self._entry(key)
-        answer.text = answer.text or text
-
     def _entry(self, key: Hashable) -> _Answer:
         with self._lock:
             answer = self._answers[key] = self._answers.pop(key, _Answer())

@@ -1,13 +1,15 @@
-"""Refuses a volume whose Secret is empty, which kubelet sends just as if it named no Secret."""
+"""Refuses a volume that names a Secret whose keys did not arrive.
+
+kubelet sends an empty Secret just as it sends none, so only the API server can tell them apart.
+"""
 
 import time
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from agent.base.logs import Log
 from agent.s3.credentials.answers import Answers
-from agent.s3.model import VolumeError, VolumeRequest
+from agent.s3.model import IdentityUnavailable, VolumeError, VolumeRequest
 from agent.s3.volume import Authentication, Volume
 from agent.s3.volume.attributes import proper_name
 from agent.s3.volume.parse import KUBELET_PREFIX
@@ -15,37 +17,51 @@ from agent.s3.volume.parse import KUBELET_PREFIX
 if TYPE_CHECKING:
     from agent.kube.client import Api, Json
 
-log = Log(__name__)
+STAGE_SECRET_ONLY = (
+    "the Secret in nodeStageSecretRef never reaches the agent, so the volume would have the "
+    "driver's identity; name it in nodePublishSecretRef (in a class, node-publish-secret), or set "
+    "authenticationSource"
+)
+
+
+def depends_on_reference(request: VolumeRequest, volume: Volume) -> bool:
+    """Whether the volume has its identity only because no Secret's keys came with it."""
+    given = (name for name, value in request.context.items() if value.strip())
+    is_named = "authenticationSource" in map(proper_name, given)
+    return not is_named and volume.authentication in (Authentication.DRIVER, Authentication.POD)
 
 
 class SecretReferences:
-    """Reads `nodePublishSecretRef` from the PV, or from the pod for an inline volume.
-
-    An API outage stops no mount: what was last known of the volume stands.
-    """
+    """Reads which Secret a volume names: from the PV, or from the pod for an inline volume."""
 
     def __init__(self, api: "Api", clock: Callable[[], float] = time.monotonic) -> None:
         self._api = api
         self._answers = Answers(clock)
 
     def check(self, request: VolumeRequest, volume: Volume) -> None:
-        """Raise VolumeError if an empty Secret gave a new target another identity."""
-        if volume.authentication is Authentication.ANONYMOUS or _names_its_identity(request):
-            return
-        key = (request.name, request.volume_id)
-        if volume.authentication is Authentication.SECRET:
-            self._answers.assume(key, "a Secret")
-            return
-        inline = volume.authentication is Authentication.POD  # No PV gets that unasked.
-        if secret := self._answers.get(key, partial(self._read, request, inline)):
-            raise VolumeError(
-                f"nodePublishSecretRef names {secret}, which is empty; add key_id and access_key "
-                f"to it, or set authenticationSource: {volume.authentication} to mount with the "
-                f"{volume.authentication}'s identity"
-            )
+        """Raise VolumeError if a new target would get another identity in place of its Secret's.
 
-    def _read(self, request: VolumeRequest, inline: bool, last: str | None) -> str:
-        """The Secret in words for a message, or empty if the volume names none."""
+        Raises IdentityUnavailable while that is not known. An earlier answer does not count, as
+        the PV may have been made again since.
+        """
+        if depends_on_reference(request, volume):
+            read = partial(self._refusal, request, volume.authentication)
+            if refusal := self._answers.get((request.name, request.volume_id), lambda _: read()):
+                raise VolumeError(refusal)
+
+    def _refusal(self, request: VolumeRequest, identity: Authentication) -> str:
+        # Only an inline volume gets the pod's identity unasked.
+        source = self._csi_source(request, inline=identity is Authentication.POD)
+        if reference := source.get("nodePublishSecretRef"):
+            secret = "/".join(filter(None, map(reference.get, ("namespace", "name"))))
+            return (
+                f"nodePublishSecretRef names Secret {secret}, which is empty; add key_id and "
+                f"access_key to it, or set authenticationSource: {identity} to mount with the "
+                f"{identity}'s identity"
+            )
+        return STAGE_SECRET_ONLY if source.get("nodeStageSecretRef") else ""
+
+    def _csi_source(self, request: VolumeRequest, *, inline: bool) -> "Json":
         # Imported here because `check` uses this package without the Kubernetes client.
         from agent.kube.client import ApiError, segment
 
@@ -54,27 +70,19 @@ class SecretReferences:
             for part in ("namespace", "name")
         )
         try:
-            if not inline:
-                pv = self._api.find(f"/api/v1/persistentvolumes/{segment(request.name)}")
-                return _secret_of(pv["spec"]) if pv else ""
-            found = pod and self._api.find(f"/api/v1/namespaces/{namespace}/pods/{pod}")
+            if inline:
+                found = pod and self._api.find(f"/api/v1/namespaces/{namespace}/pods/{pod}")
+                volumes = found["spec"].get("volumes", ()) if found else ()
+                spec = next((item for item in volumes if item["name"] == request.name), None)
+            else:
+                found = self._api.find(f"/api/v1/persistentvolumes/{segment(request.name)}")
+                spec = found and found["spec"]
+            if spec:
+                return dict(spec.get("csi") or {})
+            why = "the API server does not have it"
         except ApiError as error:
-            if last is None:
-                log.warning(
-                    "could not look for a volume's Secret", volume=request.name, error=error
-                )
-            return last or ""
-        volumes = found["spec"].get("volumes", ()) if found else ()
-        return next((_secret_of(item) for item in volumes if item["name"] == request.name), "")
-
-
-def _names_its_identity(request: VolumeRequest) -> bool:
-    given = (name for name, value in request.context.items() if value.strip())
-    return "authenticationSource" in map(proper_name, given)
-
-
-def _secret_of(source: "Json") -> str:
-    reference = source.get("csi", {}).get("nodePublishSecretRef")
-    if not reference:
-        return ""
-    return "Secret " + "/".join(filter(None, map(reference.get, ("namespace", "name"))))
+            why = str(error)
+        raise IdentityUnavailable(
+            f"the mount waits until the {'pod' if inline else 'PV'} can be read, to see whether it "
+            f"names an empty Secret: {why}. A volume with authenticationSource does not wait"
+        )

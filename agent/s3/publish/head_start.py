@@ -15,8 +15,8 @@ from agent.kube.claims import Lookup
 from agent.kube.client import ApiError, Json
 from agent.kube.cluster import Cluster
 from agent.report.events import PodRef
-from agent.s3.model import VolumeError, VolumeRequest
-from agent.s3.volume.manifests import Found
+from agent.s3.model import ACCESS_MODES, VolumeRequest
+from agent.s3.volume.parse import KUBELET_PREFIX
 
 _IDLE = 600.0
 _TOO_LATE = 5.0
@@ -28,15 +28,21 @@ def expected_request(pod: Json, entry: Json, pv: Json, driver: str) -> VolumeReq
     spec, claim, name = pv["spec"], entry["persistentVolumeClaim"], pv["metadata"]["name"]
     csi, bound_to = spec.get("csi") or {}, spec.get("claimRef") or {}
     wanted = pod["metadata"]["namespace"], claim["claimName"]
-    if csi.get("driver") != driver or csi.get("nodePublishSecretRef"):
+    has_secret = csi.get("nodePublishSecretRef") or csi.get("nodeStageSecretRef")
+    if csi.get("driver") != driver or has_secret or spec.get("volumeMode") == "Block":
         return None
     if (bound_to.get("namespace"), bound_to.get("name")) != wanted:
         return None
-    csi = csi | {"readOnly": bool(csi.get("readOnly") or claim.get("readOnly"))}
-    try:
-        return Found(name, name, False, csi, spec).request(str(pod["spec"].get("fsGroup", "")))
-    except VolumeError:
-        return None
+    return VolumeRequest(
+        volume_id=csi["volumeHandle"],
+        name=name,
+        context=(csi.get("volumeAttributes") or {}) | {f"{KUBELET_PREFIX}ephemeral": "false"},
+        secrets={},
+        mount_flags=tuple(spec.get("mountOptions") or ()),
+        access_mode=ACCESS_MODES[spec["accessModes"][0]],
+        read_only=bool(csi.get("readOnly") or claim.get("readOnly")),
+        fs_group=str(pod["spec"].get("fsGroup", "")),
+    )
 
 
 class HeadStart:

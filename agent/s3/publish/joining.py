@@ -4,27 +4,24 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from pathlib import Path
 
 from agent.base.logs import Log
 from agent.csi.plugin import Code, CsiError
-from agent.s3.credentials import Credentials, Identities
+from agent.s3.credentials import Identities
 from agent.s3.daemons.copies import Copy
 from agent.s3.daemons.daemon import Daemon, NotServing, Run, State
 from agent.s3.daemons.planning import Plan, Planner, stamped
 from agent.s3.daemons.pool import Pool, PoolFull
 from agent.s3.daemons.runner import Runner, StartError
 from agent.s3.model import Command, IdentityUnavailable, VolumeError
-from agent.s3.staged.folder import About
+from agent.s3.staged.folder import About, StagingFolder
 from agent.s3.stored import Record, Target
 from agent.s3.volume import Authentication
 
 log = Log(__name__)
 
 _NO_TARGET = ""
-
-
-def put_credentials(daemon: Daemon, path: str, identity: Credentials) -> None:
-    daemon.offer(path, identity)
 
 
 def refresh_driver_credentials(pool: Pool, identities: Identities) -> None:
@@ -105,6 +102,17 @@ class Joiner:
         unmount()
         daemon.detach(path)
         self._pool.retire_if_unused(daemon)
+
+    def lend_identity(self, plan: Plan, path: str, target: Target) -> None:
+        """Give a refused pod's credentials to the volume's pending files, if it has any.
+
+        After a reboot, or once a token has expired, only a pod can bring what they need.
+        """
+        staged_in = self._planner.staged_in(plan)
+        if staged_in and not (folder := StagingFolder(Path(staged_in))).is_empty():
+            with self.join(plan, path, target, None) as (daemon, _):
+                folder.remove_target(path)
+            self.leave(daemon, path)
 
     def start_early(self, plan: Plan, on_slow: Callable[[str], None]) -> None:
         """Start a daemon with no target. It lingers briefly, and gives way like any that does."""

@@ -134,7 +134,8 @@ class Publisher:
     def expect(self, request: VolumeRequest, pod: PodRef) -> None:
         """Start the daemon for a publish that is about to come. That one reports any failure."""
         try:
-            if parse_volume(request, self._planner.policy).authentication in _NEED_NO_POD:
+            volume = parse_volume(request, self._planner.policy)
+            if volume.authentication in _NEED_NO_POD and not volume.refusal:
                 on_slow = partial(self._tell_of_slow_start, request.name, pod)
                 self._joiner.start_early(self._planner.plan(request), on_slow)
         except (CsiError, VolumeError, IdentityUnavailable, OSError) as error:
@@ -166,6 +167,9 @@ class Publisher:
 
     def _mount(self, plan: Plan, path: str, target: Target, owner: Daemon | None) -> None:
         request = plan.request
+        if plan.volume.refusal and not (owner and owner.record.key == plan.key):
+            self._joiner.lend_identity(plan, path, target)
+            raise VolumeError(plan.volume.refusal)
         if request.access_mode in _ONE_TARGET and self._other_targets(request.volume_id, path):
             mode = request.access_mode.name
             raise CsiError(
@@ -213,6 +217,8 @@ class Publisher:
             mounted_as = daemon.authentication
             daemon.offer(path, self._planner.renew(request, mounted_as))
             self._planner.check_again(request, mounted_as)
+            if refusal := parse_volume(request, self._planner.policy).refusal:
+                raise VolumeError(f"new pods are refused, because {refusal}")
         except (VolumeError, IdentityUnavailable, OSError) as error:
             message = f"Volume {request.name} stays mounted as it was: {error}"
             self._events.warning("VolumeNotRefreshed", message, target.pod)

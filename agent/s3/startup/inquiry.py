@@ -38,9 +38,6 @@ class StoreState(Enum):
     NO_BUCKET = auto()
 
 
-Verdict = StoreState  # Its released name.
-
-
 @dataclass(frozen=True)
 class Outcome:
     verdict: StoreState

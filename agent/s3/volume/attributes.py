@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping
 from agent.base.units import GIB, MIB, format_bytes, parse_bytes, parse_quantity
 from agent.s3.model import Resources, VolumeError
 from agent.s3.volume import values
-from agent.s3.volume.strays import is_stray
 
 DEFAULT_CACHE_BYTES = {"disk": 2 * GIB, "memory": 256 * MIB}
 DEFAULT_STAGING_BYTES = 10 * GIB
@@ -50,13 +49,10 @@ def proper_name(typed: str) -> str | None:
 
 def read_attributes(
     given: Iterable[tuple[str, str]], *, inline: bool
-) -> tuple[dict[str, str], list[str]]:
-    """The known attributes that have a value, by their proper names, and warnings.
-
-    Those that should be mount options are left to `stray_warnings`, which knows the options.
-    """
+) -> tuple[dict[str, str], list[tuple[str, str]]]:
+    """The known attributes that have a value, by their proper names, and the stray ones."""
     known: dict[str, str] = {}
-    warnings = []
+    strays = []
     for count, (typed, value) in enumerate(given, start=1):
         if count > _MOST_ATTRIBUTES or len(value) > _LONGEST_VALUE:
             raise VolumeError(
@@ -64,27 +60,18 @@ def read_attributes(
                 f"{_LONGEST_VALUE} characters"
             )
         name, value = proper_name(typed), value.strip()
-        if is_stray(typed) and not (inline and name):
-            continue
-        if name is None:
-            warnings.append(_unknown(typed, value))
+        if name is None or (name == "mountOptions" and not inline):
+            _refuse_misspelt_identity(typed, value)
+            strays.append((typed, value))
         elif inline and name not in _FOR_INLINE:
             raise VolumeError(f"attribute {name} is not allowed in an inline volume; use a PV")
         elif value and known.setdefault(name, value) != value:
             raise VolumeError(f"attribute {name} is given in two spellings; keep one")
-    if "mountpointPodServiceAccountName" in known:
-        warnings.append(
-            "attribute mountpointPodServiceAccountName is ignored: the daemon is a process on "
-            "the node, not a pod, and authenticationSource decides its identity"
-        )
-    return known, warnings
+    return known, strays
 
 
-def _unknown(typed: str, value: str) -> str:
-    """The warning for an unknown attribute.
-
-    PVs carry stray ones, so it is an error only if ignoring it could do harm.
-    """
+def _refuse_misspelt_identity(typed: str, value: str) -> None:
+    """Raises VolumeError for an unknown attribute that is about the identity or the environment."""
     name = values.shown(typed)
     if typed.lower().startswith(PROXY_PREFIX.lower()):
         raise VolumeError(f"attribute {name} is refused: only HTTPS_PROXY and NO_PROXY can be set")
@@ -94,8 +81,6 @@ def _unknown(typed: str, value: str) -> str:
     names_a_role = meant == "roleArn" or values.folded(typed).endswith(("role", "rolearn"))
     if names_a_role and value.lower().startswith("arn:"):
         raise VolumeError(f"attribute {name} is not known; did you mean roleArn?")
-    advice = f"; did you mean {meant}?" if meant else ""
-    return f"attribute {name} is not known and is ignored{advice}"
 
 
 def checked(attributes: Mapping[str, str], name: str, check: values.Check) -> str:
@@ -138,6 +123,11 @@ def read_resources(
     attributes: Mapping[str, str], *, cache_option: bool, max_cache_mib: int | None
 ) -> tuple[Resources, list[str]]:
     cache, cache_bytes, warnings = _cache(attributes, cache_option, max_cache_mib)
+    if "mountpointPodServiceAccountName" in attributes:
+        warnings.append(
+            "attribute mountpointPodServiceAccountName is ignored: the daemon is a process on "
+            "the node, not a pod, and authenticationSource decides its identity"
+        )
     memory_limit = _bytes(attributes, f"{_RESOURCES}LimitsMemory", _LEAST_MEMORY)
     memory_request = _bytes(attributes, f"{_RESOURCES}RequestsMemory", 1)
     cpu_limit = _millis(attributes, f"{_RESOURCES}LimitsCpu")

@@ -39,8 +39,6 @@ def parse_options(
                     _add(found, name, None)
     first = {name: given[0] for name, given in found.items()}
     check_together(first, policy.default_options)
-    for prefix in found.get("prefix", ()):
-        warnings += _swallowed_by(prefix or "")
     return [(name, value) for name in sorted(found) for value in found[name]], warnings
 
 
@@ -51,9 +49,9 @@ def switched_off(entries: Sequence[str]) -> set[str]:
     return off | {"read-only" for name, _ in pairs if name == "rw"}
 
 
-def typed_prefixes(entries: Sequence[str]) -> list[str]:
-    """Each value of the option `prefix`, unchecked, even beside options that would be refused."""
-    return [typed for entry in entries for name, typed in _split(entry) if name == "prefix"]
+def typed_values(option: str, entries: Sequence[str]) -> list[str]:
+    """Each value of an option, unchecked, even beside options that would be refused."""
+    return [typed for entry in entries for name, typed in _split(entry) if name == option]
 
 
 def _split(entry: str) -> Iterator[tuple[str, str]]:
@@ -72,15 +70,16 @@ def _split(entry: str) -> Iterator[tuple[str, str]]:
         rest = rest.strip()
 
 
-def _swallowed_by(prefix: str) -> Iterator[str]:
-    """Warnings for options that were typed into the prefix.
-
-    They are no errors: a folder may really have such a name.
-    """
+def swallowed_by(prefix: str) -> Iterator[str]:
+    """A refusal for each option that was typed into the value of the option `prefix`."""
     for part in prefix.split(",")[1:]:
         name = _canonical(re.split(r"[\s=/]", part.strip())[0])
         if name in catalog.RULES:
-            yield f"{name} is read as part of the prefix; give each option an entry of its own"
+            yield (
+                f"mount option {name} is read as part of the prefix; give each option an entry of "
+                "its own. If the folder really has that name, write it in bucketName, like "
+                "s3://BUCKET/FOLDER/"
+            )
 
 
 def _canonical(typed: str) -> str:
@@ -112,7 +111,13 @@ def _unknown(name: str, policy: Policy) -> str:
 
     It leaves out the value, which could be a key typed in the wrong place.
     """
-    if meant := values.likely(name, [*catalog.RULES, *policy.extra_options]):
+    meant = values.likely(name, [*catalog.RULES, *policy.extra_options])
+    if values.is_about_keys(name) and not (meant and "kms" in name):
+        return (  # The name is left out too, since it can be the key.
+            "mountOptions holds keys, which whoever can read the volume can see; put them in a "
+            "Secret as key_id and access_key, and name that in nodePublishSecretRef"
+        )
+    if meant:
         advice = f"did you mean {meant}?"
     elif name.startswith("-") or not name:
         advice = "write options by their long names, like allow-delete or region=us-east-1"

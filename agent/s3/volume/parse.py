@@ -18,12 +18,18 @@ from agent.s3.volume.attributes import (
     read_staging,
 )
 from agent.s3.volume.defaults import NOT_FOR_STAGED, TUNING, default_options, default_proxy
-from agent.s3.volume.options import check_together, parse_options, switched_off
+from agent.s3.volume.options import check_together, parse_options, swallowed_by, switched_off
 from agent.s3.volume.ownership import with_ownership
 from agent.s3.volume.proxies import proxy_for
 from agent.s3.volume.secret_settings import secret_options, settings_in
 from agent.s3.volume.stores import declaration
-from agent.s3.volume.strays import stray_warnings
+from agent.s3.volume.strays import (
+    Attributes,
+    InForce,
+    address_in_handle,
+    stray_refusals,
+    stray_warnings,
+)
 from agent.s3.volume.types import Authentication, Option, Volume
 
 KUBELET_PREFIX = "csi.storage.k8s.io/"
@@ -35,6 +41,7 @@ _INLINE_HANDLE = re.compile(r"csi-[0-9a-f]{64}")
 # Both are one word, which cannot add a setting to the profile that they are written to.
 _ROLE_ARN = values.matching(r"arn:[!-~]{1,2044}", "an ARN, like arn:aws:iam::111122223333:role/a")
 _EXTERNAL_ID = values.matching(r"[A-Za-z0-9_+=,.@:/-]{2,1224}", "2 to 1224 of A-Za-z0-9_+=,.@:/-")
+_MOST_REFUSALS = 3
 _ACTED_ON_BY_AGENT = ("read-only", "cache", "aws-max-attempts")
 
 
@@ -56,7 +63,8 @@ class _Spec:
 def parse_volume(request: VolumeRequest, policy: Policy) -> Volume:
     """The checked volume that a request asks for.
 
-    Raises VolumeError, with the cause and the fix, if the volume cannot work as written.
+    Raises VolumeError, with the cause and the fix, if the volume cannot work as written. One that
+    could work but would do harm is returned with a `refusal`, since it may be mounted already.
     """
     attributes = (
         item for item in request.context.items() if not item[0].startswith(_NOT_ATTRIBUTES)
@@ -94,10 +102,11 @@ def _parse(spec: _Spec, policy: Policy) -> Volume:
         raise VolumeError(
             "inline volumes are off; use a PV, or run the agent with --s3-inline-volumes"
         )
-    attributes, attribute_warnings = read_attributes(spec.attributes, inline=spec.inline)
+    attributes, strays = read_attributes(spec.attributes, inline=spec.inline)
     entries = [e for e in (*spec.mount_flags, *attributes.get("mountOptions", "").split("\n")) if e]
     own, option_warnings = parse_options(entries, policy, inline=spec.inline)
-    bucket, own = _bucket(attributes, own, spec)
+    swallowed = list(swallowed_by(dict(own).get("prefix") or ""))
+    bucket, own = _bucket(attributes, own, strays, spec.handle)
     if spec.inline:
         _check_endpoint(dict(own).get("endpoint-url"), policy)
     of_secret, secret_warnings = secret_options(spec.secret_settings, dict(own), policy)
@@ -127,9 +136,14 @@ def _parse(spec: _Spec, policy: Policy) -> Volume:
     added = _added_to_key(of_secret + defaults, given, environment if proxy else {})
     authentication = _authentication(attributes, spec, anonymous="no-sign-request" in given)
     read_only = spec.read_only or "read-only" in given
-    in_force = {*given, "read-only"} if read_only else set(given)
-    strays = stray_warnings(spec.attributes, in_force, inline=spec.inline)
-    warnings = [*strays, *attribute_warnings, *option_warnings, *secret_warnings]
+    in_force = InForce(
+        bucket,
+        given | {"read-only": None} if read_only else given,
+        authentication is Authentication.DRIVER and "authenticationSource" not in attributes,
+    )
+    refusals = [*stray_refusals(strays, spec.handle, in_force), *swallowed]
+    warnings = [] if refusals else list(stray_warnings(strays, in_force, inline=spec.inline))
+    warnings += option_warnings + secret_warnings
     passed_on = [option for option in options if option[0] not in _ACTED_ON_BY_AGENT]
     return Volume(
         key=_key(spec, attributes, own + added, read_only, authentication),
@@ -143,6 +157,7 @@ def _parse(spec: _Spec, policy: Policy) -> Volume:
         role_arn=_role(attributes, authentication),
         external_id=checked(attributes, "externalId", _EXTERNAL_ID),
         warnings=tuple(dict.fromkeys(warnings + cache_warnings + proxy_warnings)),
+        refusal=". Also, ".join(list(dict.fromkeys(refusals))[:_MOST_REFUSALS]),
         from_defaults=(*sorted(dict(defaults)), *proxy),
         from_secret=tuple(sorted(dict(of_secret))),
         store_supports=checked(attributes, "storeSupports", declaration),
@@ -183,13 +198,16 @@ def _declines_proxy(spec: _Spec) -> bool:
 
 
 def _bucket(
-    attributes: Mapping[str, str], options: list[Option], spec: _Spec
+    attributes: Mapping[str, str], options: list[Option], strays: Attributes, handle: str
 ) -> tuple[str, list[Option]]:
     """The bucket, and the options with the prefix that an s3:// address holds."""
     if "bucketName" not in attributes:
-        near = values.likely("bucketName", (name for name, _ in spec.attributes), cutoff=0.6)
-        misspelt = near and near != "bucketName"
-        advice = f"rename {values.shown(near)}" if misspelt else "add it to volumeAttributes"
+        if address := address_in_handle(handle, strays):
+            advice = f"for what volumeHandle names, set it to {address[:1024]!r}"
+        elif near := values.likely("bucketName", (name for name, _ in strays), cutoff=0.6):
+            advice = f"rename {values.shown(near)}"
+        else:
+            advice = "add it to volumeAttributes"
         raise VolumeError(f"attribute bucketName is missing; {advice}")
     typed = attributes["bucketName"]
     if re.match(r"[\w.-]{3,}/", typed):

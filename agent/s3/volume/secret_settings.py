@@ -49,7 +49,7 @@ def secret_options(
             taken[option] = _region(value, what)
         elif allowed := _allowed(value, policy):
             taken[option] = allowed
-        elif _is_aws(value) and _ENDPOINT not in dict(policy.default_options):
+        elif values.names_aws(value) and _ENDPOINT not in dict(policy.default_options):
             warnings.append(f"{what} is ignored: the volume uses AWS's endpoint for its region")
         else:
             raise VolumeError(
@@ -60,10 +60,7 @@ def secret_options(
 
 
 def _agree(option: str, value: str, other: str) -> bool:
-    if option != _ENDPOINT:
-        return value == other
-    scheme = "" if "://" in value else other.partition("//")[0] + "//"  # Often only host:port.
-    return values.same_endpoint(scheme + value, other)
+    return values.names_endpoint(value, other) if option == _ENDPOINT else value == other
 
 
 def _allowed(endpoint: str, policy: Policy) -> str:
@@ -71,13 +68,6 @@ def _allowed(endpoint: str, policy: Policy) -> str:
     default = dict(policy.default_options).get(_ENDPOINT)
     named = sorted(policy.secret_endpoints | policy.inline_endpoints, reverse=True)  # https first.
     return next((ok for ok in (default, *named) if ok and _agree(_ENDPOINT, endpoint, ok)), "")
-
-
-def _is_aws(endpoint: str) -> bool:
-    try:
-        return values.is_aws(endpoint if "://" in endpoint else f"https://{endpoint}")
-    except ValueError:
-        return False
 
 
 def _region(value: str, what: str) -> str:

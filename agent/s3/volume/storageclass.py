@@ -51,11 +51,13 @@ class StorageClass:
     attributes: Mapping[str, str]
     """For the PV, by their proper names. `parse_volume` checks their values."""
 
-    @property
-    def warnings(self) -> tuple[str, ...]:
-        if VOLUME in self.pattern or NAMESPACE in self.pattern:
-            return ()
-        return (f"parameter prefixPattern has no {NAMESPACE}, so namespaces share their files",)
+    def shares(self, claim: Claim, other: Claim) -> bool:
+        """Whether the pattern gives both claims one folder on purpose.
+
+        Two namespaces that each have a claim called `data` do not mean to share it.
+        """
+        by_chance = CLAIM in self.pattern and claim.namespace != other.namespace
+        return not by_chance and self.prefix(claim) == self.prefix(other)
 
     def prefix(self, claim: Claim) -> str:
         """The claim's folder. Raises VolumeError if a name that it needs is missing or unfit."""

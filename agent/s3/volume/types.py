@@ -34,6 +34,8 @@ class Volume:
     authentication: Authentication
     sts_region: str
     warnings: tuple[str, ...]
+    refusal: str
+    """Why no new pod may have it, or nothing. Its running mounts and pending uploads go on."""
     role_arn: str = ""
     """A role to assume from the identity that `authentication` names."""
     external_id: str = ""

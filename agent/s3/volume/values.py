@@ -27,6 +27,9 @@ _S3_HOST = re.compile(
     r"(?:.+\.)?s3(?:express)?(?:-[a-z0-9-]+)?(?:\.dualstack)?"
     r"(?:\.[a-z]{2,4}(?:-[a-z]+)+-[0-9]+)?(?:\.vpce)?\.amazonaws\.com(?:\.cn)?\.?"
 )
+_ABOUT_KEYS = re.compile(
+    r"secret|accesskey|keyid$|passw|credential|sessiontoken|^token$|^(aws)?profile$|^a[ks]ia"
+)
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -38,6 +41,11 @@ def shown(text: str) -> str:
 def folded(name: str) -> str:
     """A name without what people spell in several ways: case, '-' and '_'."""
     return name.strip().lower().replace("-", "").replace("_", "")
+
+
+def is_about_keys(name: str) -> bool:
+    """Whether the name of an option or an attribute is another program's for its credentials."""
+    return bool(_ABOUT_KEYS.search(folded(name)))
 
 
 def likely(name: str, known: Iterable[str], cutoff: float = 0.7) -> str:
@@ -181,6 +189,20 @@ def same_endpoint(one: str, other: str) -> bool:
 
     try:
         return parts(one) == parts(other)
+    except ValueError:
+        return False
+
+
+def names_endpoint(typed: str, endpoint: str) -> bool:
+    """Whether another driver's setting, which is often only host:port, means `endpoint`."""
+    scheme = "" if "://" in typed else endpoint.partition("//")[0] + "//"
+    return same_endpoint(scheme + typed, endpoint)
+
+
+def names_aws(typed: str) -> bool:
+    """Whether another driver's setting means Amazon S3 itself."""
+    try:
+        return is_aws(typed if "://" in typed else f"https://{typed}")
     except ValueError:
         return False
 

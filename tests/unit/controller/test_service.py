@@ -1,5 +1,6 @@
 """The rules of CSI, and deletion under faults that a real store cannot be made to show."""
 
+import itertools
 import subprocess
 import sys
 import time
@@ -34,6 +35,7 @@ class World:
 
     def __init__(self):
         self.objects, self.volumes, self.locked = {}, [], set()
+        self.numbers = itertools.count()
         self.fault = lambda: None
         self.restart()
 
@@ -478,3 +480,77 @@ def test_a_pv_that_was_restored_under_another_name_is_told_how_to_go(world):
     with refused(Code.FAILED_PRECONDITION, "PV restored has the handle of PV pv.* to Retain"):
         world.remove(handle)
     assert len(world.objects) == 2
+
+
+NS, NAME, PV = "${pvc.metadata.namespace}", "${pvc.metadata.name}", "${pv.metadata.name}"
+
+
+def claim(world, pattern, who, *, listed=True, options=()):
+    """Make a volume for the claim NAMESPACE/NAME, with its data kept."""
+    namespace, name = who.split("/")
+    volume = f"pvc-{next(world.numbers)}"
+    request = create_request(KEEPING | {"prefixPattern": pattern}, name=volume)
+    request.parameters["csi.storage.k8s.io/pvc/namespace"] = namespace
+    request.parameters["csi.storage.k8s.io/pvc/name"] = name
+    request.volume_capabilities[0].mount.mount_flags.extend(options)
+    made = world.methods["CreateVolume"](request).volume
+    if listed:
+        world.volumes.append(pv(volume, made.volume_id, options=options, **made.volume_context))
+        world.volumes[-1]["spec"]["claimRef"] = {"namespace": namespace, "name": name}
+    return made.volume_context["bucketName"]
+
+
+@pytest.mark.parametrize("listed", [True, False], ids=["with-its-pv", "before-its-pv"])
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    "claims",
+    [
+        pytest.param([(NS, "teams/x"), (f"teams/{NS}/{PV}", "b/x")], id="a-namespace-as-a-folder"),
+        pytest.param([("all", "a/x"), (f"all/{NS}", "b/x")], id="a-fixed-folder-around-a-team"),
+        pytest.param([(f"{NS}/{NAME}", "a/logs"), (f"{NS}/logs/{PV}", "a/x")], id="a-claims-own"),
+        pytest.param([(NAME, "a/data"), (NAME, "b/data")], id="one-name-in-two-namespaces"),
+        pytest.param([(f"{NS}/{NAME}", "a/b"), (f"{NAME}/{NS}", "b/a")], id="equal-by-chance"),
+    ],
+)
+def test_the_second_of_two_claims_that_would_see_each_others_files_is_refused(
+    world, claims, order, listed
+):
+    first, second = claims[::order]
+    claim(world, *first, listed=listed)
+    with refused(Code.INVALID_ARGUMENT, "PV pvc-0, and one claim would see the other's files"):
+        claim(world, *second)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    "claims",
+    [
+        pytest.param([(NS, "a/x"), (NS, "a/y")], id="a-namespaces-folder"),
+        pytest.param([("all", "a/x"), ("all", "b/y")], id="everybodys-folder"),
+        pytest.param([(f"{NS}/{NAME}", "a/x")] * 2, id="a-claim-that-is-made-again"),
+        pytest.param([(NS, "a/a"), (f"{NS}/{PV}", "a/y")], id="inside-the-own-namespaces"),
+    ],
+)
+def test_claims_meet_where_a_pattern_shares_on_purpose(world, claims, order):
+    outer, inner = sorted(claim(world, *each) for each in claims[::order])
+    assert inner.startswith(outer)
+
+
+def test_a_bucket_of_the_same_name_in_another_store_is_not_in_the_way(world):
+    one = claim(world, NAME, "a/data", options=["endpoint-url https://one.test"])
+    assert claim(world, NAME, "b/data", options=["endpoint-url https://two.test"]) == one
+
+
+def test_a_bucket_that_the_default_store_lacks_is_not_reported_as_deleted(world):
+    by_default = world.create().volume_id
+    named = world.create(
+        name="named", volume_capabilities=[capability("endpoint-url https://one.test")]
+    ).volume_id
+
+    def no_bucket():
+        raise StoreError("no such bucket", no_bucket=True)
+
+    world.fault = no_bucket
+    with refused(Code.FAILED_PRECONDITION, "may be in an earlier default store"):
+        world.remove(by_default)
+    world.remove(named)

@@ -74,11 +74,6 @@ def test_a_prefix_option_is_refused(entry):
         parsed().request(DATA, [entry], {})
 
 
-def test_a_folder_that_namespaces_share_is_warned_of():
-    assert "namespaces share their files" in parsed(prefixPattern=CLAIM).warnings[0]
-    assert parsed(prefixPattern=f"{NAMESPACE}/{CLAIM}").warnings == ()
-
-
 pieces = st.sampled_from([NAMESPACE, CLAIM, VOLUME, "/", "/", "-", "_", ".", "a", "$", "}"])
 patterns = st.lists(pieces, min_size=1, max_size=6).map("".join)
 any_names = st.text("a./\\\n$ ", max_size=4) | st.sampled_from(["a", "a.a", VOLUME])

@@ -515,7 +515,6 @@ class Objects:
 def test_an_empty_secret_gives_neither_the_drivers_identity_nor_the_pods():
     api = Objects({"namespace": "team", "name": "keys"})
     assert "names Secret team/keys, which is empty" in api.check()
-    assert api.check(name="no-such-pv") is None
     pod = {"csi.storage.k8s.io/pod.namespace": "team", "csi.storage.k8s.io/pod.name": "app"}
     assert "names Secret keys, which" in Objects({"name": "keys"}).check(attributes=INLINE | pod)
     assert Objects(None).check(attributes=INLINE | pod) is None
@@ -530,16 +529,24 @@ def test_a_volume_that_leaves_no_doubt_about_its_identity_costs_no_request():
 
 
 @pytest.mark.parametrize("failure", [0, 403, 500])
-def test_an_api_outage_stops_no_mount_and_forgets_no_secret(failure):
-    api = Objects({"name": "keys"})
-    assert api.check()
-    api.check(secrets=KEYS, name="was-filled")
-    api.failure, api.now = failure, 10
-    assert api.check()
-    assert "names a Secret, which is empty" in api.check(name="was-filled")
-    assert api.check(name="unseen") is None
-    api.failure, api.now, api.source = None, 20, {"csi": {}}  # The PV was made again, without one.
+def test_a_mount_waits_while_an_empty_secret_cannot_be_told_from_none(failure):
+    api = Objects(None)
     assert api.check() is None
+    api.failure, api.now = failure, 10
+    pod = {"csi.storage.k8s.io/pod.namespace": "team", "csi.storage.k8s.io/pod.name": "app"}
+    for fields in ({}, {"name": "never-seen"}, {"attributes": INLINE | pod}):
+        with pytest.raises(IdentityUnavailable, match="the mount waits"):
+            api.check(**fields)
+    api.failure = None
+    assert api.check() is None
+    with pytest.raises(IdentityUnavailable, match="does not have it"):
+        api.check(name="no-such-pv")
+
+
+def test_a_secret_for_staging_alone_does_not_give_the_drivers_identity():
+    api = Objects(None)
+    api.source["csi"]["nodeStageSecretRef"] = {"namespace": "team", "name": "keys"}
+    assert "name it in nodePublishSecretRef" in api.check()
 
 
 @pytest.mark.parametrize(

@@ -188,9 +188,8 @@ def test_ownership(fs_group, entries, want):
         ({"cacheEmptyDirSizeLimit": "1Gi"}, [], Resources(), "ignored without cache: emptyDir"),
         ({"mountpointPodServiceAccountName": "x"}, [], Resources(), "not a pod"),
         ({"stsRegoin": "x"}, [], Resources(), "did you mean stsRegion"),
-        ({"mountOptions": "ro"}, [], Resources(), "use spec.mountOptions"),
+        ({"mountOptions": "debug"}, [], Resources(), "use spec.mountOptions"),
         ({"region": "x"}, [], Resources(), "put region in mountOptions"),
-        ({}, ["prefix=a/,endpoint-url=http://x/"], Resources(), "endpoint-url is read as part"),
         ({}, ["prefix=a,b/"], Resources(), ""),
         ({}, ["auto-unmount"], Resources(), "auto-unmount is ignored"),
         ({"storage.kubernetes.io/csiProvisionerIdentity": "x"}, [], Resources(), ""),
@@ -214,39 +213,10 @@ def test_a_cache_size_that_was_meant_in_bytes_is_pointed_out():
     assert warning.endswith("asks for 10240Ti; if bytes were meant, write 10Gi")
 
 
-EXPOSED = ", so the whole bucket is exposed; put 'prefix=team/' in mountOptions"
-FOLDERS = ["prefix", "directory", "subPath", "sub-dir", "Folder", "path", "bucket_prefix"]
-
-
-@pytest.mark.parametrize(
-    ("name", "value", "entries", "want"),
-    [
-        *((name, "/team", [], EXPOSED) for name in FOLDERS),
-        ("prefix", "a", ["prefix a/"], ", as the volume has prefix already; remove the attribute"),
-        ("path", "/", [], "; remove it"),
-        ("readOnly", "true", [], ", so the volume is writable; put read-only in mountOptions"),
-        ("readOnly", "true", ["ro"], ", as the volume has read-only already; remove the attribute"),
-        ("readOnly", "false", [], "; remove it"),
-        ("region", "x", ["region y"], ", as the volume has region already; remove the attribute"),
-        ("endpoint", "http://me:hunter2@x", [], "; put endpoint-url in mountOptions"),
-        (
-            "mountOptions",
-            "--prefix a/,ro",
-            [],
-            ", so the whole bucket is exposed and the volume is writable; use spec.mountOptions",
-        ),
-    ],
-)
-def test_an_option_given_as_an_attribute_says_what_the_pod_gets(name, value, entries, want):
-    parsed = volume(*entries, attributes={name: value})
-    assert parsed.warnings == (f"attribute {name!r} is ignored{want}",)
-    assert parsed.key == volume(*entries).key
-
-
 def test_no_harm_is_claimed_where_the_volume_has_the_setting_some_other_way():
     attributes = {"bucketName": "s3://bucket/a/", "directory": "a", "readOnly": "true"}
     warnings = volume(attributes=attributes, read_only=True).warnings
-    assert [text.endswith("already; remove the attribute") for text in warnings] == [True, True]
+    assert [text.endswith("already; remove it") for text in warnings] == [True, True]
 
 
 @pytest.mark.parametrize(

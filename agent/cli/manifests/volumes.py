@@ -6,20 +6,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from agent.s3.model import AccessMode, VolumeError, VolumeRequest
+from agent.cli.manifests.documents import Json, dig, scalar
+from agent.s3.model import ACCESS_MODES, AccessMode, VolumeError, VolumeRequest
 from agent.s3.volume import values
 from agent.s3.volume.attributes import proper_name
-from agent.s3.volume.documents import Json, dig, scalar
 from agent.s3.volume.parse import CA_KEY, KUBELET_PREFIX
 from agent.s3.volume.secret_settings import is_setting
 from agent.s3.volume.storageclass import Claim, StorageClass, parse_class
 
-_ACCESS_MODES = {
-    "ReadWriteOnce": AccessMode.SINGLE_NODE_WRITER,
-    "ReadWriteOncePod": AccessMode.SINGLE_NODE_WRITER,
-    "ReadOnlyMany": AccessMode.MULTI_NODE_READER_ONLY,
-    "ReadWriteMany": AccessMode.MULTI_NODE_MULTI_WRITER,
-}
 _POD_SPECS = (
     ("spec",),
     ("template", "spec"),
@@ -27,7 +21,6 @@ _POD_SPECS = (
     ("spec", "jobTemplate", "spec", "template", "spec"),
 )
 _DEFAULT_CLASS = "storageclass.kubernetes.io/is-default-class"
-_NOT_STAGED = "the Secret in {} never reaches the agent, so its keys are not used; name it in {}"
 _INLINE_FIELDS = ("driver", "fsType", "readOnly", "volumeAttributes", "nodePublishSecretRef")
 _PV_FIELDS = (
     *_INLINE_FIELDS,
@@ -59,10 +52,8 @@ class Found:
         return self.namespace or scalar(reference.get("namespace")), scalar(reference.get("name"))
 
     @property
-    def warnings(self) -> tuple[str, ...]:
-        if self.csi.get("nodeStageSecretRef") and not self.secret[1]:
-            return (_NOT_STAGED.format("nodeStageSecretRef", "nodePublishSecretRef"),)
-        return ()
+    def has_stage_secret(self) -> bool:
+        return bool(self.csi.get("nodeStageSecretRef"))
 
     def request(self, fs_group: str) -> VolumeRequest:
         """What kubelet would send for the volume.
@@ -131,11 +122,8 @@ class FoundClass:
         return namespace, scalar(parameters.get(f"{key}-name"))
 
     @property
-    def warnings(self) -> tuple[str, ...]:
-        staged = dig(self.manifest, "parameters").get(f"{KUBELET_PREFIX}node-stage-secret-name")
-        if staged and not self.secret[1]:
-            return (_NOT_STAGED.format("node-stage-secret", "node-publish-secret"),)
-        return ()
+    def has_stage_secret(self) -> bool:
+        return f"{KUBELET_PREFIX}node-stage-secret-name" in dig(self.manifest, "parameters")
 
     def parsed(self) -> StorageClass:
         parameters = _typed(self.manifest, "parameters", dict) or {}
@@ -256,9 +244,9 @@ def _access_mode(spec: Json) -> AccessMode:
     if spec.get("volumeMode") == "Block":
         raise VolumeError("a bucket cannot be a block device; remove volumeMode: Block")
     modes = [scalar(mode) for mode in _typed(spec, "accessModes", list) or []]
-    if not modes or not set(modes) <= set(_ACCESS_MODES):
-        raise VolumeError(f"accessModes must list some of {', '.join(_ACCESS_MODES)}")
-    return _ACCESS_MODES[modes[0]]
+    if not modes or not set(modes) <= set(ACCESS_MODES):
+        raise VolumeError(f"accessModes must list some of {', '.join(ACCESS_MODES)}")
+    return ACCESS_MODES[modes[0]]
 
 
 def _secret_settings(secret: Json) -> dict[str, str]:

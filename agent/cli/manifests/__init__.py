@@ -1,0 +1,1 @@
+"""Reads the manifests that `check` is given."""
