@@ -59,6 +59,10 @@ rules:
   - apiGroups: [""]
     resources: [serviceaccounts]
     verbs: [get]
+  # Which node has a staged claim, in the claim's namespace. The admission policy confines these.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [get, list, create, delete]
 ---
 # Source: csi-node-agent/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -261,7 +265,8 @@ spec:
 ---
 # Source: csi-node-agent/templates/admission-policy.yaml
 # RBAC can only let the agent patch every field of every Node. This narrows that to its own Node,
-# its taints and its condition. It binds this release's service account and nobody else.
+# its taints, its condition and the autoscalers' annotations.
+# It binds this release's service account and nobody else.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -296,6 +301,20 @@ spec:
       expression: dyn(object)
     - name: old
       expression: dyn(oldObject)
+    # The annotations that keep autoscalers from a node with late uploads, and the one that lists
+    # which of them the agent has set.
+    - name: guards
+      expression: "[\"karpenter.sh/do-not-disrupt\",\"cluster-autoscaler.kubernetes.io/scale-down-disabled\"]"
+    - name: free
+      expression: variables.guards + ["csi-node-agent/set-for-uploads"]
+    - name: notes
+      expression: object.metadata.?annotations.orValue({})
+    - name: oldNotes
+      expression: oldObject.metadata.?annotations.orValue({})
+    - name: listed
+      expression: variables.notes[?'csi-node-agent/set-for-uploads'].orValue('').split(',')
+    - name: oldListed
+      expression: variables.oldNotes[?'csi-node-agent/set-for-uploads'].orValue('').split(',')
   validations:
     - expression: >-
         object.metadata.name in
@@ -318,22 +337,85 @@ spec:
       message: csi-node-agent may change only the StorageReady condition
       reason: Forbidden
     - expression: >-
-        variables.new.metadata.all(field, field == 'managedFields' || field in variables.old.metadata) &&
-        variables.old.metadata.all(field, field == 'managedFields' ||
+        variables.notes.all(key, key in variables.free || key in variables.oldNotes) &&
+        variables.oldNotes.all(key, key in variables.free ||
+        (key in variables.notes && variables.notes[key] == variables.oldNotes[key]))
+      message: csi-node-agent may not make this change to a Node's metadata
+      reason: Forbidden
+    # It adds one as "true" and lists it, or removes one that it listed. It never lists another's.
+    - expression: >-
+        variables.guards.all(key, !(key in variables.oldNotes) ?
+        !(key in variables.notes) || (variables.notes[key] == 'true' && key in variables.listed) :
+        !(key in variables.notes) ?
+        variables.oldNotes[key] == 'true' && key in variables.oldListed :
+        variables.notes[key] == variables.oldNotes[key] &&
+        (key in variables.oldListed || !(key in variables.listed)))
+      message: csi-node-agent may add an autoscaler's annotation, and remove only one that it added
+      reason: Forbidden
+    - expression: >-
+        variables.listed == variables.oldListed ||
+        variables.listed.all(key, key == '' || (key in variables.guards && key in variables.notes))
+      message: csi-node-agent may list only the autoscalers' annotations that it added
+      reason: Forbidden
+    - expression: >-
+        variables.new.metadata.all(field, field in ['managedFields', 'annotations'] || field in variables.old.metadata) &&
+        variables.old.metadata.all(field, field in ['managedFields', 'annotations'] ||
         (field in variables.new.metadata && variables.new.metadata[field] == variables.old.metadata[field]))
       message: csi-node-agent may not make this change to a Node's metadata
       reason: Forbidden
     - expression: >-
-        variables.new.spec.all(field, field == 'taints' || field in variables.old.spec) &&
-        variables.old.spec.all(field, field == 'taints' ||
+        variables.new.spec.all(field, field in ['taints'] || field in variables.old.spec) &&
+        variables.old.spec.all(field, field in ['taints'] ||
         (field in variables.new.spec && variables.new.spec[field] == variables.old.spec[field]))
       message: csi-node-agent may not make this change to a Node's spec
       reason: Forbidden
     - expression: >-
-        variables.new.status.all(field, field == 'conditions' || field in variables.old.status) &&
-        variables.old.status.all(field, field == 'conditions' ||
+        variables.new.status.all(field, field in ['conditions'] || field in variables.old.status) &&
+        variables.old.status.all(field, field in ['conditions'] ||
         (field in variables.new.status && variables.new.status[field] == variables.old.status[field]))
       message: csi-node-agent may not make this change to a Node's status
+      reason: Forbidden
+---
+# Source: csi-node-agent/templates/admission-policy.yaml
+# RBAC cannot limit `create` to some names. This keeps the agent from the Leases of nodes and of
+# schedulers, and from speaking for another node. It may delete any claim's exclusive Lease, since
+# that is how a dead node gives way, and a policy cannot see whether a Node is dead.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: "csi-node-agent.kube-system.leases"
+  labels:
+    app.kubernetes.io/name: "csi-node-agent"
+    app.kubernetes.io/instance: "csi-node-agent"
+    app.kubernetes.io/version: "0.4.0"
+    app.kubernetes.io/component: agent
+    app.kubernetes.io/part-of: csi-node-agent
+    app.kubernetes.io/managed-by: Helm
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [coordination.k8s.io]
+        apiVersions: [v1]
+        operations: [CREATE, DELETE]
+        resources: [leases]
+  matchConditions:
+    - name: is-the-agent
+      expression: request.userInfo.username == "system:serviceaccount:kube-system:csi-node-agent"
+  variables:
+    - name: lease
+      expression: "request.operation == 'CREATE' ? object : oldObject"
+  validations:
+    - expression: >-
+        variables.lease.metadata.name.matches('^csi-node-agent[.](exclusive|late-files)[.]') &&
+        variables.lease.metadata.namespace != 'kube-node-lease'
+      message: csi-node-agent may create and delete only the Leases of staged claims
+      reason: Forbidden
+    - expression: >-
+        variables.lease.spec.?holderIdentity.orValue('') in
+        request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([]) ||
+        (request.operation == 'DELETE' && request.name.startsWith('csi-node-agent.exclusive.'))
+      message: csi-node-agent may speak only for the Node that its pod runs on
       reason: Forbidden
 ---
 # Source: csi-node-agent/templates/admission-policy.yaml
@@ -350,4 +432,20 @@ metadata:
     app.kubernetes.io/managed-by: Helm
 spec:
   policyName: "csi-node-agent.kube-system"
+  validationActions: [Deny]
+---
+# Source: csi-node-agent/templates/admission-policy.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: "csi-node-agent.kube-system.leases"
+  labels:
+    app.kubernetes.io/name: "csi-node-agent"
+    app.kubernetes.io/instance: "csi-node-agent"
+    app.kubernetes.io/version: "0.4.0"
+    app.kubernetes.io/component: agent
+    app.kubernetes.io/part-of: csi-node-agent
+    app.kubernetes.io/managed-by: Helm
+spec:
+  policyName: "csi-node-agent.kube-system.leases"
   validationActions: [Deny]

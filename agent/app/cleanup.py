@@ -139,6 +139,8 @@ class Cleanup:
         taken = is_listening(self._registry.default_socket(self._driver))
         if self._has_s3_driver() and not taken:
             s3.remove_everything(self._kubelet_dir, self._driver, self._settings.s3.cache_dir)
+        if self._settings.s3.enabled:
+            s3.withdraw_from_cluster(self._cluster)
         self._registry.our_files(self._driver).remove()
         Notes(self._kubelet_dir).path.unlink(missing_ok=True)
         gate.clear_node(self._cluster, self._settings.gate.taint_key)

@@ -9,8 +9,11 @@ import psutil
 
 from agent.app.context import Context, OwnDriver
 from agent.base.sockets import is_listening
+from agent.diagnosis.inventory.model import Node
+from agent.diagnosis.signals import drained_by
 from agent.gate.registry import Registry
 from agent.helpers.probes import Prober
+from agent.kube.client import Json
 from agent.linux.cgroups import Cgroups
 from agent.report.health import STARTING
 from agent.report.metrics import register
@@ -32,7 +35,7 @@ from agent.s3.publish.head_start import HeadStart
 from agent.s3.publish.joining import Joiner
 from agent.s3.publish.service import Service
 from agent.s3.publish.targets import Publisher
-from agent.s3.publish.uploaders import Uploaders
+from agent.s3.publish.uploaders import FolderDaemons, Uploaders
 from agent.s3.recovery.healing import Healer
 from agent.s3.recovery.losses import Losses
 from agent.s3.recovery.low_memory import LowMemory
@@ -42,6 +45,9 @@ from agent.s3.replace.schedule import Schedule
 from agent.s3.replace.swap import Replacer
 from agent.s3.selftest import SelfTest
 from agent.s3.staged.backlog import Backlog
+from agent.s3.staged.exclusive import ExclusiveClaims
+from agent.s3.staged.late_files import LateFiles
+from agent.s3.staged.receipts import Receipts
 
 
 def start(context: Context) -> OwnDriver | None:
@@ -107,15 +113,31 @@ def start(context: Context) -> OwnDriver | None:
         pool.active,
         staged=layout.staged,
     )
-    joiner = Joiner(pool, runner, planner, readiness.backend)
+
+    def is_ready() -> bool:
+        return not readiness.problem()
+
+    receipts, folder_daemons = Receipts(layout.receipts), FolderDaemons(pool)
+    claims = ExclusiveClaims(
+        layout.staged, receipts, cluster, folder_daemons, findings, events, is_ready
+    )
+    joiner = Joiner(pool, runner, planner, readiness.backend, claims)
     readiness.install_staged = lambda: copies.install(
         layout, STAGED, s3.backend_extras if volumes.backend == "rclone" else ()
     )
     uploaders = Uploaders(pool, planner, joiner)
-    backlog = Backlog(layout.staged, uploaders, findings, events, lambda: not readiness.problem())
+    backlog = Backlog(layout.staged, uploaders, findings, events, is_ready)
     readiness.subscribe(backlog.loop.wake)
     joiner.on_staging = backlog.loop.wake
     register(context.registry, backlog.collect)
+
+    def is_drained(item: Json) -> bool:
+        return drained_by(Node.parse(node.node_name, item)) is not None
+
+    late_files = LateFiles(cluster, backlog.status, is_drained, events, is_ready)
+    for source in (readiness, cluster.node, cluster.pods):
+        source.subscribe(claims.loop.wake)
+        source.subscribe(late_files.loop.wake)
 
     def leaving() -> set[str]:
         pods = (pod["metadata"] for pod in cluster.pods.items())
@@ -208,6 +230,8 @@ def start(context: Context) -> OwnDriver | None:
     context.run_loop(schedule.loop)
     context.run_loop(tokens.loop)
     context.run_loop(backlog.loop)
+    context.run_loop(claims.loop)
+    context.run_loop(late_files.loop)
     if life.head_start:
         head_start = HeadStart(cluster, name, publisher.expect)
         cluster.pods.subscribe(head_start.loop.wake)

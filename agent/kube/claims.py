@@ -26,6 +26,27 @@ class Use(NamedTuple):
         return self.volume.pv or self.volume.claim or self.name
 
 
+class BoundClaim(NamedTuple):
+    """A claim, and the PV that it is bound to."""
+
+    namespace: str
+    name: str
+    uid: str
+    volume: str
+    volume_uid: str
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+
+def bound_claim(pv: Json | None) -> BoundClaim | None:
+    """The PV's claim. A PV that is missing or released has none, and no pod can mount it."""
+    if not pv or pv["status"].get("phase") != "Bound":
+        return None
+    ref, about = pv["spec"]["claimRef"], pv["metadata"]
+    return BoundClaim(ref["namespace"], ref["name"], ref["uid"], about["name"], about["uid"])
+
+
 def claim_names(pod: Json) -> list[str]:
     names = (_claim_name(pod, volume) for volume in pod["spec"].get("volumes") or ())
     return list(dict.fromkeys(filter(None, names)))

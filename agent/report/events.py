@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 
 from agent.base.logs import Log
 from agent.base.loop import Loop
+from agent.kube.claims import BoundClaim
 from agent.kube.client import Api, ApiError, Json, segment
 from agent.report.backlog import Backlog, namespace_of
 
@@ -32,6 +33,10 @@ class PodRef:
         return f"{self.namespace}/{self.name}"
 
 
+Subject = PodRef | BoundClaim | None
+"""What an Event is posted on. None is this Node."""
+
+
 @dataclass
 class _Told:
     """What has been said about a topic since its state last changed."""
@@ -42,7 +47,7 @@ class _Told:
 
 
 class Events:
-    """Posts an Event on `pod`, or else on this Node.
+    """Posts an Event on a pod, a claim or this Node.
 
     A repeat within 10 minutes is dropped unless the state has changed in between, so the last
     Event is always true. The state of a `topic` is its reason; otherwise it is good or bad news.
@@ -53,7 +58,7 @@ class Events:
         self._node_name = node_name
         self._lock = threading.Lock()
         self._backlog = Backlog(_QUEUE_LIMIT)
-        self._told: dict[tuple[PodRef | None, str], _Told] = {}
+        self._told: dict[tuple[Subject, str], _Told] = {}
         self._allowance = float(_BURST)
         self._refilled = time.monotonic()
         self._retry_at = 0.0
@@ -63,41 +68,42 @@ class Events:
         """Events that were lost to a full queue or refused by the API server."""
         self.loop = Loop("events", self._step)
 
-    def normal(
-        self, reason: str, message: str, pod: PodRef | None = None, *, topic: str = ""
-    ) -> None:
-        self._emit("Normal", reason, message, pod, topic)
+    def normal(self, reason: str, message: str, about: Subject = None, *, topic: str = "") -> None:
+        self._emit("Normal", reason, message, about, topic)
 
-    def warning(
-        self, reason: str, message: str, pod: PodRef | None = None, *, topic: str = ""
-    ) -> None:
-        self._emit("Warning", reason, message, pod, topic)
+    def warning(self, reason: str, message: str, about: Subject = None, *, topic: str = "") -> None:
+        self._emit("Warning", reason, message, about, topic)
 
-    def _emit(self, kind: str, reason: str, message: str, pod: PodRef | None, topic: str) -> None:
+    def _emit(self, kind: str, reason: str, message: str, about: Subject, topic: str) -> None:
         now, state, said = time.monotonic(), reason if topic else kind, hash((reason, message))
         with self._lock:
-            told = self._told.get((pod, topic))
+            told = self._told.get((about, topic))
             if told is None or told.state != state:
-                told = self._told[pod, topic] = _Told(state)
+                told = self._told[about, topic] = _Told(state)
             if now < told.until.get(said, 0):
                 return
             told.until[said] = now + _REPEAT_AFTER
             if len(told.until) > _REMEMBERED:
                 del told.until[min(told.until, key=told.until.__getitem__)]
-            event = self._event(kind, reason, message, pod)
+            event = self._event(kind, reason, message, about)
             self.dropped += self._backlog.add(event) is not None
         self.loop.wake()
 
-    def _event(self, kind: str, reason: str, message: str, pod: PodRef | None) -> Json:
-        if pod:
-            subject = {"kind": "Pod", "namespace": pod.namespace, "name": pod.name, "uid": pod.uid}
+    def _event(self, kind: str, reason: str, message: str, about: Subject) -> Json:
+        if about:
+            subject = {
+                "kind": "Pod" if isinstance(about, PodRef) else "PersistentVolumeClaim",
+                "namespace": about.namespace,
+                "name": about.name,
+                "uid": about.uid,
+            }
         else:  # kubelet's convention, which `kubectl describe node` looks for.
             subject = {"kind": "Node", "name": self._node_name, "uid": self._node_name}
         stamp = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         return {
             "metadata": {
                 "name": f"{subject['name'][:200].rstrip('.-')}.{uuid.uuid4().hex[:16]}",
-                "namespace": pod.namespace if pod else "default",
+                "namespace": about.namespace if about else "default",
             },
             "involvedObject": {"apiVersion": "v1"} | subject,
             "type": kind,

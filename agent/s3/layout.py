@@ -111,6 +111,7 @@ class Layout:
         self.caches = self.root / "cache"
         self.daemons = self.root / "daemons"
         self.staged = Path(os.path.realpath(kubelet_dir), "csi-node-agent-staged", driver_name)
+        self.receipts = self.staged.with_name(f"{driver_name}.leases")
         self.inherited = self.root / "mnt"
         """Where the Mountpoint for S3 CSI driver mounts its sources."""
         self.id_prefix = hashlib.sha256(bytes(self.socket)).hexdigest()[:6] + "-"

@@ -4,6 +4,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from agent.base.sockets import is_listening
+from agent.kube.cluster import Cluster
+from agent.kube.leases import Leases, Purpose
 from agent.linux import mounts
 from agent.linux.cgroups import Cgroups
 from agent.linux.files import remove_tree
@@ -12,6 +14,7 @@ from agent.s3.daemons.collector import ids_on_node
 from agent.s3.daemons.removal import destroy
 from agent.s3.daemons.users import sources_under, users_of
 from agent.s3.layout import Layout
+from agent.s3.staged.autoscalers import annotate
 from agent.s3.staged.folder import folders_in
 from agent.s3.stored import Unreadable, read_record
 
@@ -48,13 +51,24 @@ def remove_everything(kubelet_dir: Path, driver_name: str, cache_dir: Path | Non
     cgroups.remove(layout.helper_cgroup)
     for source in sources_under(str(layout.root), read_mountinfo()):
         mounts.detach(source.path)
-    for folder in (*layout.cache_roots, layout.root):
+    for folder in (*layout.cache_roots, layout.root, layout.receipts):
         remove_tree(folder)
     for staged in folders_in(layout.staged):
         staged.remove_if_empty()
     with suppress(OSError):  # Another driver may have a folder beside ours.
         layout.staged.rmdir()
         layout.staged.parent.rmdir()
+
+
+def withdraw_from_cluster(cluster: Cluster) -> None:
+    """Remove this node's Leases and annotations, once it has no staged files. Raises ApiError."""
+    if not (node := cluster.read_node()):
+        return
+    annotate(cluster, node, protect=False)
+    leases = Leases(cluster.api)
+    for lease in [each for purpose in Purpose for each in leases.all(purpose, cluster.node_name)]:
+        if lease.node_uid == node["metadata"]["uid"]:  # An earlier Node's may tell of a loss.
+            leases.delete(lease)
 
 
 def _pod_names(layout: Layout) -> dict[str, str]:

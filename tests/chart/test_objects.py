@@ -56,10 +56,11 @@ def test_host_access_adds_processes_but_not_the_network(render):
     assert "hostNetwork" not in release.pod
 
 
-def test_by_default_it_can_write_only_nodes_and_events(render):
+def test_by_default_it_can_write_only_nodes_events_and_leases(render):
     reads = {"get", "list", "watch"}
     writes = {(resource, verb) for resource, verb in render().permissions if verb not in reads}
-    assert writes == {("nodes", "patch"), ("nodes/status", "patch"), ("events", "create")}
+    leases = {("leases", "create"), ("leases", "delete")}
+    assert writes == {("nodes", "patch"), ("nodes/status", "patch"), ("events", "create"), *leases}
 
 
 def test_it_can_use_an_account_and_roles_that_exist(render):

@@ -15,6 +15,7 @@ from agent.s3.daemons.planning import Plan, Planner, stamped
 from agent.s3.daemons.pool import Pool, PoolFull
 from agent.s3.daemons.runner import Runner, StartError
 from agent.s3.model import Command, IdentityUnavailable, VolumeError
+from agent.s3.staged.exclusive import ExclusiveClaims
 from agent.s3.staged.folder import About, StagingFolder
 from agent.s3.stored import Record, Target
 from agent.s3.volume import Authentication
@@ -43,12 +44,18 @@ def being_healed(daemon: Daemon) -> CsiError:
 
 class Joiner:
     def __init__(
-        self, pool: Pool, runner: Runner, planner: Planner, backend: Callable[..., Copy]
+        self,
+        pool: Pool,
+        runner: Runner,
+        planner: Planner,
+        backend: Callable[..., Copy],
+        claims: ExclusiveClaims,
     ) -> None:
         self._pool = pool
         self._runner = runner
         self._planner = planner
         self._backend = backend
+        self._claims = claims
         self.on_staging: Callable[[], None] = lambda: None
         """Called when a staging folder has come into use."""
         self._admitting = threading.Lock()
@@ -72,27 +79,28 @@ class Joiner:
         if owner and owner.record.key != plan.key:
             self.leave(owner, path)
             owner = None
-        while True:
-            daemon = owner or self._find(plan) or self._start(plan, path, on_slow)
-            _refuse_other_role(daemon, plan)
-            try:
-                with ExitStack() as attached:
-                    try:
-                        run = attached.enter_context(daemon.attach(path, target, plan.identity))
-                    except NotServing:
-                        _refuse_unless_retired(daemon)
-                        owner = None
-                        continue
-                    daemon.remember(path, plan.request)
-                    if daemon.staged:
-                        daemon.staged.add_target(path, target.pod)
-                    yield daemon, run
-                    return
-            except BaseException:
-                self._pool.retire_if_unused(daemon, at_once=True)
-                raise
-            finally:
-                self._pool.changed()
+        with self._claims.reserved(plan.request, self._planner.staged_in(plan)):
+            while True:
+                daemon = owner or self._find(plan) or self._start(plan, path, on_slow)
+                _refuse_other_role(daemon, plan)
+                try:
+                    with ExitStack() as attached:
+                        try:
+                            run = attached.enter_context(daemon.attach(path, target, plan.identity))
+                        except NotServing:
+                            _refuse_unless_retired(daemon)
+                            owner = None
+                            continue
+                        daemon.remember(path, plan.request)
+                        if daemon.staged:
+                            daemon.staged.add_target(path, target.pod)
+                        yield daemon, run
+                        return
+                except BaseException:
+                    self._pool.retire_if_unused(daemon, at_once=True)
+                    raise
+                finally:
+                    self._pool.changed()
 
     def leave(self, daemon: Daemon, path: str, unmount: Callable[[], None] = lambda: None) -> None:
         """Take a target off its daemon, and retire the daemon if it is unused.
@@ -117,7 +125,8 @@ class Joiner:
     def start_early(self, plan: Plan, on_slow: Callable[[str], None]) -> None:
         """Start a daemon with no target. It lingers briefly, and gives way like any that does."""
         if not self._find(plan):
-            self._start(plan, _NO_TARGET, on_slow)
+            with self._claims.reserved(plan.request, self._planner.staged_in(plan)):
+                self._start(plan, _NO_TARGET, on_slow)
             self._pool.changed()
 
     def _find(self, plan: Plan) -> Daemon | None:

@@ -56,6 +56,10 @@ rules:
   - apiGroups: [""]
     resources: [serviceaccounts]
     verbs: [get]
+  # Which node has a staged claim, in the claim's namespace. The admission policy confines these.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [get, list, create, delete]
   {{- end }}
 ---
 {{ include "csi-node-agent.binding" (dict "root" . "role" $role) }}
