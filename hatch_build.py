@@ -15,7 +15,8 @@ def compile_guard(root: Path) -> None:
     library = root / GUARD
     with tempfile.TemporaryDirectory(prefix=".guard-", dir=root) as scratch:
         built = Path(scratch, library.name)
-        command = ["cc", "-shared", "-fPIC", "-O2", "-Wall", "-o", built, library.with_suffix(".c")]
+        sources = sorted(library.parent.glob("*.c"))
+        command = ["cc", "-shared", "-fPIC", "-pthread", "-O2", "-Wall", "-o", built, *sources]
         subprocess.run(command, check=True)
         built.replace(library)
 

@@ -26,6 +26,8 @@ from agent.s3.daemons.planning import Planner
 from agent.s3.daemons.pool import Pool
 from agent.s3.daemons.runner import Runner
 from agent.s3.driver import Driver, Readiness, Upkeep, host_problem
+from agent.s3.holds.holder import Holder
+from agent.s3.holds.pods import Holds
 from agent.s3.layout import Layout
 from agent.s3.observe.metrics import Metrics, describe_daemon
 from agent.s3.observe.token_expiry import TokenWatch
@@ -159,6 +161,10 @@ def start(context: Context) -> OwnDriver | None:
         is_starting=lambda: readiness.problem() == STARTING,
     )
     traffic.on_refused = lambda _: schedule.loop.wake()
+    holder = Holder(layout, cgroups)
+    holds = Holds(pool, holder, backlog, losses, cluster.pods, findings, lambda: driver.has_adopted)
+    cluster.pods.subscribe(holds.loop.wake)
+    register(context.registry, holds.collect)
     failures = PublishFailures(findings)
     cluster.pods.subscribe(lambda: failures.keep_only(cluster.pods.items()))
     publisher = Publisher(
@@ -172,6 +178,7 @@ def start(context: Context) -> OwnDriver | None:
         on_news=schedule.reassess,
         failures=failures,
         let_go=backlog.let_go,
+        on_targets=holds.loop.wake,
     )
     publisher.on_leaving = losses.before_leaving
     upkeep = Upkeep(pool, cgroups, collector, publisher, identities, readiness, schedule.reassess)
@@ -208,6 +215,7 @@ def start(context: Context) -> OwnDriver | None:
             "budgetBytes": planned.memory,
             "daemons": sorted(daemons, key=itemgetter("volume", "id")),
             "staged": backlog.status(),
+            "holds": holds.status(),
         }
 
     def pods_served() -> set[str]:
@@ -232,6 +240,7 @@ def start(context: Context) -> OwnDriver | None:
     context.run_loop(backlog.loop)
     context.run_loop(claims.loop)
     context.run_loop(late_files.loop)
+    context.run_loop(holds.loop)
     if life.head_start:
         head_start = HeadStart(cluster, name, publisher.expect)
         cluster.pods.subscribe(head_start.loop.wake)

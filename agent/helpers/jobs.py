@@ -32,6 +32,12 @@ class LaunchJob(TypedDict):
     """Only for the daemon of a staged volume."""
 
 
+class HolderJob(TypedDict):
+    cgroups: list[str]
+    socket: int
+    """The descriptor on which it takes requests."""
+
+
 class ProbeJob(TypedDict):
     cgroups: list[str]
     paths: list[str]

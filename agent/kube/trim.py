@@ -47,6 +47,17 @@ def _reasons(states: Json) -> Json:
     return {state: _pick(details, "reason") for state, details in states.items()}
 
 
+def _has_failed(spec: Json, status: Json) -> bool:
+    """Whether a container has exited with an error. A sidecar's exit does not fail its pod."""
+    sidecars = {c["name"] for c in spec.get("initContainers") or () if c.get("restartPolicy")}
+    return any(
+        ((container.get("state") or {}).get("terminated") or {}).get("exitCode")
+        for key in ("initContainerStatuses", "containerStatuses")
+        for container in status.get(key) or ()
+        if container["name"] not in sidecars
+    )
+
+
 def trim_pod(pod: Json) -> Json:
     spec, status = pod["spec"], pod.get("status") or {}
     volumes = [v for v in spec.get("volumes") or () if _LOCAL_SOURCES.isdisjoint(v)]
@@ -64,6 +75,9 @@ def trim_pod(pod: Json) -> Json:
     return {
         "metadata": _pick(pod["metadata"], *_METADATA),
         "spec": {"volumes": volumes, "tolerations": tolerations}
+        | _pick(spec, "restartPolicy")
         | _pick(spec.get("securityContext"), "fsGroup"),
-        "status": _pick(status, "phase") | {"containerStatuses": containers},
+        "status": _pick(status, "phase")
+        | {"hasFailed": _has_failed(spec, status)}
+        | {"containerStatuses": containers},
     }

@@ -7,6 +7,7 @@ import resource
 from agent.linux import syscalls as linux
 
 _CAP_DAC_OVERRIDE, _CAP_FOWNER = 1, 3
+_EMPTY_ROOT = "/sys"  # Any folder that every system has.
 
 
 def give_up_oom_protection() -> None:
@@ -31,6 +32,19 @@ def pivot(root: str) -> None:
     linux.pivot_root(".", ".")
     linux.umount(".", linux.MNT_DETACH)
     os.chdir("/")
+
+
+def isolate(*, with_proc: bool) -> None:
+    """Move to an empty root, with no network."""
+    raise_file_limit()
+    linux.unshare(linux.CLONE_NEWNS | linux.CLONE_NEWIPC | linux.CLONE_NEWNET)
+    linux.mount(None, "/", None, linux.MS_REC | linux.MS_PRIVATE)
+    flags = linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOEXEC
+    linux.mount("tmpfs", _EMPTY_ROOT, "tmpfs", flags, "size=4k,mode=555")
+    if with_proc:
+        os.mkdir(f"{_EMPTY_ROOT}/proc")
+        linux.mount("proc", f"{_EMPTY_ROOT}/proc", "proc", flags | linux.MS_RDONLY)
+    pivot(_EMPTY_ROOT)
 
 
 def drop_privileges(uid: int, gid: int, *, ignore_file_modes: bool = False) -> None:

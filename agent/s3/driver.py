@@ -111,7 +111,7 @@ class Driver:
         self._self_test = self_test
         self._server: SocketServer | None = None
         self._inode: int | None = None
-        self._recovered = False
+        self.has_adopted = False
         self.loop = Loop(
             "s3-driver", self._step, stuck_after=_LONGEST_TIDY, on_failing=readiness.report
         )
@@ -130,7 +130,7 @@ class Driver:
         except (OSError, BackendUnusable) as error:
             problem = str(error)
         self._readiness.report(problem)
-        if self._recovered:
+        if self.has_adopted:
             self._tidy()
         return _RETRY_EVERY if problem else _TIDY_EVERY
 
@@ -144,10 +144,10 @@ class Driver:
                     "Remove it from this node, or choose another --s3-driver-name."
                 )
         # An agent that cannot see the node would take live daemons for dead, so it adopts none.
-        problem = None if self._recovered else self._check_host()
-        if not problem and not self._recovered:
+        problem = None if self.has_adopted else self._check_host()
+        if not problem and not self.has_adopted:
             self._recover()
-            self._recovered = True
+            self.has_adopted = True
         if not has_socket:
             self.stop()
             self._server = serve_plugin(self._socket, self._methods, self._observe)

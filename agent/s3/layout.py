@@ -2,6 +2,7 @@
 
 <kubelet>/plugins/<driver>/
     csi.sock
+    holder.sock           where the holder takes requests
     volume-limit          the volume limit in decimal, if it was raised for a pod
     backends/<digest>/    a copy of the backend: `root/` and `about.json`
     cache/<unit>/         a disk cache; a unit is <id>, or <id>.<n> for a replacement
@@ -11,6 +12,7 @@
         etc/              resolver files and the CA bundle
         log/              a small tmpfs of its own
         metrics-token     the secret that the daemon posts its metrics with
+        unstored/         who has written what the bucket lacks: see `agent.s3.recovery.unstored`
         source-<n>/       FUSE mounts: the record names the one that serves
         relay-<n>.sock    where the relay of source n is told of a new mount
 
@@ -77,6 +79,7 @@ class DaemonFolder:
         self.log = path / "log"
         self.metrics_token = path / "metrics-token"
         self.failed_uploads = path / "failed-uploads"
+        self.unstored = path / "unstored"
 
     def source(self, generation: int) -> str:
         return f"{self.path}/source-{generation}"
@@ -117,6 +120,8 @@ class Layout:
         self.id_prefix = hashlib.sha256(bytes(self.socket)).hexdigest()[:6] + "-"
         """Tells our cgroups from those of a driver with another name on the same node."""
         self.helper_cgroup = self.id_prefix + "helpers"
+        self.holder_cgroup = self.id_prefix + "holder"
+        self.holder_socket = self.root / "holder.sock"
         self.cache_roots: tuple[Path, ...] = (self.caches,)
         """New caches go in the last. A running daemon's cache stays where it is."""
         if cache_dir:

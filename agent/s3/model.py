@@ -14,6 +14,7 @@ DAEMON_UID = 1000
 # Paths as a daemon sees them, in its private root.
 CREDENTIALS_DIR = "/credentials"
 CACHE_DIR = "/cache"
+UNSTORED_DIR = "/unstored"
 CA_BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
 FUSE_FD = 3
 

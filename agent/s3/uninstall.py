@@ -49,6 +49,7 @@ def remove_everything(kubelet_dir: Path, driver_name: str, cache_dir: Path | Non
     for daemon_id in ids_on_node(layout, cgroups):
         destroy(layout.daemon(daemon_id), cgroups)
     cgroups.remove(layout.helper_cgroup)
+    cgroups.remove(layout.holder_cgroup)
     for source in sources_under(str(layout.root), read_mountinfo()):
         mounts.detach(source.path)
     for folder in (*layout.cache_roots, layout.root, layout.receipts):

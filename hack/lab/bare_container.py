@@ -7,6 +7,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from agent.linux.mountinfo import read_mountinfo
 from hack.paths import REPO
 
@@ -53,7 +55,32 @@ class Container:
             self._cgroup.rmdir()
 
 
-def _write_spec(name, specs):
+class Sandbox:
+    """A pod's pause container, as containerd would start it."""
+
+    def __init__(self, pod):
+        name = secrets.token_hex(32)
+        (pod.cgroup / name).mkdir(parents=True)
+        _write_spec(name, [], "sandbox")
+        procs = pod.cgroup / name / "cgroup.procs"
+        pause = ["sh", "-c", 'echo 0 >"$0" && echo && exec sleep infinity', procs]
+        command = ["unshare", "--pid", "--fork", "--kill-child", *pause]
+        self._shim = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+        with self._shim.stdout:
+            self._shim.stdout.readline()
+        self._pause = psutil.Process(int(procs.read_text()))
+
+    def stop(self):
+        """Ask it to stop, as kubelet does once the pod's containers have ended."""
+        with suppress(psutil.NoSuchProcess):
+            self._pause.kill()
+
+    def has_stopped(self):
+        """From then on kubelet would report the pod's end."""
+        return self._shim.poll() is not None
+
+
+def _write_spec(name, specs, kind="container"):
     bundle = Path("/run/containerd/io.containerd.runtime.v2.task/k8s.io", name)
     bundle.mkdir(parents=True)
     mounts = [
@@ -68,4 +95,5 @@ def _write_spec(name, specs):
         }
         for mount in specs
     ]
-    (bundle / "config.json").write_text(json.dumps({"mounts": mounts}))
+    annotations = {"io.kubernetes.cri.container-type": kind}
+    (bundle / "config.json").write_text(json.dumps({"mounts": mounts, "annotations": annotations}))

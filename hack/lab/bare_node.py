@@ -28,7 +28,7 @@ from agent.s3.backends import BACKENDS
 from agent.s3.layout import Layout
 from agent.s3.staged.folder import folders_in
 from agent.s3.uninstall import remove_everything
-from hack.lab.bare_container import Container
+from hack.lab.bare_container import Container, Sandbox
 from hack.lab.images import default_backend
 from hack.lab.scrape import fetch, sample_values
 from hack.lab.waiting import SLOWDOWN, wait_until
@@ -101,9 +101,11 @@ def call_driver(socket, method, request):
 
 
 class Pod:
-    """One pod with one volume."""
+    """One pod with one volume. Only with a `sandbox` can it be held; a staged one has one."""
 
-    def __init__(self, node, bucket, *options, volume="data", read_only=False, **attributes):
+    def __init__(
+        self, node, bucket, *options, volume="data", read_only=False, sandbox=None, **attributes
+    ):
         self.node, self.bucket, self.uid = node, bucket, str(uuid.uuid4())
         self.name = f"pod-{self.uid[:8]}"
         self.folder = node.kubelet / "pods" / self.uid
@@ -116,6 +118,8 @@ class Pod:
         self.request.volume_context.update(attributes)
         self.request.volume_context["csi.storage.k8s.io/pod.name"] = self.name
         self.request.volume_context["csi.storage.k8s.io/pod.namespace"] = "default"
+        is_staged = attributes.get("writeMode") == "staged" and not read_only
+        self.sandbox = Sandbox(self) if (is_staged if sandbox is None else sandbox) else None
         node.pods.append(self)
 
     def seed(self):
@@ -129,11 +133,29 @@ class Pod:
 
     def publish(self):
         self.node.call("NodePublishVolume", self.request)
+        if self.sandbox and not self.sandbox.has_stopped():
+            until(lambda: self.hold not in (None, "none"), "the pod to be held")
         return self
+
+    @property
+    def hold(self):
+        """The state of its hold, or None."""
+        holds = self.node.status()["s3"].get("holds")
+        if holds is None:
+            return "unknown to this release"
+        return next((h["state"] for h in holds if h["pod"] == f"default/{self.name}"), None)
+
+    def run(self, script, **options):
+        """Start a shell in the pod, in its volume."""
+        self.cgroup.joinpath("main").mkdir(parents=True, exist_ok=True)
+        enter = f"echo 0 >{self.cgroup}/main/cgroup.procs && cd {self.target} || exit 1\n"
+        return subprocess.Popen(["sh", "-c", enter + script], **options)
 
     def unpublish(self):
         """As kubelet does it: containers, then subPath binds, then the call."""
         self.stop_containers()
+        if self.sandbox:
+            self.sandbox.stop()
         self.remove_subpaths()
         self.unpublish_target()
 
@@ -304,8 +326,12 @@ class BareNode:
         self._named.wait()
         if self.process:
             self.stop()
+        Cgroups(None).remove(self.layout.holder_cgroup)
         for pod in self.pods:
             pod.stop_containers()
+            if pod.sandbox:
+                pod.sandbox.stop()
+                until(pod.sandbox.has_stopped, "a sandbox to stop")
             until(pod.remove_cgroups, "the programs that were killed in a pod to end")
         for mount in reversed(self.mounts()):
             if "/pods/" in mount.path:

@@ -5,21 +5,14 @@ mount table may have lost one, and the container runtime's own spec is asked too
 """
 
 import errno
-import json
 import os
-import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
 from agent.linux import syscalls as linux
 from agent.linux.mountinfo import Mount, is_within
-
-_CONTAINER_ID = re.compile(r"pod[0-9a-f_-]{32,36}\b.*?([0-9a-f]{64})")
-_BUNDLES = (
-    "/run/containerd/io.containerd.runtime.v2.task/k8s.io/{}",
-    "/run/containers/storage/overlay-containers/{}/userdata",
-)
+from agent.linux.runtime import spec_of
 
 
 class Requested(NamedTuple):
@@ -49,28 +42,16 @@ def requested_mounts(pid: str, host: Callable[[], list[Mount]]) -> list[Requeste
 
     None if there is no spec to read.
     """
-    with open(f"/proc/{pid}/cgroup", errors="replace") as file:
-        match = _CONTAINER_ID.search(file.read())
-    for bundle in _bundles(match[1], host) if match else ():
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            with open(f"/proc/1/root{bundle}/config.json", "rb") as spec:
-                entries = json.load(spec)["mounts"]
-            return [
-                Requested(
-                    os.path.normpath("/" + entry["destination"].lstrip("/")),
-                    entry.get("source", ""),
-                    frozenset(entry.get("options", ())),
-                )
-                for entry in entries
-            ]
+    with suppress(KeyError, TypeError):
+        return [
+            Requested(
+                os.path.normpath("/" + entry["destination"].lstrip("/")),
+                entry.get("source", ""),
+                frozenset(entry.get("options", ())),
+            )
+            for entry in (spec_of(pid, host) or {})["mounts"]
+        ]
     return None
-
-
-def _bundles(container: str, host: Callable[[], list[Mount]]) -> Iterator[str]:
-    yield from (bundle.format(container) for bundle in _BUNDLES)
-    for mount in host():  # containerd, wherever its state is.
-        if mount.path.endswith(f"/{container}/rootfs"):
-            yield os.path.dirname(mount.path)
 
 
 def in_pods_folder(path: str) -> str:

@@ -31,13 +31,11 @@ from agent.helpers.relay.survey import cached_attributes, survey
 from agent.helpers.relay.toll import Toll
 from agent.helpers.relay.upstream import Upstream
 from agent.linux import confine, mounts
-from agent.linux import syscalls as linux
 from agent.linux.openfiles import Search
 
 _MOST_THREADS = 16
 _LARGEST_WRITE = 16 << 20  # The most that any daemon allows.
 _IDS_TO_ANSWER = 50_000
-_EMPTY_ROOT = "/sys"  # Any folder that every system has.
 
 
 def main() -> None:
@@ -57,7 +55,8 @@ def main() -> None:
     # user may not enter or write, root still may, and the relay must ignore their modes.
     uid = root.uid if root.uid and not job["users"] else job["uid"]
     owner_may = uid == root.uid and ~root.mode & 0o700 == 0 and not job["strict_modes"]
-    _isolate()
+    confine.give_up_oom_protection()
+    confine.isolate(with_proc=True)
     confine.drop_privileges(uid, job["gid"], ignore_file_modes=not owner_may)
 
     start: RelayStart = read_job()
@@ -112,19 +111,6 @@ def main() -> None:
         sender.close()  # The agent waits for this. Closing files may wait for the agent.
         if any(switched):
             threading.Thread(target=operations.let_go_of_upstream).start()
-
-
-def _isolate() -> None:
-    """Move to an empty root with only /proc, and no network."""
-    confine.give_up_oom_protection()
-    confine.raise_file_limit()
-    linux.unshare(linux.CLONE_NEWNS | linux.CLONE_NEWIPC | linux.CLONE_NEWNET)
-    linux.mount(None, "/", None, linux.MS_REC | linux.MS_PRIVATE)
-    flags = linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOEXEC
-    linux.mount("tmpfs", _EMPTY_ROOT, "tmpfs", flags, "size=4k,mode=555")
-    os.mkdir(f"{_EMPTY_ROOT}/proc")
-    linux.mount("proc", f"{_EMPTY_ROOT}/proc", "proc", flags | linux.MS_RDONLY)
-    confine.pivot(_EMPTY_ROOT)
 
 
 def _receive(listener: _socket.socket) -> tuple[_socket.socket, list[int]]:

@@ -9,11 +9,14 @@
 #include <errno.h>
 #include <linux/fuse.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/sysmacros.h>
 #include <unistd.h>
+
+void note_request(int fd, const char *message, size_t size); /* In unstored.c. */
 
 static int is_fuse(int fd)
 {
@@ -44,7 +47,11 @@ ssize_t read(int fd, void *buffer, size_t size)
         if (count < (ssize_t)sizeof request)
             return count;
         memcpy(&request, buffer, sizeof request);
-        if ((request.opcode != FUSE_RENAME && request.opcode != FUSE_RENAME2) || !is_fuse(fd))
+        if (request.len != count || !is_fuse(fd))
+            return count;
+        note_request(fd, buffer, count);
+        int is_rename = request.opcode == FUSE_RENAME || request.opcode == FUSE_RENAME2;
+        if (!is_rename || getenv("GUARD_ALLOWS_RENAMES"))
             return count;
         tell(&request, buffer, count);
         struct fuse_out_header reply = {sizeof reply, -EXDEV, request.unique};

@@ -37,7 +37,7 @@ def ids_on_node(layout: Layout, cgroups: Cgroups) -> set[str]:
     """Every daemon of which anything is left."""
     in_cgroups = {name for name in cgroups.names() if name.startswith(layout.id_prefix)}
     found = {*names_in(layout.daemons), *layout.cache_units(), *in_cgroups}
-    return set(map(daemon_of_unit, found)) - {layout.helper_cgroup}
+    return set(map(daemon_of_unit, found)) - {layout.helper_cgroup, layout.holder_cgroup}
 
 
 class Collector:

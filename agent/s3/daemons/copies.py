@@ -16,7 +16,7 @@ from agent.s3 import backends, stored
 from agent.s3.backends import BACKENDS
 from agent.s3.daemons.etc import ETC_DIR, LINKED_FILES
 from agent.s3.layout import Layout
-from agent.s3.model import CACHE_DIR, CREDENTIALS_DIR, DAEMON_UID
+from agent.s3.model import CACHE_DIR, CREDENTIALS_DIR, DAEMON_UID, UNSTORED_DIR
 
 log = Log(__name__)
 
@@ -25,7 +25,8 @@ RENAME_GUARD = "/rename-guard.so"
 
 _BUILT_GUARD = Path(backends.__file__).with_name("rename_guard.so")
 _GUARD_FAILED = "guard-failed"
-_MOUNT_POINTS = ("/dev", "/proc", "/sys", "/tmp", CACHE_DIR, CREDENTIALS_DIR, ETC_DIR)
+_SYSTEM_FOLDERS = ("/dev", "/proc", "/sys", "/tmp")
+_MOUNT_POINTS = (*_SYSTEM_FOLDERS, CACHE_DIR, CREDENTIALS_DIR, ETC_DIR, UNSTORED_DIR)
 _FIXED_FILES = {
     "/etc/nsswitch.conf": "passwd: files\nhosts: files dns\n",
     "/etc/passwd": f"daemon:x:{DAEMON_UID}:{DAEMON_UID}::/tmp:/nonexistent\n",

@@ -27,8 +27,17 @@ from agent.s3.daemons.daemon import Daemon, Run, State
 from agent.s3.daemons.etc import ETC_DIR, guess_trust, read_trust, write_etc
 from agent.s3.daemons.output import LOG_BYTES
 from agent.s3.daemons.removal import remove_source, remove_unit
+from agent.s3.daemons.safeguards import can_witness, witnessing
 from agent.s3.layout import Layout
-from agent.s3.model import CACHE_DIR, CREDENTIALS_DIR, DAEMON_UID, FUSE_FD, Command, Reporting
+from agent.s3.model import (
+    CACHE_DIR,
+    CREDENTIALS_DIR,
+    DAEMON_UID,
+    FUSE_FD,
+    UNSTORED_DIR,
+    Command,
+    Reporting,
+)
 from agent.s3.startup import StartWatch, store_of
 from agent.s3.stored import Recipe, Record, Trust
 
@@ -216,7 +225,10 @@ class Runner:
     def _launch_job(
         self, daemon: Daemon, recipe: Recipe, confinement: Confinement, fuse: int
     ) -> LaunchJob:
-        command = Command(tuple(recipe.argv[1:]), recipe.environment)
+        environment = recipe.environment
+        if can_witness(recipe, daemon.folder.copy(recipe.copy)):
+            environment = witnessing(environment)
+        command = Command(tuple(recipe.argv[1:]), environment)
         if (to := self.reporting(daemon)) and (backend := BACKENDS.get(recipe.backend)):
             command = backend.reporting(command, recipe.version, to)
         job = LaunchJob(
@@ -239,6 +251,10 @@ class Runner:
             (str(daemon.credentials.visible), CREDENTIALS_DIR, False),
             (str(folder.etc), ETC_DIR, False),
         ]
+        if can_witness(recipe, folder.copy(recipe.copy)):
+            folder.unstored.mkdir(mode=0o700, exist_ok=True)
+            os.chown(folder.unstored, DAEMON_UID, -1)
+            binds.append((str(folder.unstored), UNSTORED_DIR, True))
         tmpfs = {}
         if recipe.cache == "disk":
             cache = folder.cache_of(draft.unit)

@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from agent.s3.daemons.copies import RENAME_GUARD, Copy, guard_works
-from agent.s3.model import Policy
+from agent.s3.model import UNSTORED_DIR, Policy
 from agent.s3.stored import Recipe
 from agent.s3.volume.stores import APPEND, RENAME, is_trusted_to
 
@@ -29,6 +29,19 @@ def safeguarded(recipe: Recipe, policy: Policy, copy: Copy) -> Recipe:
     if _must_not(APPEND, recipe, policy):
         argv = [argument for argument in argv if argument != _APPENDS]
     return replace(recipe, argv=argv, environment=environment)
+
+
+def can_witness(recipe: Recipe, copy_folder: Path) -> bool:
+    """Whether the guard in that copy can note which pods' files the bucket lacks."""
+    has_a_place = (copy_folder / f"root{UNSTORED_DIR}").is_dir()
+    return not recipe.read_only and has_a_place and guard_works(copy_folder)
+
+
+def witnessing(environment: dict[str, str]) -> dict[str, str]:
+    """The environment with the guard loaded, even where renames are safe."""
+    if _PRELOAD in environment:
+        return environment
+    return environment | {_PRELOAD: RENAME_GUARD, "GUARD_ALLOWS_RENAMES": "1"}
 
 
 def dangers(recipe: Recipe, policy: Policy, copy_folder: Path) -> Iterator[str]:

@@ -57,15 +57,18 @@ class Publisher:
         events: Events,
         collect_soon: Callable[[], None],
         *,
+        on_targets: Callable[[], None],
         on_news: Callable[[Daemon], None] = lambda _: None,
         failures: PublishFailures | None = None,
         let_go: Callable[[str], str] = lambda _: "",
     ) -> None:
         """`on_news` is called when a republish or an unpublish may have made a daemon outdated.
 
+        `on_targets` is called when a target may have come or gone.
         `let_go` waits for a target's staged files, and returns why they keep it mounted.
         """
         self._let_go = let_go
+        self._on_targets = on_targets
         self._pool = pool
         self._planner = planner
         self._joiner = sharing
@@ -164,6 +167,7 @@ class Publisher:
             yield
         finally:
             del self._in_progress[path]
+            self._on_targets()
 
     def _mount(self, plan: Plan, path: str, target: Target, owner: Daemon | None) -> None:
         request = plan.request

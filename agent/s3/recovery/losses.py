@@ -23,6 +23,7 @@ from agent.report.events import Events
 from agent.report.findings import Finding, Findings
 from agent.s3.daemons.daemon import Daemon, State
 from agent.s3.daemons.run import Role, Run
+from agent.s3.recovery import unstored
 from agent.s3.stored import Target
 
 log = Log(__name__)
@@ -46,6 +47,8 @@ class _Death:
     awaits_relay: bool = True
     had_writers: bool = True
     """False if the process itself has said that it had none."""
+    is_noted: bool = False
+    """Its losses are among the notes of `unstored` already."""
 
 
 @dataclass
@@ -119,11 +122,25 @@ class Losses:
                 Loss(path=path if len(case.failed) < _MOST_FAILED else "")
             ]
             case.failed_for |= case.targets_that_left() | daemon.record.targets
+            if unstored.unwitnessed_runs(daemon) or not daemon.runs():
+                for target in daemon.record.targets.values():
+                    unstored.note_lost(daemon, target.pod_uid, path)
             file = str(daemon.folder.failed_uploads)  # In case the agent ends before it has told.
             self._spent.pop(file, None)
             with suppress(OSError), closing(os.open(file, os.O_WRONLY | os.O_CREAT, 0o600)) as fd:
                 report.write(fd, [Loss(path=path), *(report.read(file) or ())])
         self._wake()
+
+    def outcome_for(self, daemon: Daemon, pod_uid: str, since: float) -> unstored.Outcome:
+        """What has become of the files of a pod that has ended, and that began at `since`."""
+        was_telling = self._has_losses_to_note(daemon)
+        outcome = unstored.outcome_for(daemon, pod_uid, since)
+        is_sure = not was_telling and not self._has_losses_to_note(daemon)
+        return outcome if is_sure else unstored.Outcome.BUSY
+
+    def _has_losses_to_note(self, daemon: Daemon) -> bool:
+        deaths = case.deaths.copy() if (case := self._cases.get(daemon)) else {}
+        return any(death and not death.is_noted for death in deaths.values())
 
     def before_leaving(self, daemon: Daemon, path: str) -> None:
         """Remember a pod that leaves before all that it wrote is known to be stored."""
@@ -175,6 +192,7 @@ class Losses:
         with self._lock:
             case = self._case(daemon)
             death = _Death(how, source, device, case.targets_that_left() | daemon.record.targets)
+            death.is_noted = kind == LOST and unstored.had_witness(daemon, source)
             case.deaths.setdefault(source + kind, death)
         self._wake()
 
@@ -217,12 +235,12 @@ class Losses:
                 case.failed, case.failed_for = [], {}
                 self._spent[str(daemon.folder.failed_uploads)] = now + _POSTING_SECONDS
             case.quiet_until = now + _BETWEEN_FAILED_UPLOADS
-            self._tell(daemon, _Death("an upload failed", "", None, targets), failed)
+            self._tell(daemon, _Death("an upload failed", "", None, targets, is_noted=True), failed)
         for path, death in case.deaths.copy().items():
             if death and (losses := _losses(daemon, path, death)) is not None:
-                case.deaths[path], self._spent[path] = None, now + _POSTING_SECONDS
                 losses = [loss for loss in losses if death.had_writers or not loss.written]
                 case.told |= self._tell(daemon, death, losses)
+                case.deaths[path], self._spent[path] = None, now + _POSTING_SECONDS
         with self._lock:
             if any(case.deaths.values()):
                 return True
@@ -243,11 +261,16 @@ class Losses:
         volume, targets = daemon.record.volume, death.targets.values()
         pods, told = {target.pod_uid: target.pod for target in targets}, set()
         writers = {target.pod_uid for target in targets if not target.read_only}
+        if death.is_noted and (losers := unstored.pods_with_losses(daemon)) and "" not in losers:
+            writers &= losers
         self._on_lost(len({loss.path for loss in losses if loss.written and loss.path}))
         for uid, pod in pods.items():
             strays = (loss for loss in losses if loss.pod_uid not in pods)
             own = [loss for loss in losses if loss.pod_uid == uid]
             own += (loss for loss in strays if uid in writers or not loss.written)
+            for loss in own if not death.is_noted and not daemon.staged else ():
+                if loss.written:
+                    unstored.note_lost(daemon, uid, loss.path)
             if own:
                 told.add(uid)
                 when = time.strftime("%H:%M:%S UTC", time.gmtime())

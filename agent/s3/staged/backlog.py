@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 
@@ -14,6 +14,7 @@ from agent.base.units import format_bytes, format_duration
 from agent.report.control import ControlError
 from agent.report.events import Events, PodRef
 from agent.report.findings import Finding, Findings
+from agent.s3.layout import parse_target
 from agent.s3.model import VolumeRequest
 from agent.s3.staged.folder import NoAnswer, Pending, StagingFolder, folders_in
 from agent.s3.volume.parse import is_inline
@@ -21,11 +22,18 @@ from agent.s3.volume.parse import is_inline
 log = Log(__name__)
 
 _EVERY, _IDLE = 2.0, 3600.0
-_RESUME_EVERY = 10.0
+_RESUME_EVERY, _ASK_SILENT_EVERY = 10.0, 3.0
 _WAIT_FOR_UPLOADS = 100.0  # kubelet gives a call two minutes, and waits longer after each failure.
 _WAIT_IF_FAILING = 5.0  # During a call kubelet mounts the volume for no pod, which may bring keys.
 _HELD_TOO_LONG, _FAILING_TOO_LONG, _TOO_LONG = 5.0, 30.0, 600.0
 _NAMES_SHOWN, _LONGEST_TEXT = 3, 300
+
+
+class _Leaving(NamedTuple):
+    folder: StagingFolder
+    pod_uid: str
+    since: float
+    """When its pod began to wait."""
 
 
 class Daemons(Protocol):
@@ -57,8 +65,9 @@ class Backlog:
         self._findings = findings
         self._events = events
         self._is_ready = is_ready
-        self._leaving: dict[str, tuple[StagingFolder, float]] = {}
-        """By target: its folder, and when kubelet first asked to unpublish it."""
+        self._leaving: dict[str, _Leaving] = {}
+        """By target."""
+        self._silent_until: dict[StagingFolder, float] = {}
         self._resumed: dict[StagingFolder, tuple[float, str]] = {}
         self._refused: dict[StagingFolder, float | None] = {}
         self._seen: list[dict[str, Any]] = []
@@ -69,20 +78,34 @@ class Backlog:
         folder = next((each for each in folders_in(self._root) if each.has_target(path)), None)
         if not folder:
             return ""
-        _, since = self._leaving.setdefault(path, (folder, time.monotonic()))
-        began = time.monotonic()
-        while not folder.is_empty():
-            # What other pods write from now on, or keep open, is theirs to wait for.
-            pending = folder.pending(since if len(folder.pods()) > 1 else math.inf)
-            if not pending.holding_up:
-                break
+        began, (pod_uid, _) = time.monotonic(), parse_target(path) or ("", "")
+        while pending := self._awaited_by(folder, path, pod_uid):
             is_failing = pending.failure or not pending.served
             if time.monotonic() - began > (_WAIT_IF_FAILING if is_failing else _WAIT_FOR_UPLOADS):
                 return _evidence(self._describe(folder, pending), pending)
-            time.sleep(0.1 + min(1, (time.monotonic() - since) / 10))
+            time.sleep(0.1 + min(1, (time.monotonic() - began) / 10))
         folder.remove_target(path)
-        del self._leaving[path]
         return ""
+
+    def has_stored(self, folder: StagingFolder, path: str, pod_uid: str) -> bool:
+        """Whether the bucket has all the files of a target whose pod's containers have ended."""
+        if self._silent_until.get(folder, 0) > time.monotonic() and not folder.is_empty():
+            return False
+        pending = self._awaited_by(folder, path, pod_uid)
+        if pending and not pending.served:  # Each question may take seconds, and other pods wait.
+            self._silent_until[folder] = time.monotonic() + _ASK_SILENT_EVERY
+        return not pending
+
+    def _awaited_by(self, folder: StagingFolder, path: str, pod_uid: str) -> Pending | None:
+        """What is pending, if some of it keeps this target's pod from ending."""
+        since = self._leaving.setdefault(path, _Leaving(folder, pod_uid, time.monotonic())).since
+        if not folder.is_empty():
+            # What other pods write from now on, or keep open, is theirs to wait for.
+            pending = folder.pending(since if len(folder.pods()) > 1 else math.inf, pod_uid)
+            if pending.holding_up:
+                return pending
+        self._leaving.pop(path, None)
+        return None
 
     def status(self) -> list[dict[str, Any]]:
         return [self._describe(each, each.pending()) for each in folders_in(self._root)]
@@ -146,6 +169,7 @@ class Backlog:
             self._tell_of_no_room(folder, pending)
         self._seen = seen
         self._resumed = {f: last for f, last in self._resumed.items() if f in folders}
+        self._silent_until = {f: at for f, at in self._silent_until.copy().items() if f in folders}
         self._refused = {f: last for f, last in self._refused.items() if f in folders}
         self._findings.set("s3/uploads", found)
         return _EVERY if folders else _IDLE
@@ -181,13 +205,16 @@ class Backlog:
     def _judge(
         self, folder: StagingFolder, pending: Pending, described: dict[str, Any]
     ) -> Iterator[Finding]:
-        asked = [since for each, since in self._leaving.copy().values() if each == folder]
-        holds_a_pod = time.monotonic() - min(asked, default=math.inf) > _HELD_TOO_LONG
+        held = {
+            each.pod_uid
+            for each in self._leaving.copy().values()
+            if each.folder == folder and time.monotonic() - each.since > _HELD_TOO_LONG
+        }
         is_late = pending.seconds > (_FAILING_TOO_LONG if described["problem"] else _TOO_LONG)
-        if not pending.files or not (holds_a_pod or is_late):
+        if not pending.files or not (held or is_late):
             return
         volume = described["volume"]
-        step = "A pod that is deleted stays until they are in it."
+        step = "A pod that wrote them does not end until they are in it."
         if described["problem"]:
             step += (
                 " Check the store. For new credentials, start a pod with this volume, service "
@@ -196,7 +223,8 @@ class Backlog:
             )
         evidence, inline = _evidence(described, pending), described["inline"]
         for pod in _audience(folder):
-            yield Finding("UploadsPending", volume, evidence, step, pod, inline=inline)
+            if is_late or not pod or pod.uid in held:
+                yield Finding("UploadsPending", volume, evidence, step, pod, inline=inline)
 
     def _tell_of_no_room(self, folder: StagingFolder, pending: Pending) -> None:
         last, now = self._refused.get(folder), pending.refused

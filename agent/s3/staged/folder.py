@@ -14,14 +14,14 @@ import json
 import os
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from agent.base.sockets import short_address
-from agent.helpers.stagedfs import CONTROL, UPLOADS
+from agent.helpers.stagedfs import CONTROL, HOLDS, UPLOADS
 from agent.linux.files import names_in, remove_tree
 from agent.linux.mounts import closing
 from agent.report.events import PodRef
@@ -161,15 +161,39 @@ class StagingFolder:
     def _file_of(self, path: str) -> Path:
         return self.path / "pods" / hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
 
+    def set_writers(self, pod_uids: Collection[str]) -> None:
+        """Tell the daemon which pods may write. Each counts as held while `lock_for` lasts."""
+        with self._holds() as holds:
+            for uid in set(os.listdir(holds)) - set(pod_uids):
+                os.unlink(uid, dir_fd=holds)
+            for uid in pod_uids:
+                os.close(_open_hold(holds, uid))
+
+    @contextmanager
+    def lock_for(self, pod_uid: str) -> Iterator[int]:
+        """A descriptor for the holder to keep. Raises BlockingIOError while the daemon tests it."""
+        with self._holds() as holds, closing(_open_hold(holds, pod_uid)) as fd:
+            fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            yield fd
+
+    @contextmanager
+    def _holds(self) -> Iterator[int]:
+        with suppress(FileExistsError):
+            os.mkdir(self.work / HOLDS)
+        flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW  # The daemon can change `work`.
+        with closing(os.open(self.work / HOLDS, flags)) as fd:
+            os.fchmod(fd, 0o755)
+            yield fd
+
     def is_empty(self) -> bool:
         with suppress(FileNotFoundError), os.scandir(self.work / UPLOADS) as found:
             return next(found, None) is None
         return True
 
-    def pending(self, before: float = 0) -> Pending:
+    def pending(self, before: float = 0, pod_uid: str = "") -> Pending:
         """What waits, by the daemon's word. With no answer, all that is on the disk does."""
         with suppress(NoAnswer, TypeError):
-            return Pending(**self._ask("describe", before))
+            return Pending(**self._ask("describe", before, pod=pod_uid))
         files = self.files()
         oldest = min((about.st_ctime for about in files.values()), default=time.time())
         return Pending(
@@ -222,13 +246,22 @@ class StagingFolder:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             yield
 
-    def _ask(self, command: str, before: float = 0, patience: float = _ANSWER_SECONDS) -> Any:
+    def _ask(
+        self, command: str, before: float = 0, patience: float = _ANSWER_SECONDS, **more: str
+    ) -> Any:
         try:
             with short_address(self.work / CONTROL) as address, socket.socket(socket.AF_UNIX) as to:
                 to.settimeout(patience)
                 to.connect(address)
-                to.sendall(json.dumps({"command": command, "before": before}).encode())
+                to.sendall(json.dumps({"command": command, "before": before} | more).encode())
                 with to.makefile("rb") as answer:
                     return json.load(answer)
         except (OSError, ValueError) as error:
             raise NoAnswer(f"its daemon does not answer ({error})") from error
+
+
+def _open_hold(holds: int, pod_uid: str) -> int:
+    flags = os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
+    fd = os.open(pod_uid, flags, dir_fd=holds)
+    os.fchmod(fd, 0o444)
+    return fd

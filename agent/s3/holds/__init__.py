@@ -1,0 +1,1 @@
+"""A pod ends only when its files are in the bucket."""

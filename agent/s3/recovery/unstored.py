@@ -1,0 +1,127 @@
+"""Which pods have written a file to a `direct` volume that its bucket does not have.
+
+The notes are empty folders, `unstored/<digest of the path>/<pid>.<pod's UID>`, so they outlast both
+the daemon and the agent. The pid is that of the process that is uploading the file, or 0 once the
+upload has failed. The UID is empty for a writer in no pod. Storing the path removes all its notes.
+
+A *witness* is a mount-s3 process that keeps the notes itself: see `backends/unstored.c`. For any
+other process, the agent notes the losses that it hears of.
+"""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import suppress
+from enum import Enum, auto
+from typing import NamedTuple
+
+from agent.linux.connection import requests_under_way
+from agent.linux.files import names_in, remove_tree
+from agent.linux.mounts import closing
+from agent.s3.daemons.daemon import Daemon
+from agent.s3.daemons.run import Run
+from agent.s3.model import DAEMON_UID
+
+
+class Outcome(Enum):
+    STORED = auto()
+    UPLOADING = auto()
+    BUSY = auto()
+    """A process that is no witness has requests under way, and one may be the pod's upload."""
+    LOST = auto()
+
+
+class _Note(NamedTuple):
+    place: str
+    pid: str
+    pod_uid: str
+    made: float
+
+
+def outcome_for(daemon: Daemon, pod_uid: str, since: float) -> Outcome:
+    """What has become of the files of a pod that has ended. It began at `since`, by the wall clock.
+
+    A writer in no pod, such as a relay, may have acted for any pod that ran at that time.
+    """
+    live = [run for run in daemon.runs() if not run.process.wait(0)]
+    if unwatched := unwitnessed_runs(daemon):
+        if any(run not in live or requests_under_way(run.device) for run in unwatched):
+            return Outcome.BUSY
+        daemon.output.forward()  # It may say that the last upload has failed.
+    pids = {
+        note.pid
+        for note in _notes(daemon)
+        if note.pod_uid == pod_uid or (not note.pod_uid and note.made >= since)
+    }
+    if pids & {str(run.process.id.pid) for run in live}:
+        return Outcome.UPLOADING
+    return Outcome.LOST if pids else Outcome.STORED
+
+
+def unwitnessed_runs(daemon: Daemon) -> list[Run]:
+    """The runs that upload files and keep no notes."""
+    uploading = (run for run in daemon.runs() if run.recipe)  # A relay has no recipe.
+    return [run for run in uploading if not is_witness(daemon, run.process.id.pid)]
+
+
+def is_witness(daemon: Daemon, pid: int) -> bool:
+    return os.path.lexists(daemon.folder.unstored / f"witness.{pid}")
+
+
+def had_witness(daemon: Daemon, source: str) -> bool:
+    """Whether the process that served this source, and has ended, was a witness."""
+    pids = [run.process.id.pid for run in daemon.runs() if run.source == source and run.recipe]
+    if source == daemon.folder.source(daemon.record.generation) and daemon.record.process:
+        pids.append(daemon.record.process.pid)
+    return any(is_witness(daemon, pid) for pid in pids)
+
+
+def pods_with_losses(daemon: Daemon) -> set[str]:
+    """Their UIDs. Empty text stands for a writer in no pod."""
+    live = {str(run.process.id.pid) for run in daemon.runs() if not run.process.wait(0)}
+    return {note.pod_uid for note in _notes(daemon) if note.pid not in live}
+
+
+def note_lost(daemon: Daemon, pod_uid: str, path: str) -> None:
+    """With no `path`, nothing that is stored later can make up for the loss."""
+    folder = daemon.folder.unstored
+    place = folder / (_digest(path) if path else secrets.token_hex(8))
+    with suppress(OSError):  # It has been noted already, or the daemon has been removed.
+        folder.mkdir(0o700, exist_ok=True)
+        place.mkdir(0o700, exist_ok=True)
+        # The daemon can change these folders, so no link of its making is followed.
+        with closing(os.open(place, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)) as fd:
+            os.fchown(fd, DAEMON_UID, -1)
+            os.mkdir(f"0.{pod_uid}", 0o700, dir_fd=fd)
+
+
+def note_stored(daemon: Daemon, path: str) -> None:
+    remove_tree(daemon.folder.unstored / _digest(path))
+
+
+def forget_pod(daemon: Daemon, pod_uid: str) -> None:
+    """Remove the notes of a pod that has gone, so that they do not pile up."""
+    for place in {note.place for note in _notes(daemon) if note.pod_uid == pod_uid}:
+        flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+        with suppress(OSError), closing(os.open(place, flags)) as fd:
+            for name in os.listdir(fd):
+                if name.endswith(f".{pod_uid}"):
+                    os.rmdir(name, dir_fd=fd)
+
+
+def _notes(daemon: Daemon) -> Iterator[_Note]:
+    folder = daemon.folder.unstored
+    for place in (f"{folder}/{name}" for name in names_in(folder)):
+        with suppress(OSError):  # Its file has just been stored.
+            made = os.stat(place).st_mtime  # A note that comes or goes moves this time on.
+            for name in os.listdir(place):
+                pid, _, pod_uid = name.partition(".")
+                yield _Note(place, pid, pod_uid, made)
+
+
+def _digest(path: str) -> str:
+    """FNV-1a, which the witness can work out name by name."""
+    value = 0xCBF29CE484222325
+    for byte in os.fsencode(f"/{path}"):
+        value = (value ^ byte) * 0x100000001B3 % 2**64
+    return f"{value:016x}"
