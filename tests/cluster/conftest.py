@@ -23,6 +23,7 @@ LONGEST = (
     "continuity",
     "stuck_volumes",
     "claims",
+    "pod_ends",
     "main_path",
 )
 SHORTEST = ("slots", "install", "lab", "releases", "image")

@@ -5,6 +5,8 @@ KARPENTER_DISRUPTIONS says how often. The logs of each old node stay in its test
 
 import os
 import shutil
+import signal
+import time
 
 import pytest
 
@@ -87,3 +89,26 @@ def test_a_disruption_loses_no_write_and_fails_no_mount(lab, karpenter, pods, nu
     lost = [key for mode in MODES for pod in pods for key in lost_writes(lab, mode, f"{old}.{pod}")]
     failures = mount_failures(lab, new)
     assert lost == failures == [], f"Lost writes: {lost}. FailedMount: {failures}."
+
+
+def test_a_disruption_waits_for_a_large_last_file_through_a_pause_of_the_store(lab, karpenter, pods):
+    (old,), size = lab.workers, 50_000_000
+    script = f"""
+    trap 'head -c {size} /dev/zero >/staged/$NODE.large; echo written; exit' TERM
+    echo started; sleep 9999 & wait
+    """
+    [pod] = stateful_set(lab, "saver", script, {"/staged": "staged"}, replicas=1, **POOL)
+    wait_writing(lab, old, [pod])
+    lab.kubectl("delete", "statefulset", "writer", "--cascade=foreground")
+    karpenter.disrupt(old)
+    lab.minio.process.signal(signal.SIGSTOP)
+    try:
+        join(karpenter, "last")
+        lab.wait_event(pod, "UploadsPending")
+        time.sleep(25)
+        assert lab.get("Node", old)
+    finally:
+        lab.minio.process.signal(signal.SIGCONT)
+    karpenter.drain(old)
+    karpenter.terminate(old)
+    assert lab.minio.get("staged", f"{old}.large") == bytes(size)

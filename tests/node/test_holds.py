@@ -151,6 +151,7 @@ def test_a_direct_pod_whose_daemon_crashed_under_a_file_does_not_end(node, store
     assert stays(pod)
 
 
+@needs_a_witness
 @pytest.mark.parametrize(("again", "is_held"), [("a/out", False), ("b/out", True)])
 def test_only_the_same_path_makes_up_for_a_lost_file(node, store, minio, again, is_held):
     pod = direct(node.start(), store)

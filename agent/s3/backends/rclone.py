@@ -186,8 +186,6 @@ def _mount(volume: Volume) -> list[Option]:
         options.append(("read-only", None))
     if volume.has("debug"):
         options.append(("log-level", "DEBUG"))
-    elif not volume.read_only:  # Only then does it say that it has stored a file.
-        options.append(("log-level", "INFO"))
     return options
 
 

@@ -20,7 +20,6 @@ _FREE_PAST = LOG_BYTES // 4
 _BYTES_PER_PASS = 32 << 10
 _LINE_LIMIT = 2000
 _LEVEL = re.compile(r"(?:\S+ +|[\d/]+ [\d:]+ )(WARN|ERROR|CRITICAL)")
-_EACH_FILE = re.compile(r"[\d/]+ [\d:]+ INFO  : ")  # rclone names each file that it changes.
 _FAILED_CLOSE = re.compile(rb"(?:flush|release) failed|Handle\.(?:Flush|Release) error")
 _MOST_FAILED_CLOSES = 200
 _MOST_LINES = 50
@@ -108,9 +107,7 @@ class Output:
                 log.exception("could not act on a daemon's line", **self._tags)
 
     def _log(self, line: str) -> None:
-        if _EACH_FILE.match(line):
-            log.debug("daemon output", **self._tags, line=line)
-        elif not (level := _LEVEL.match(line)):
+        if not (level := _LEVEL.match(line)):
             log.info("daemon output", **self._tags, line=line)
         elif self._may_log(level[1]):
             write = log.warning if level[1] == "WARN" else log.error

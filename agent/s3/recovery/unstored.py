@@ -16,7 +16,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from agent.linux.connection import requests_under_way
-from agent.linux.files import names_in, remove_tree
+from agent.linux.files import names_in
 from agent.linux.mounts import closing
 from agent.s3.daemons.daemon import Daemon
 from agent.s3.daemons.run import Run
@@ -93,10 +93,6 @@ def note_lost(daemon: Daemon, pod_uid: str, path: str) -> None:
         with closing(os.open(place, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)) as fd:
             os.fchown(fd, DAEMON_UID, -1)
             os.mkdir(f"0.{pod_uid}", 0o700, dir_fd=fd)
-
-
-def note_stored(daemon: Daemon, path: str) -> None:
-    remove_tree(daemon.folder.unstored / _digest(path))
 
 
 def forget_pod(daemon: Daemon, pod_uid: str) -> None:

@@ -23,10 +23,9 @@ from agent.s3.model import Reporting
 from agent.s3.observe.traffic.export import FailedPublishes, traffic_metrics
 from agent.s3.observe.traffic.notices import Notices, refusal_findings
 from agent.s3.observe.traffic.receiver import HOST, TOKEN_HEADER, Receiver, Sink
-from agent.s3.observe.traffic.refusals import failed_upload_in, refusal_in, stored_file_in
+from agent.s3.observe.traffic.refusals import failed_upload_in, refusal_in
 from agent.s3.observe.traffic.report import Report
 from agent.s3.observe.traffic.watch import LONGEST_INTERVAL, Watch
-from agent.s3.recovery.unstored import note_stored
 
 _SAMPLES_IN_AN_INTERVAL = 3
 _PREFIX = re.compile(r"(?:--prefix=|:s3:[^/]*/)(.+)", re.DOTALL)
@@ -129,8 +128,6 @@ class Monitor:
         if (name := failed_upload_in(line)) is not None:
             watch.failed_closes += 1
             self.on_failed_upload(daemon, name)
-        if path := stored_file_in(line):
-            note_stored(daemon, path)
         if refusal := refusal_in(line):
             pods = daemon.pods()
             alone = len(watch.namespaces | {pod.namespace if pod else "" for pod in pods}) == 1

@@ -100,7 +100,6 @@ _RCLONE = re.compile(
 _RCLONE_CLOSE = re.compile(
     r"[\d/]+ [\d:]+ ERROR : (?P<path>.*?): WriteFileHandle\.(?:Flush|Release) error: "
 )
-_RCLONE_STORED = re.compile(r"[\d/]+ [\d:]+ INFO  : (.*): Copied \([\w ,]+\)$")
 _RCLONE_CALLS = {"": "open", "ReadAt": "read", "Read": "read", None: "symlink"}
 _PATH_LIMIT = 200
 
@@ -139,11 +138,6 @@ def failed_upload_in(line: str) -> str | None:
         name: str = dict(_FIELD.findall(match["fields"])).get("name", "")
         return re.sub(r'\\(["\\])', r"\1", name[1:-1])
     return match["path"] if (match := _RCLONE_CLOSE.match(line)) else None
-
-
-def stored_file_in(line: str) -> str | None:
-    """The path of a file that rclone has stored. mount-s3's guard notes that by itself."""
-    return match[1] if (match := _RCLONE_STORED.match(line)) else None
 
 
 def _shown(path: str) -> str:
