@@ -91,9 +91,7 @@ def test_a_disruption_loses_no_write_and_fails_no_mount(lab, karpenter, pods, nu
     assert lost == failures == [], f"Lost writes: {lost}. FailedMount: {failures}."
 
 
-def test_a_disruption_waits_for_a_large_last_file_through_a_pause_of_the_store(
-    lab, karpenter, pods
-):
+def test_a_disruption_waits_for_a_large_last_file_while_the_store_pauses(lab, karpenter, pods):
     (old,), size = lab.workers, 50_000_000
     script = f"""
     trap 'head -c {size} /dev/zero >/staged/$NODE.large; echo written; exit' TERM
