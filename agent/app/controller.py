@@ -13,7 +13,8 @@ from agent.controller.provisioning import Provisioner
 from agent.controller.service import ControllerService
 from agent.controller.store import Stores
 from agent.csi.plugin import serve_plugin
-from agent.kube.client import Api, ConfigError
+from agent.kube.client import Api
+from agent.kube.kubeconfig import ConfigError
 from agent.settings.controller import ControllerSettings
 from agent.settings.option import SettingError
 from agent.settings.s3 import VolumeSettings

@@ -17,8 +17,9 @@ from agent import __version__
 from agent.app import drain, gate, predecessor, s3
 from agent.app.context import Context
 from agent.base import logs
-from agent.kube.client import Api, ConfigError
+from agent.kube.client import Api
 from agent.kube.cluster import Cluster
+from agent.kube.kubeconfig import ConfigError
 from agent.linux import memory
 from agent.linux.lock import NodeLock
 from agent.report import metrics

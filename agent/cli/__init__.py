@@ -4,6 +4,7 @@ import importlib
 import sys
 
 import click
+from click.shell_completion import ShellComplete
 
 from agent import __version__
 from agent.settings.option import SettingError
@@ -22,11 +23,29 @@ class _Commands(click.Group):
         command: click.Command = importlib.import_module(f"agent.cli.{cmd_name}").command
         return command
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """As with kubectl, a command's flags may come before its name."""
+        for index, word in enumerate(args):
+            if index and args[0].startswith("-") and (command := self.get_command(ctx, word)):
+                options = (each for each in command.params if isinstance(each, click.Option))
+                if not any(args[index - 1] in each.opts and not each.is_flag for each in options):
+                    args = [word, *args[:index], *args[index + 1 :]]
+                    break
+        return super().parse_args(ctx, args)
+
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="csi-node-agent", message="%(prog)s %(version)s")
 def cli() -> None:
     """Hold a node until its storage works, serve S3 volumes on it, and explain stuck volumes."""
+
+
+def complete() -> None:
+    """Answer kubectl's request to complete the last argument."""
+    *words, incomplete = sys.argv[1:] or [""]
+    for item in ShellComplete(cli, {}, "csi-node-agent", "").get_completions(words, incomplete):
+        click.echo(f"{item.value}\t{item.help}" if item.help else item.value)
+    click.echo(":4")  # kubectl's directive for "offer no file names".
 
 
 def main() -> None:

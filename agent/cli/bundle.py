@@ -7,8 +7,8 @@ import time
 import click
 
 from agent.cli.remote.bundle import write_bundle
-from agent.cli.remote.commands import Remote, gaps_text, with_remote
-from agent.cli.terminal import printable, sections
+from agent.cli.remote.flags import Remote, complete_node, with_remote
+from agent.cli.terminal import gaps, printable, sections
 
 
 @click.command()
@@ -18,6 +18,7 @@ from agent.cli.terminal import printable, sections
     "nodes",
     multiple=True,
     metavar="NAME",
+    shell_complete=complete_node,
     help="A node whose logs to include. Repeatable. Default: the first 20 that need attention.",
 )
 @with_remote
@@ -35,4 +36,4 @@ def command(file: str | None, nodes: tuple[str, ...], remote: Remote) -> None:
     covered = ", ".join(summary["nodes"]) or "none; name one with --node"
     done = printable(f"Wrote {file}. Nodes in detail: {covered}.")
     advice = "It names nodes, pods and buckets, so read it before you share it."
-    click.echo(sections((gaps_text(summary), f"{done}\n{advice}")))
+    click.echo(sections((gaps(summary), f"{done}\n{advice}")))

@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from agent.cli.options import with_settings
+from agent.cli.remote.flags import Remote, node_option, with_remote
 from agent.cli.terminal import paragraph, printable
 from agent.report.control import ControlError, ask
 from agent.settings.core import ControlSettings
@@ -16,9 +17,16 @@ _LONGEST_WAIT = 3600
 @click.argument("volumes", metavar="[VOLUME]...", nargs=-1)
 @click.option("--outdated", is_flag=True, help="Only the daemons that `status` shows as outdated.")
 @click.option("--all", "every", is_flag=True, help="Every daemon on this node.")
+@node_option
+@with_remote
 @with_settings(control=ControlSettings)
 def command(
-    volumes: tuple[str, ...], outdated: bool, every: bool, control: ControlSettings
+    volumes: tuple[str, ...],
+    outdated: bool,
+    every: bool,
+    node: str | None,
+    remote: Remote,
+    control: ControlSettings,
 ) -> None:
     """Move the running pods of S3 volumes to new daemons, and wait for the swap.
 
@@ -26,11 +34,17 @@ def command(
     they close. If a new daemon does not start, nothing changes and the exit status is 1. Just after
     an upgrade this waits for kubelet's next call about each volume, which takes up to 90 seconds.
     A staged volume's daemon is replaced only at a moment when no file is open for writing.
+
+    With a kubeconfig this runs on `--node`, or else on each node whose pods use the volumes. VOLUME
+    may then be pvc/NAME.
     """
     if every and (volumes or outdated):
         raise click.UsageError("--all goes with neither a volume nor --outdated")
     if not (volumes or outdated or every):
         raise click.UsageError("name a volume, or pass --outdated or --all")
+    if node or remote.is_meant(control):
+        remote.run_for_volumes(volumes, node, on_several_nodes=True)
+        return
     names = [name.removeprefix("persistentvolume/").removeprefix("pv/") for name in volumes]
     try:
         answer = ask(

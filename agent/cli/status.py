@@ -1,6 +1,5 @@
 """`csi-node-agent status`."""
 
-import json
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -9,9 +8,11 @@ import click
 
 from agent.base.units import format_bytes, format_duration
 from agent.cli.options import with_settings
-from agent.cli.remote.commands import NO_REMOTE, Remote, overview_text, with_remote
-from agent.cli.terminal import paragraph, printable, sections, table
-from agent.report.control import ControlError, ask
+from agent.cli.output import ATTENTION, UNSURE, Output, with_output
+from agent.cli.remote import text
+from agent.cli.remote.flags import Remote, node_option, with_remote
+from agent.cli.terminal import a_few, paragraph, printable, sections, table
+from agent.report.control import ask
 from agent.settings.core import ControlSettings
 
 Json = dict[str, Any]
@@ -19,44 +20,58 @@ Json = dict[str, Any]
 
 @click.command()
 @click.option(
-    "-o",
-    "--output",
-    type=click.Choice(["table", "line", "json"], case_sensitive=False),
-    default="table",
-    help="`line` is one line, for comparing nodes. Default: table.",
-)
-@click.option(
     "-A", "--all-nodes", is_flag=True, help="With a kubeconfig, list what needs attention anywhere."
 )
+@click.option(
+    "--slots",
+    is_flag=True,
+    help="With a kubeconfig, list each node's pod and volume slots, fullest first.",
+)
+@node_option
+@with_output("table", "line")
 @with_remote
 @with_settings(control=ControlSettings)
 def command(
-    output: str, control: ControlSettings, all_nodes: bool = False, remote: Remote = NO_REMOTE
+    all_nodes: bool,
+    slots: bool,
+    node: str | None,
+    output: Output,
+    remote: Remote,
+    control: ControlSettings,
 ) -> None:
-    """Show this node's gate, drivers, slots, mounts and open findings."""
-    if all_nodes:
-        _all_nodes(output, remote)
-        return
-    if remote.asked_for:
-        raise click.UsageError("with a kubeconfig, add --all-nodes")
-    try:
-        status = ask(control.socket, "status", timeout=30)
-    except ControlError as error:
-        raise click.ClickException(printable(error)) from error
-    if output == "json":
-        click.echo(json.dumps(status, indent=2))
+    """Show this node's gate, drivers, slots, mounts and open findings.
+
+    Where no agent runs, it uses a kubeconfig and shows what needs attention in the cluster.
+    `-o line` is one line, for comparing nodes.
+    """
+    if node and (all_nodes or slots):
+        raise click.UsageError("--node goes with neither --all-nodes nor --slots")
+    if node:
+        remote.run_on(node, [])
+    elif all_nodes or slots or remote.is_meant(control):
+        _of_cluster(slots, output, remote)
     else:
-        click.echo(as_line(status) if output == "line" else as_tables(status))
+        as_text = as_line if output.form == "line" else as_tables
+        output.show(lambda: ask(control.socket, "status", timeout=30), as_text, _exit_code)
 
 
-def _all_nodes(output: str, remote: Remote) -> None:
+def _of_cluster(slots: bool, output: Output, remote: Remote) -> None:
     from agent.cli.remote.overview import overview
+    from agent.cli.remote.slots import fleet_slots
 
-    if output == "line":
-        raise click.UsageError("--all-nodes takes -o table or -o json")
-    with remote.reader() as reader:
-        answer = overview(reader)
-    click.echo(json.dumps(answer, indent=2) if output == "json" else overview_text(answer))
+    if output.form == "line":
+        raise click.UsageError("-o line is for one node; give --node, or use --slots")
+
+    def exit_code(answer: Json) -> int:
+        return ATTENTION if answer.get("attention") else UNSURE * bool(answer["couldNotCheck"])
+
+    read, as_text = (fleet_slots, text.slots) if slots else (overview, text.overview)
+    output.show(lambda: remote.read(read), as_text, exit_code)
+
+
+def _exit_code(status: Json) -> int:
+    warnings = any(finding["warning"] for finding in status["findings"])
+    return ATTENTION * (warnings or any(status["checks"].values()))
 
 
 def as_line(status: Json) -> str:
@@ -71,8 +86,8 @@ def as_line(status: Json) -> str:
         "agent": "not-ready" if any(status["checks"].values()) else "ready",
         "taint": gate and ("on" if gate["tainted"] else "off"),
         "drain": (status.get("drain") or {}).get("by"),
-        "pods": inventory and _usage(inventory["pods"]),
-        "volumes": ",".join(f"{driver['name']}:{_usage(driver)}" for driver in drivers),
+        "pods": inventory and text.usage(inventory["pods"]),
+        "volumes": ",".join(f"{driver['name']}:{text.usage(driver)}" for driver in drivers),
         "warnings": ",".join(warnings),
     }
     words = (status["node"], *(f"{key}={value or '-'}" for key, value in fields.items()))
@@ -80,7 +95,7 @@ def as_line(status: Json) -> str:
 
 
 def as_tables(status: Json) -> str:
-    summary = "\n".join(paragraph(text, f"{label:<8}") for label, text in _summary(status))
+    summary = "\n".join(paragraph(said, f"{label:<8}") for label, said in _summary(status))
     return sections(
         (
             summary,
@@ -94,10 +109,6 @@ def as_tables(status: Json) -> str:
             _findings(status["findings"]),
         )
     )
-
-
-def _usage(usage: Json) -> str:
-    return str(usage["used"]) + ("" if usage["limit"] is None else f"/{usage['limit']}")
 
 
 def _size(size: int | None) -> str:
@@ -118,7 +129,7 @@ def _summary(status: Json) -> Iterator[tuple[str, str]]:
     if inventory := status.get("inventory"):
         waiting = inventory["podsNotLookedUp"]
         note = f"; the volumes of {waiting} are not counted yet" if waiting else ""
-        yield "Pods", _usage(inventory["pods"]) + note
+        yield "Pods", text.usage(inventory["pods"]) + note
         for problem in inventory["unreadable"][:3]:
             yield "Disk", f"could not read {problem}"
     if s3 := status.get("s3"):
@@ -163,7 +174,7 @@ def _drivers(status: Json) -> str:
         else:
             state = "registered" if counted[name]["registered"] else "not registered"
         required = "yes" if check else "no"
-        rows.append((name, required, count and _usage(count), count and count["mounts"], state))
+        rows.append((name, required, count and text.usage(count), count and count["mounts"], state))
     return table(("DRIVER", "REQUIRED", "VOLUMES", "MOUNTS", "STATE"), rows)
 
 
@@ -175,8 +186,7 @@ def _volumes(inventory: Json | None) -> str:
     for (driver, handle), mounts in sorted(by_volume.items()):
         name = next((mount["volume"] for mount in mounts if mount["volume"]), handle)
         pods = sorted({m["pod"] or "(deleted pod)" for m in mounts if m["podUid"]})
-        more = f" and {len(pods) - 3} more" if len(pods) > 3 else ""
-        rows.append((name, driver, ", ".join(pods[:3]) + more or "(staged only)"))
+        rows.append((name, driver, a_few(pods) or "(staged only)"))
     return table(("VOLUME", "DRIVER", "MOUNTED FOR"), rows)
 
 

@@ -3,6 +3,7 @@ whole cluster's and is kept for when nothing else will do.
 """
 
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -10,7 +11,7 @@ from agent.diagnosis.inventory.model import timestamp
 from agent.diagnosis.inventory.pacing import Backoff
 from agent.diagnosis.notes import Notes
 from agent.kube.claims import Lookup, volume_id_of
-from agent.kube.client import Api, Json, segment
+from agent.kube.client import Api, ApiError, Json, segment
 from agent.kube.volumes import VolumeId
 
 PATH = "/apis/storage.k8s.io/v1/volumeattachments"
@@ -36,6 +37,8 @@ class Attachment:
     pv_missing: bool = False
     takes_slot: bool = False
     """The scheduler counts an attachment only if it names an existing CSI PV."""
+    csidriver_missing: bool = False
+    """Looked up only while the attachment is unanswered."""
 
     @classmethod
     def parse(cls, item: Json) -> Self:
@@ -63,6 +66,11 @@ class Attachment:
         return self.attached and not (self.deleted or self.attach_error or self.detach_error)
 
     @property
+    def is_unanswered(self) -> bool:
+        """Whether no attacher has said anything about it."""
+        return not (self.attached or self.deleted or self.attach_error)
+
+    @property
     def pv_marked_for_deletion(self) -> bool:
         return "marked for deletion" in (self.attach_error or "")
 
@@ -72,7 +80,13 @@ class Attachment:
 
 def read_attachment(api: Api, lookup: Lookup, name: str) -> Attachment | None:
     item = api.find(f"{PATH}/{segment(name)}")
-    return None if item is None else _with_pv(Attachment.parse(item), lookup)
+    if item is None:
+        return None
+    found = _with_pv(Attachment.parse(item), lookup)
+    if found.is_unanswered:
+        with suppress(ApiError):  # The attachment is worth reporting without its likely cause.
+            return replace(found, csidriver_missing=lookup.csidriver(found.driver) is None)
+    return found
 
 
 def _with_pv(attachment: Attachment, lookup: Lookup) -> Attachment:

@@ -10,6 +10,7 @@ from agent.diagnosis.inventory.model import Snapshot
 from agent.diagnosis.suspects import Suspect, volumes_wanted
 from agent.kube.volumes import VolumeId
 from agent.linux.holders import Holder
+from agent.report.findings import Finding
 
 # An Event holds 1024 bytes, and the next step comes last.
 _QUOTE_LIMIT = 300
@@ -43,6 +44,8 @@ class Facts:
     dead_drivers: Mapping[str, str] = field(default_factory=dict)
     api_error: str | None = None
     repair: str = "off"
+    held: tuple[Finding, ...] = ()
+    """The S3 driver's findings about the pods and volumes that it keeps for their files."""
 
     def attachment_name(self, volume: VolumeId) -> str:
         return volume.attachment_name(self.snapshot.node.name)
@@ -51,6 +54,9 @@ class Facts:
         """The PV's name where the node still knows it, else the handle."""
         found = self.attachments.get(self.attachment_name(volume))
         return self._pv_names.get(volume) or (found and found.pv) or volume.handle or "(unknown)"
+
+    def held_for_files(self, volume: VolumeId) -> Finding | None:
+        return next((each for each in self.held if each.subject == self.label(volume)), None)
 
     def verdict(self, attachment_name: str) -> Verdict:
         return self.verdicts.get(attachment_name) or Verdict(gaps=("not inspected yet",))

@@ -15,6 +15,7 @@ from agent.diagnosis.observer import Observer
 from agent.diagnosis.pods import pod_findings
 from agent.diagnosis.progress import Hold, drain_findings, holds
 from agent.diagnosis.repair import Repairer
+from agent.diagnosis.verdict import HOLDS
 from agent.diagnosis.volumes import volume_findings
 from agent.kube.cluster import Cluster
 from agent.kube.volumes import VolumeId
@@ -117,6 +118,8 @@ class Monitor:
 
     def _look(self, *, asked: bool) -> Report:
         facts = self._observer.observe(self._tracker.snapshot(look_up_all=asked), asked=asked)
+        held = tuple(finding for finding in self._findings.all() if finding.reason in HOLDS)
+        facts = replace(facts, held=held)
         # Access cannot be lost while the process lives, and each inspection checks it anyway.
         confirmed = self.report is not None and self.report.host_problem is None
         self.report = report = Report(

@@ -21,17 +21,17 @@ def driver_behind(taint_key: str) -> str | None:
     return driver if name == "agent-not-ready" and "csi" in driver else None
 
 
-def _way_past(key: str) -> str:
+def way_past(key: str) -> str:
     if driver := driver_behind(key):
         return (
-            f"That keeps pods away until driver {driver} is ready. If the taint stays, check the "
-            "driver's pod here, and list the driver in gate.drivers so that the agent removes it."
+            f"The taint stays until driver {driver} is ready. If that lasts, check the driver's "
+            "pod on the node, and list the driver in gate.drivers so that the agent removes it."
         )
     return f"If it should run here regardless, add the toleration {{key: {key}, operator: Exists}}."
 
 
 def obstacles(
-    spec: Json, volumes: tuple[Volume, ...], node: Json, slots: Slots, own_driver: str | None = None
+    spec: Json, volumes: tuple[Volume, ...], node: Json, slots: Slots, own_driver: str | None
 ) -> Iterator[str]:
     """The reasons, as far as the node can tell, why the pod does not fit on it.
 
@@ -43,7 +43,7 @@ def obstacles(
         yield "Its nodeSelector or node affinity does not match this node."
     for taint in untolerated(spec, node):
         key = taint["key"]
-        yield f"It does not tolerate taint {key}:{taint['effect']}. {_way_past(key)}"
+        yield f"It does not tolerate taint {key}:{taint['effect']}. {way_past(key)}"
     if not slots.pods.fits(1):
         yield (
             f"The node has no free pod slot: {slots.pods.used} of {slots.pods.limit} are taken. "
@@ -56,6 +56,9 @@ def obstacles(
         if usage is None or usage.fits(count):
             continue
         advice = f"Move a pod with such a volume away, or raise {setting}."
+        podless = usage.used - sum(slot.driver == driver for slot in slots.taken)
+        if podless and usage.fits(count - podless):
+            advice = f"Attachments that no pod needs keep {podless}, until they are detached."
         if in_all[driver] > (usage.limit or 0):
             advice = (
                 f"It can never fit here: {too_many_volumes(in_all[driver], driver, own_driver)}"

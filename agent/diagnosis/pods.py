@@ -7,9 +7,11 @@ from functools import partial
 
 from agent.base.units import format_duration
 from agent.diagnosis.attachments import Attachment
+from agent.diagnosis.causes import csidriver_missing
 from agent.diagnosis.facts import Facts, shorten, some
 from agent.diagnosis.inventory.model import Pod
 from agent.diagnosis.suspects import Stage, Suspect
+from agent.diagnosis.verdict import explain_command
 from agent.kube.volumes import VolumeId
 from agent.report.findings import Finding
 
@@ -64,8 +66,8 @@ def _terminating(facts: Facts, pod: Pod, deadline: float) -> Iterator[Finding]:
 
 
 def terminating_finding(facts: Facts, pod: Pod, deadline: float) -> Iterator[Finding]:
-    """What keeps a terminating pod, if it still has a volume."""
-    if not _still_has_volumes(facts, pod):
+    """What keeps a terminating pod, if it still has a volume and the agent does not hold it."""
+    if not _still_has_volumes(facts, pod) or any(each.pod == pod.ref for each in facts.held):
         return
     lasted = facts.now - (deadline - pod.grace)
     causes, steps = zip(*_what_keeps(facts, pod, deadline), strict=True)
@@ -144,7 +146,8 @@ def _waiting(facts: Facts, pod: Pod, volume: VolumeId) -> Finding:
             "VolumeAttachedElsewhere",
             evidence=f"Volume {label} is still attached to node {other.node} by {other.name}, "
             f"so it cannot be attached here.{state}",
-            next_step=f"Run `csi-node-agent explain` on {other.node} to see what holds it. If that "
+            next_step=f"{explain_command(f'pod/{pod.ref.name}', pod.ref.namespace)} names any pod "
+            "that uses it there. If that "
             "node is powered off, and only then, taint it node.kubernetes.io/out-of-service. If "
             "its Node has been deleted, wait: by default Kubernetes detaches after six minutes.",
         )
@@ -155,6 +158,8 @@ def _waiting(facts: Facts, pod: Pod, volume: VolumeId) -> Finding:
             next_step=f"Fix that cause; the controller of driver {volume.driver} has more in its "
             "log and retries by itself.",
         )
+    if own and own.csidriver_missing:
+        return csidriver_missing(label, volume.driver, pod.ref)
     if name not in facts.attachments:
         state = f"could not check attachment {name}: {facts.api_error}"
     elif own is None:

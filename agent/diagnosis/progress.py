@@ -32,7 +32,9 @@ def holds(facts: Facts) -> list[Hold]:
     found = []
     for volume in sorted({*users, *mounted, *node.in_use, *node.attached}):
         pods = sorted(users[volume], key=lambda pod: (is_spared(pod, node), pod.ref.name))
-        if pods:
+        if finding := facts.held_for_files(volume):
+            held_by = f"files that are not in the bucket ({finding.reason})"
+        elif pods:
             held_by = some(_describe(pod, node) for pod in pods)
         elif volume in mounted:
             held_by = "a mount that kubelet has yet to remove"
@@ -61,6 +63,6 @@ def drain_findings(by: str | None, held: list[Hold]) -> Iterator[Finding]:
             "NodeDraining",
             "node",
             f"The node is draining ({by}) and volumes remain: {listed}.",
-            "Nothing, while they leave. One that gets stuck is reported separately.",
+            "If one stays, a warning about it or its pod says why.",
             warning=False,
         )

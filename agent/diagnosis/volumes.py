@@ -18,6 +18,8 @@ def volume_findings(facts: Facts) -> Iterator[Finding]:
     leftovers = leftover_mounts(facts.snapshot)
     for (volume, stage), seconds in facts.stuck.items():
         age = format_duration(seconds)
+        if facts.held_for_files(volume):
+            continue
         if stage in (Stage.UNMOUNTING, Stage.RELEASING):
             yield _not_released(
                 facts, volume, leftovers.get(volume, []), age, volume in facts.wanted

@@ -12,6 +12,7 @@ from datetime import datetime
 
 import psutil
 
+from agent.diagnosis.causes import awaits_volumes, container_errors
 from agent.diagnosis.facts import Facts, shorten, some
 from agent.diagnosis.inventory.model import LocalVolume, Pod
 from agent.diagnosis.pods import terminating_finding
@@ -31,7 +32,7 @@ _STALE = (errno.ENOENT, errno.ESTALE, errno.ENOTDIR, *DISCONNECTED)
 
 
 @dataclass(frozen=True)
-class Sight:
+class NodeView:
     """What the agent can see of the node's volumes besides the API objects."""
 
     facts: Facts
@@ -42,15 +43,6 @@ class Sight:
     """Those that are open already."""
 
 
-def awaits_volumes(item: Json) -> bool:
-    """Whether kubelet may still be mounting. It makes the pod's sandbox only after that."""
-    status = item["status"]
-    conditions = {each["type"]: each["status"] for each in status.get("conditions") or ()}
-    sandbox = conditions.get("PodReadyToStartContainers") == "True"
-    starting = status.get("phase") == "Pending" and "deletionTimestamp" not in item["metadata"]
-    return starting and not sandbox
-
-
 def target_of(facts: Facts, pod: Pod, use: Use) -> LocalVolume | None:
     for local in facts.snapshot.local:
         mine = local.pod_uid == pod.ref.uid and local.kind != "subpath" and local.mounted
@@ -59,10 +51,10 @@ def target_of(facts: Facts, pod: Pod, use: Use) -> LocalVolume | None:
     return None
 
 
-def wait_findings(sight: Sight, pod: Pod, item: Json, uses: list[Use]) -> Iterator[Finding]:
+def wait_findings(view: NodeView, pod: Pod, item: Json, uses: list[Use]) -> Iterator[Finding]:
     """Why the pod does not start, or does not end. `item` is the whole Pod object."""
-    facts = sight.facts
-    explained = {f.subject for f in sight.findings if f.pod == pod.ref and f.warning}
+    facts = view.facts
+    explained = {f.subject for f in view.findings if f.pod == pod.ref and f.warning}
     if pod.deadline is not None:
         overdue = facts.now > pod.deadline or not pod.running
         if overdue and str(pod.ref) not in explained:
@@ -70,14 +62,14 @@ def wait_findings(sight: Sight, pod: Pod, item: Json, uses: list[Use]) -> Iterat
         return
     for use in uses if awaits_volumes(item) else ():
         if use.label not in explained and not target_of(facts, pod, use):
-            evidence, next_step = _why_not_mounted(sight, pod, item, use)
+            evidence, next_step = _why_not_mounted(view, pod, item, use)
             evidence = f"Volume {use.label} is not mounted: {evidence}."
             yield Finding("VolumeNotMounted", use.label, evidence, next_step, pod.ref)
     if not pod.running:
-        yield from user_namespace_findings(pod.ref, item, uses, sight.own_driver)
-    for container, message in _container_errors(item):
+        yield from user_namespace_findings(pod.ref, item, uses, view.own_driver)
+    for container, message in container_errors(item):
         if match := _SUBPATH_ERROR.search(message):
-            yield _subpath_failed(sight, pod, container, match[1], uses)
+            yield _subpath_failed(view, pod, container, match[1], uses)
         elif _MOUNT_ERROR.search(message):
             yield Finding(
                 "ContainerMountFailed",
@@ -104,14 +96,14 @@ def user_namespace_findings(
             )
 
 
-def stale_subpaths(sight: Sight, pods: Collection[Pod]) -> Iterator[Finding]:
+def stale_subpaths(view: NodeView, pods: Collection[Pod]) -> Iterator[Finding]:
     """Findings about subPath mounts whose folder or daemon has gone.
 
     A subPath is bound once, so it does not follow a folder that is removed and made again.
     """
     refs = {pod.ref.uid: pod.ref for pod in pods if pod.holds_volumes}
-    binds = [v for v in sight.facts.snapshot.local if v.kind == "subpath" and v.pod_uid in refs]
-    answers = sight.probe([bind.path for bind in binds if bind.id.driver == sight.own_driver])
+    binds = [v for v in view.facts.snapshot.local if v.kind == "subpath" and v.pod_uid in refs]
+    answers = view.probe([bind.path for bind in binds if bind.id.driver == view.own_driver])
     for bind in binds:
         error = answers.get(bind.path, errno.ENOENT if bind.deleted else 0)
         if error in _STALE and bind.source and bind.pod_uid:
@@ -120,7 +112,7 @@ def stale_subpaths(sight: Sight, pods: Collection[Pod]) -> Iterator[Finding]:
             if error not in DISCONNECTED:
                 cause = "was removed after it was mounted"
                 step = "Make it again, then restart the pod."
-                if bind.id.driver == sight.own_driver:
+                if bind.id.driver == view.own_driver:
                     step += " A folder in a bucket goes with its last object, so keep one in it."
             yield Finding(
                 "SubPathStale",
@@ -132,28 +124,28 @@ def stale_subpaths(sight: Sight, pods: Collection[Pod]) -> Iterator[Finding]:
             )
 
 
-def _why_not_mounted(sight: Sight, pod: Pod, item: Json, use: Use) -> tuple[str, str]:
+def _why_not_mounted(view: NodeView, pod: Pod, item: Json, use: Use) -> tuple[str, str]:
     """The evidence and the next step, for the first thing that kubelet needs and lacks."""
-    node, volume = sight.facts.snapshot.node, use.volume
+    node, volume = view.facts.snapshot.node, use.volume
     if not volume.settled:
         lacks = f"its PV {volume.pv} does not exist" if volume.pv else "it is missing or not bound"
         return f"kubelet cannot use claim {volume.claim}, as {lacks}", "Create or bind it."
     if not node.ready:
         return "the node is not Ready", "Check that kubelet and the runtime are running."
-    if use.driver and (problem := sight.driver_problem(use.driver)):
+    if use.driver and (problem := view.driver_problem(use.driver)):
         return problem, f"Get the node pod of driver {use.driver} running here."
     if volume.id in node.in_use and volume.id not in node.attached:
         step = f"If that lasts, read the log of driver {use.driver}'s controller."
         return "it has not been attached yet", step
-    for other in sight.findings:
+    for other in view.findings:
         same_pv = other.subject == use.label and not (other.inline or use.inline)
         if other.reason == "PublishFailed" and same_pv:
             evidence = f"kubelet backs off for all pods of a volume, and it fails for {other.pod}"
             return f"{evidence}. {other.evidence.rstrip('.')}", other.next_step
-    restarted = use.driver == sight.own_driver and _may_have_missed_a_call(sight, item)
+    restarted = use.driver == view.own_driver and _may_have_missed_a_call(view, item)
     if restarted:
         evidence = "the agent has just started, and does not know of kubelet's earlier calls"
-    elif use.driver == sight.own_driver:
+    elif use.driver == view.own_driver:
         evidence = "kubelet has not called the driver yet, or its first call is still running"
     else:
         evidence = f"driver {use.driver} has not done so, and only kubelet sees its errors"
@@ -164,29 +156,16 @@ def _why_not_mounted(sight: Sight, pod: Pod, item: Json, use: Use) -> tuple[str,
     return evidence, f"kubelet tries at least every 2 minutes. If it lasts, see {describe}."
 
 
-def _may_have_missed_a_call(sight: Sight, item: Json) -> bool:
+def _may_have_missed_a_call(view: NodeView, item: Json) -> bool:
     """Whether the pod is older than this agent, and kubelet may not have tried again since."""
     started, created = psutil.Process().create_time(), item["metadata"].get("creationTimestamp")
     is_older = bool(created) and datetime.fromisoformat(created).timestamp() < started
-    return is_older and sight.facts.now - started < _LONGEST_BACKOFF
+    return is_older and view.facts.now - started < _LONGEST_BACKOFF
 
 
-def _container_errors(item: Json) -> Iterator[tuple[Json, str]]:
-    """Each container that kubelet or the runtime could not start, with their words."""
-    spec, status = item["spec"], item["status"]
-    containers = {c["name"]: c for c in (*(spec.get("initContainers") or ()), *spec["containers"])}
-    for key in ("initContainerStatuses", "containerStatuses"):
-        for seen in status.get(key) or ():
-            state = seen.get("state") or {}
-            last = {} if "running" in state else seen.get("lastState") or {}
-            states = (state.get("waiting"), state.get("terminated"), last.get("terminated"))
-            for each in filter(None, states):
-                if re.fullmatch(r"(\w+Container\w*|Start)Error", each.get("reason", "")):
-                    yield containers[seen["name"]], each.get("message", "")
-                    break
-
-
-def _subpath_failed(sight: Sight, pod: Pod, container: Json, name: str, uses: list[Use]) -> Finding:
+def _subpath_failed(
+    view: NodeView, pod: Pod, container: Json, name: str, uses: list[Use]
+) -> Finding:
     """The finding for a subPath that kubelet could not prepare.
 
     kubelet's message names only the volume, so the agent looks at the path itself.
@@ -194,10 +173,10 @@ def _subpath_failed(sight: Sight, pod: Pod, container: Json, name: str, uses: li
     mounts = [m for m in container.get("volumeMounts") or () if m["name"] == name]
     paths = [path for m in mounts if (path := m.get("subPath") or m.get("subPathExpr"))]
     use = next((each for each in uses if each.name == name), None)
-    target = use and target_of(sight.facts, pod, use)
+    target = use and target_of(view.facts, pod, use)
     cause, step = "", "Check that the path exists in the volume. kubelet's log has the error."
-    if target and target.id.driver == sight.own_driver:
-        answers = sight.probe([f"{target.path}/{m['subPath']}" for m in mounts if m.get("subPath")])
+    if target and target.id.driver == view.own_driver:
+        answers = view.probe([f"{target.path}/{m['subPath']}" for m in mounts if m.get("subPath")])
         for path, error in answers.items():
             if error == 0:
                 continue

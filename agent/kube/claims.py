@@ -1,9 +1,9 @@
 """From a pod's spec to its CSI volumes, by the scheduler's rules."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from agent.kube import intree
-from agent.kube.client import Api, Json, segment
+from agent.kube.client import Json, segment
 from agent.kube.volumes import Volume, VolumeId
 
 _CLASS_ANNOTATION = "volume.beta.kubernetes.io/storage-class"
@@ -74,19 +74,23 @@ def volume_id_of(pv: Json) -> VolumeId | None:
     return intree.translate(pv["spec"], pv["metadata"].get("labels"))
 
 
+class Objects(Protocol):
+    def find(self, path: str) -> Json | None: ...
+
+
 class Lookup:
     """Finds the CSI volumes of pods.
 
     It reads each object at most once, so make a new one for each pass. Raises ApiError.
     """
 
-    def __init__(self, api: Api) -> None:
+    def __init__(self, api: Objects) -> None:
         self._api = api
         self._seen: dict[str, Json | None] = {}
 
     def volumes(self, pod: Json) -> tuple[Volume, ...]:
         namespace = pod["metadata"]["namespace"]
-        return (*(self._claim(namespace, n) for n in claim_names(pod)), *in_tree_volumes(pod))
+        return (*(self._volume(namespace, n) for n in claim_names(pod)), *in_tree_volumes(pod))
 
     def uses(self, pod: Json) -> list[Use]:
         """Like `volumes`, but with inline volumes, and with what the spec says of each."""
@@ -96,7 +100,7 @@ class Lookup:
                 secrets = _secrets(csi, namespace)
                 uses.append(Use(entry["name"], Volume(None), csi["driver"], secrets, inline=True))
             elif claim := _claim_name(pod, entry):
-                volume = self._claim(namespace, claim)
+                volume = self._volume(namespace, claim)
                 if volume.id and volume.pv:
                     csi = (self.pv(volume.pv) or {})["spec"].get("csi") or {}
                     uses.append(
@@ -111,11 +115,18 @@ class Lookup:
     def pv(self, name: str) -> Json | None:
         return self._find(f"/api/v1/persistentvolumes/{segment(name)}")
 
-    def _claim(self, namespace: str, name: str) -> Volume:
-        label = f"{namespace}/{name}"
-        claim = self._find(
-            f"/api/v1/namespaces/{segment(namespace)}/persistentvolumeclaims/{segment(name)}"
-        )
+    def claim(self, namespace: str, name: str) -> Json | None:
+        scope = f"/api/v1/namespaces/{segment(namespace)}"
+        return self._find(f"{scope}/persistentvolumeclaims/{segment(name)}")
+
+    def storage_class(self, name: str) -> Json | None:
+        return self._find(f"/apis/storage.k8s.io/v1/storageclasses/{segment(name)}")
+
+    def csidriver(self, name: str) -> Json | None:
+        return self._find(f"/apis/storage.k8s.io/v1/csidrivers/{segment(name)}")
+
+    def _volume(self, namespace: str, name: str) -> Volume:
+        label, claim = f"{namespace}/{name}", self.claim(namespace, name)
         if claim is None:
             return Volume(None, claim=label, settled=False)
         pv_name = claim["spec"].get("volumeName") or None
@@ -129,7 +140,7 @@ class Lookup:
     def _provisioner(self, claim: Json) -> str | None:
         annotations = claim["metadata"].get("annotations") or {}
         name = annotations.get(_CLASS_ANNOTATION, claim["spec"].get("storageClassName"))
-        found = name and self._find(f"/apis/storage.k8s.io/v1/storageclasses/{segment(name)}")
+        found = name and self.storage_class(name)
         return intree.driver_of_provisioner(found["provisioner"]) if found else None
 
     def _find(self, path: str) -> Json | None:

@@ -1,19 +1,19 @@
-"""JSON requests to the API server, each with a deadline and none retried behind our back."""
+"""JSON requests to the API server, each with a deadline, and none retried unasked."""
 
 import json
 import threading
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, urlencode
 
 import urllib3
-from kubernetes import config
-from kubernetes.client import Configuration
-from kubernetes.client.rest import RESTClientObject
 
 from agent import __version__
 from agent.base.logs import Log
 from agent.base.loop import OutsideError
+
+if TYPE_CHECKING:
+    from agent.kube.kubeconfig import Login
 
 log = Log(__name__)
 
@@ -24,10 +24,15 @@ STRATEGIC_PATCH = "application/strategic-merge-patch+json"
 
 _CONNECT_TIMEOUT = 5.0
 _READ_TIMEOUT = 15.0
-
-
-class ConfigError(Exception):
-    """There is no usable kubeconfig or in-cluster identity."""
+_WHILE_THROTTLED = urllib3.Retry(
+    status=6,
+    connect=False,
+    read=False,
+    other=0,
+    status_forcelist=[429],
+    backoff_factor=0.25,
+    raise_on_status=False,
+)
 
 
 class ApiError(OutsideError):
@@ -47,22 +52,24 @@ def segment(name: str) -> str:
 
 class Api:
     def __init__(
-        self, kubeconfig: str | None, *, context: str | None = None, connections: int = 8
+        self,
+        source: "Login | str | None",
+        *,
+        connections: int = 8,
+        waits_if_throttled: bool = False,
     ) -> None:
-        self._config = Configuration()
-        try:
-            if kubeconfig:
-                config.load_kube_config(
-                    kubeconfig, context, client_configuration=self._config, persist_config=False
-                )
-            else:
-                config.load_incluster_config(client_configuration=self._config)
-            self._config.keep_alive = True
-            self._config.connection_pool_maxsize = connections
-            self._pool = RESTClientObject(self._config).pool_manager
-        except Exception as error:  # The loader raises many kinds; YAML errors quote the file.
-            known = isinstance(error, config.ConfigException | OSError)
-            raise ConfigError(str(error) if known else "it is not a valid kubeconfig") from error
+        """`source` may be a kubeconfig's path, or None for this pod's identity. Raises ConfigError.
+
+        Only a command waits when it is throttled. The agent's loops pace themselves.
+        """
+        # The Kubernetes client is slow to load, and many modules need only this one's types.
+        from agent.kube.kubeconfig import Login
+
+        if not isinstance(source, Login):
+            source = Login.of_kubeconfig(source) if source else Login.of_this_pod()
+        self._login = source
+        self._pool = source.pool(connections)
+        self._retries = _WHILE_THROTTLED if waits_if_throttled else False
         self._lock = threading.Lock()
         self._denied: set[str] = set()
         self._counts: dict[tuple[str, int], int] = {}
@@ -97,6 +104,10 @@ class Api:
             if not page["metadata"].get("continue"):
                 return
             query["continue"] = page["metadata"]["continue"]
+
+    def items(self, path: str, **query: str | int) -> Iterator[Json]:
+        for page in self.pages(path, **query):
+            yield from page["items"] or ()
 
     def create(self, path: str, body: Json) -> Json:
         return self._json("POST", path, {}, body)
@@ -151,26 +162,27 @@ class Api:
         content_type: str,
         read_timeout: float,
     ) -> urllib3.BaseHTTPResponse:
-        headers = {"Accept": "application/json", "User-Agent": f"csi-node-agent/{__version__}"}
+        headers = urllib3.HTTPHeaderDict()
+        headers |= {"Accept": "application/json", "User-Agent": f"csi-node-agent/{__version__}"}
         if body is not None:
             headers["Content-Type"] = content_type
         status = 0
         try:
-            for auth in self._config.auth_settings().values():  # Re-reads a rotated token.
-                headers[auth["key"]] = auth["value"]
+            headers.extend(self._login.headers())
             response: urllib3.BaseHTTPResponse = self._pool.request(
                 "GET" if verb == "WATCH" else verb,
-                self._config.host + path + (f"?{urlencode(query)}" if query else ""),
+                self._login.configuration.host + path + (f"?{urlencode(query)}" if query else ""),
                 body=None if body is None else json.dumps(body),
                 headers=headers,
                 timeout=urllib3.Timeout(connect=_CONNECT_TIMEOUT, read=read_timeout),
-                retries=False,
+                retries=self._retries,
+                redirect=False,
                 preload_content=verb != "WATCH",
             )
             status = response.status
             if status >= 300:
                 raise self._refusal(response)
-        except (urllib3.exceptions.HTTPError, OSError, config.ConfigException) as error:
+        except (urllib3.exceptions.HTTPError, OSError) as error:
             raise ApiError(0, f"cannot reach the API server: {_cause(error)}") from error
         finally:
             with self._lock:

@@ -62,6 +62,27 @@ def selects(spec: Json, node: Json) -> bool:
     return terms is None or any(_term_matches(term, node) for term in terms)
 
 
+def _volume_terms(pv: Json) -> list[Json]:
+    required = (pv["spec"].get("nodeAffinity") or {}).get("required") or {}
+    return required.get("nodeSelectorTerms") or []
+
+
+def reaches(pv: Json, node: Json) -> bool:
+    """Whether the PV's node affinity allows this node."""
+    terms = _volume_terms(pv)
+    return not terms or any(_term_matches(term, node) for term in terms)
+
+
+def topology(pv: Json) -> dict[str, set[str]]:
+    """The labels that the PV's node affinity names, such as its zone, with their values."""
+    labels: dict[str, set[str]] = {}
+    for term in _volume_terms(pv):
+        for each in term.get("matchExpressions") or ():
+            values = each["values"] if each["operator"] == "In" else [f"({each['operator']})"]
+            labels.setdefault(each["key"], set()).update(values)
+    return labels
+
+
 def is_pinned(spec: Json, node: Json) -> bool:
     """Whether the pod asks for this node by name, as DaemonSet and helper pods do."""
     by_name = _HOSTNAME in (spec.get("nodeSelector") or {}) or any(

@@ -86,8 +86,8 @@ def ask(path: Path, command: str, timeout: float = 120, **arguments: Any) -> dic
     except (OSError, ValueError) as error:
         raise ControlError(
             f"no agent answers at {path} ({getattr(error, 'strerror', None) or error}). Run this "
-            "as root in the agent's pod, or give the agent's --control-socket. With a kubeconfig, "
-            "use `status --all-nodes` or `explain NAMESPACE/POD`."
+            "as root in the agent's pod, or give the agent's --control-socket. From elsewhere, "
+            "set KUBECONFIG or give --kubeconfig."
         ) from error
     if "error" in answer:
         raise ControlError(answer["error"])

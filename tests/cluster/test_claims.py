@@ -1,10 +1,7 @@
 """Claims get volumes from the chart's controller, and give them back."""
 
 import json
-import sys
 import tarfile
-import tomllib
-from pathlib import Path
 
 import pytest
 import yaml
@@ -15,6 +12,7 @@ from hack.lab.network import NODE_NAME
 from hack.lab.waiting import wait_until
 from hack.paths import REPO
 from tests.support import provisioner
+from tests.support.laptop import from_a_laptop
 
 BUCKET = "example-bucket"
 TEAMS = ("red", "blue")
@@ -174,17 +172,6 @@ def test_the_controller_meets_the_restricted_pod_security_standard(lab):
     spec = template["spec"] | {"serviceAccountName": "default", "schedulerName": "none"}
     lab.apply(objects.resource("Pod", "copy", "strict", spec=spec | {"serviceAccount": "default"}))
     assert lab.get("Pod", "copy", "strict")
-
-
-def from_a_laptop(lab, kubeconfig, *arguments, **options):
-    """Through kubectl, with the package's commands on PATH under the names that pip gives them."""
-    folder = lab.machine.folder / "plugins"
-    if not folder.exists():
-        folder.mkdir()
-        for name in tomllib.loads((REPO / "pyproject.toml").read_text())["project"]["scripts"]:
-            (folder / name).symlink_to(Path(sys.executable).with_name("csi-node-agent"))
-    env = {"KUBECONFIG": str(kubeconfig), "PATH": f"{folder}:{lab.machine.env['PATH']}"}
-    return lab.run("kubectl", "csi-node-agent", *arguments, env=env, **options)
 
 
 @pytest.fixture(scope="module")

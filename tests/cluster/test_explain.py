@@ -13,7 +13,10 @@ from hack.lab.network import NODE_NAME
 from hack.lab.tools import MINOR
 from hack.lab.waiting import wait_until
 from hack.paths import REPO
+from tests.support.fake_api_server import AGENT_LABELS
+from tests.support.laptop import from_a_laptop
 
+TAINT = "csi-node-agent/not-ready"
 VALUES = {"s3": {"maxVolumes": 4}}
 FIVE = [f"one-of-five-{number}" for number in range(5)]
 
@@ -80,7 +83,7 @@ def explained(agent, pod, words):
     ],
 )
 def test_the_cause_is_named(agent, pod, words):
-    assert "No findings" not in explained(agent, pod, words)
+    assert "has a problem" in explained(agent, pod, words)
 
 
 def test_the_last_publish_error_shows_until_its_pod_goes(lab, agent):
@@ -100,7 +103,7 @@ def test_the_last_publish_error_shows_until_its_pod_goes(lab, agent):
 def test_a_subpath_goes_stale_with_its_last_object(lab, agent, bucket):
     lab.wait_running("emptied")
     assert lab.exec("emptied", "cat /data/only").stdout == "text"
-    explained(agent, "emptied", "No findings for this pod.")
+    explained(agent, "emptied", "is fine")
     lab.minio.s3.delete_object(Bucket=bucket, Key="inbox/only")
     assert "subPath 'inbox' of volume data" in explained(agent, "emptied", "SubPathStale")
     assert lab.exec("emptied", "ls /data", check=False).returncode
@@ -153,3 +156,85 @@ def test_the_json_output_is_what_its_page_says(lab, agent, command):
     assert names == {name for name in page if name in names or not name.startswith(NOT_STAGED)}
     for name, kind in served:
         assert page[name].endswith("?") if kind is None else page[name].rstrip("?") == kind, name
+
+
+def plugin(lab, *arguments, **options):
+    result = from_a_laptop(lab, lab.kubeconfig, *arguments, check=False, **options)
+    print("$", *arguments, f"\n{result.stdout}{result.stderr}")
+    return result
+
+
+def verdict(lab, subject, *words):
+    def has_them():
+        line = plugin(lab, "explain", subject).stdout.partition("\n")[0]
+        return all(word in line for word in words)
+
+    wait_until(has_them, f"a verdict on {subject} with {words}", interval=2)
+
+
+@pytest.fixture(scope="module")
+def other_drivers(lab):
+    """Pods that the real scheduler and controllers keep from volumes of drivers that do not run."""
+    zone = "topology.kubernetes.io/zone"
+    lab.kubectl("label", "node", NODE_NAME, f"{zone}=west", "--overwrite")
+    far = objects.volume("far", "disk.csi.test")
+    term = {"matchExpressions": [{"key": zone, "operator": "In", "values": ["east"]}]}
+    far[0]["spec"]["nodeAffinity"] = {"required": {"nodeSelectorTerms": [term]}}
+    new = objects.resource("Node", "new", spec={"taints": [{"key": TAINT, "effect": "NoSchedule"}]})
+    new["metadata"]["labels"] = {"pool": "new"}
+    lab.apply(*far, *objects.volume("share", "nfs.csi.test"), new)
+    lab.apply(
+        objects.pod("zoned", claims={"/data": "far"}),
+        objects.pod("undeclared", claims={"/data": "share"}),
+        objects.pod("gated", nodeSelector={"pool": "new"}),
+    )
+
+
+@pytest.mark.parametrize(
+    ("subject", "words"),
+    [
+        ("gated", ["node new", TAINT]),
+        ("zoned", ["zone=east", "zone=west"]),
+        ("undeclared", ["no CSIDriver object nfs.csi.test"]),
+        ("pvc/keyless", ["absent"]),
+        ("pod/emptied", ["is fine"]),
+    ],
+)
+def test_the_verdict_from_a_laptop(lab, other_drivers, subject, words):
+    verdict(lab, subject, *words)
+
+
+def test_a_pod_with_the_agents_labels_is_not_asked(lab):
+    impostor = objects.pod("impostor", nodeName=NODE_NAME)
+    impostor["metadata"]["labels"] = AGENT_LABELS
+    lab.apply(impostor)
+    result = plugin(lab, "--exit-code", "status")
+    assert (result.returncode, "Agents: 1." in result.stdout) == (3, True)
+
+
+def test_the_fleets_slots_are_those_that_the_agent_counts(lab, agent):
+    plugin(lab, "status", "--slots")
+
+    def agree():
+        rows = json.loads(plugin(lab, "status", "--slots", "-o", "json").stdout)["slots"]
+        row, inventory = rows[0], agent.status()["inventory"]
+        counts = [
+            (each["pods"], {d["name"]: (d["used"], d["limit"]) for d in each["drivers"]})
+            for each in (row, inventory)
+        ]
+        return counts[0] == counts[1]
+
+    wait_until(agree, "the same counts", interval=2)
+
+
+def test_commands_reach_the_agent_from_a_laptop(lab):
+    assert "data: replaced" in plugin(lab, "replace", "pvc/data").stdout
+    refused = plugin(lab, "discard", "data", "--yes")
+    assert (refused.returncode, "has no such staged files" in refused.stderr) == (1, True)
+    said = plugin(lab, "explain", "pvc/misspelt", "--node", NODE_NAME).stdout
+    assert said.startswith("The storage of claim default/misspelt has a problem")
+
+
+def test_kubectl_completes_through_the_plugin(lab):
+    offered = plugin(lab, "explain", "pvc/mis", before=["__complete"]).stdout.split()
+    assert offered == ["pvc/misspelt", "pvc/mistyped", ":4"]

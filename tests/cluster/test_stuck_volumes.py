@@ -257,7 +257,7 @@ def test_a_drain_names_the_terminating_pod_and_passes_over_the_daemonset(lab, wo
     explained = " ".join(world.agent.cli("explain", "default/slow").stdout.split())
     assert "PodStuckTerminating" in explained
     assert "DetachFailed" not in explained
-    assert "No findings for this pod." in world.agent.cli("explain", "healthy").stdout
+    assert "is fine" in world.agent.cli("explain", "healthy").stdout
 
 
 def test_the_documented_command_shows_every_node(lab, world):

@@ -32,6 +32,9 @@ class FakeApi:
         items = [item for at, item in self.objects.items() if at.split("/")[-2] == kind]
         yield {"metadata": {}, "items": items}
 
+    def items(self, path, **query):
+        return (item for page in self.pages(path, **query) for item in page["items"])
+
     def delete(self, path, options):
         self._note("DELETE", path)
         metadata = self.objects[path]["metadata"]
@@ -61,6 +64,7 @@ class FakeCluster(SimpleNamespace):
         node = {"metadata": {"name": NODE}, "spec": {}, "status": {"conditions": conditions}}
         csinode = {"spec": {"drivers": [{"name": DRIVER}]}}
         super().__init__(api=FakeApi(), node_name=NODE, pods=_Cache())
+        self.api.objects[f"/apis/storage.k8s.io/v1/csidrivers/{DRIVER}"] = {"spec": {}}
         self.node, self.csinode = _Cache([node]), _Cache([csinode])
 
     def problem(self):
@@ -84,7 +88,10 @@ class FakeCluster(SimpleNamespace):
 
     def add_volume(self, pv):
         csi = {"driver": DRIVER, "volumeHandle": volume_id(pv).handle}
-        self.api.objects[f"/api/v1/persistentvolumes/{pv}"] = {"metadata": {}, "spec": {"csi": csi}}
+        self.api.objects[f"/api/v1/persistentvolumes/{pv}"] = {
+            "metadata": {"name": pv},
+            "spec": {"csi": csi},
+        }
         claim = {"metadata": {}, "spec": {"volumeName": pv}}
         self.api.objects[f"/api/v1/namespaces/default/persistentvolumeclaims/{pv}"] = claim
 

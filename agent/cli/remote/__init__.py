@@ -1,1 +1,1 @@
-"""The cluster as seen with only a kubeconfig. It only reads, and the node agent never loads it."""
+"""The cluster as seen with only a kubeconfig. The node agent never loads it."""

@@ -1,14 +1,15 @@
 """What needs attention on one node, from its Node and from its agent's metrics."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
-from agent.cli.remote.reader import condition, flag_of
-from agent.diagnosis.placement import driver_behind
-from agent.gate.model import CONDITION
+from agent.cli.remote.reader import flag_of
+from agent.diagnosis.causes import condition, startup_taints
+from agent.gate.model import CONDITION, Fault
 from agent.gate.taints import taints_of
 from agent.kube.client import Json
 from agent.kube.scheduling import selects, tolerates
@@ -21,8 +22,14 @@ _VOLUMES: dict[str, tuple[str, dict[str, str]]] = {
     "PublishFailed": ("s3_publish_failures_total", {}),
     "MountDown": ("s3_daemon_state", {"state": "down"}),
     "MountUnresponsive": ("s3_daemon_state", {"state": "unresponsive"}),
+    "UploadsPending": ("s3_pending_files", {}),
 }
-_ROUTINE = ("PodSlotsFull", "VolumeLimitReached")  # Every well-packed node has these.
+FULL = ("PodSlotsFull", "VolumeLimitReached")
+"""Every well-packed node has these reasons, so they need no attention."""
+
+_GATE = ("NodeStaysTainted", "StorageNotReady")
+_DRIVER_CHECKS = {"registered", "s3-driver"}
+_HISTOGRAMS = re.compile(r"\n\w+_bucket\{.*")
 _TAINT_KEY = options_of(GateSettings)["taint_key"]
 
 
@@ -32,13 +39,25 @@ class Row:
     reason: str
     message: str
     volumes: list[str] = field(default_factory=list)
+    repeats_gate: bool = False
+    """It tells of a driver that is not ready, as the Node's condition does once that lasts."""
+
+
+def gate_keys(templates: list[Json]) -> set[str]:
+    return {flag_of(spec, _TAINT_KEY) for spec in templates} or {str(_TAINT_KEY.default)}
+
+
+def without_repeats(rows: list[Row]) -> list[Row]:
+    """The rows, but for an agent's report of the driver that its Node's condition names."""
+    gated = {row.node for row in rows if row.reason in _GATE}
+    return [row for row in rows if not (row.node in gated and row.repeats_gate)]
 
 
 def of_node(node: Json, templates: list[Json], has_agent: bool | None) -> Iterator[Row]:
     """`templates` are the pod specs of the agent's DaemonSets. `has_agent` is None if unknown."""
     name, storage = node["metadata"]["name"], condition(node, CONDITION)
-    keys = {flag_of(spec, _TAINT_KEY) for spec in templates} or {str(_TAINT_KEY.default)}
-    held = [t["key"] for t in taints_of(node) if t["key"] in keys or driver_behind(t["key"])]
+    keys = gate_keys(templates)
+    held = startup_taints(node, keys)
     why = storage.get("message") or "No agent has reported on this node."
     if held:
         yield Row(name, "NodeStaysTainted", f"Held by {', '.join(held)}. {why}")
@@ -63,7 +82,7 @@ def _runs_on(spec: Json, node: Json) -> bool:
 
 def of_metrics(node: str, page: str) -> Iterator[Row]:
     """Raises ValueError for a page that is not an agent's metrics."""
-    lines = page.split("\n")
+    lines = _HISTOGRAMS.sub("", page).split("\n")  # Those are most of the page.
 
     def series(name: str, **labels: str) -> list[Sample]:
         """Only the lines that are asked for are parsed, since the parser is slow."""
@@ -74,16 +93,25 @@ def of_metrics(node: str, page: str) -> Iterator[Row]:
 
     if not series("build_info"):
         raise ValueError("the agent's version is not among them")
-    if failing := ", ".join(s.labels["check"] for s in series("ready") if not s.value):
-        yield Row(node, "AgentNotReady", f"These checks of /readyz fail: {failing}.")
+    if failing := [s.labels["check"] for s in series("ready") if not s.value]:
+        message = f"These checks of /readyz fail: {', '.join(failing)}."
+        yield Row(node, "AgentNotReady", message, repeats_gate=set(failing) <= _DRIVER_CHECKS)
+    for reason, kind in zip(FULL, ("pod", "volume"), strict=True):
+        taken = {s.labels.get("driver"): s.value for s in series(f"{kind}_slots_used")}
+        for limit in series(f"{kind}_slots_limit"):
+            if (used := taken.get(driver := limit.labels.get("driver"), 0)) >= limit.value:
+                slots = f"{kind} slots of driver {driver}" if driver else "pod slots"
+                yield Row(node, reason, f"{used:g} of {limit.value:g} {slots} are taken.")
     for finding in series("findings"):
-        if finding.value and (reason := finding.labels["reason"]) not in _ROUTINE:
+        if finding.value and (reason := finding.labels["reason"]) not in FULL:
             name, labels = _VOLUMES.get(reason, ("", {}))
             found = [s.labels for s in series(name, **labels) if s.value] if name else []
             # Only this series tells an inline volume from a PV of the same name.
             names = {s.labels["daemon"]: s.labels["volume"] for s in series("s3_volume_failing")}
             volumes = {names.get(each.get("daemon", ""), each["volume"]) for each in found}
-            yield Row(node, reason, f"{finding.value:g} open.", sorted(volumes))
+            yield Row(
+                node, reason, f"{finding.value:g} open.", sorted(volumes), reason in list(Fault)
+            )
     if count := sum(s.value for s in series("s3_daemon_versions", outdated="true")):
         yield Row(node, "DaemonsOutdated", f"Daemons that wait to be replaced: {count:g}.")
     if count := sum(s.value for s in series("s3_daemons_with_old_keys")):

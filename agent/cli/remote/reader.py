@@ -1,11 +1,12 @@
 """Reads what the user's rights allow, and remembers what they did not."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property
 from typing import TypeVar
 
+from agent.kube.claims import Lookup
 from agent.kube.client import Api, ApiError, Json, segment
 from agent.settings.option import Option
 
@@ -27,8 +28,14 @@ _NOT_FOUND = (
 
 
 class Reader:
-    def __init__(self, api: Api, agent_namespace: str | None, progress: Progress) -> None:
+    """For one answer, since it reads claims and PVs only once. `namespace` is the user's own."""
+
+    def __init__(
+        self, api: Api, namespace: str, agent_namespace: str | None, progress: Progress
+    ) -> None:
         self.api = api
+        self.lookup = Lookup(api)
+        self.namespace = namespace
         self._agent_namespace = agent_namespace
         self._progress = progress
         self._gaps: dict[str, str] = {}
@@ -47,11 +54,13 @@ class Reader:
         try:
             yield
         except ApiError as error:
-            self._gaps.setdefault(what, str(error))
+            self.note_gap(what, str(error))
+
+    def note_gap(self, what: str, why: str) -> None:
+        self._gaps.setdefault(what, why)
 
     def items(self, path: str, **query: str) -> Iterator[Json]:
-        for page in self.api.pages(path, **query):
-            yield from page["items"] or ()
+        return self.api.items(path, **query)
 
     def ours(self, resource: str, component: str = "agent", **query: str) -> Iterator[Json]:
         """The chart's pods, daemonsets or deployments, of any release."""
@@ -79,6 +88,7 @@ class Reader:
         usual = self.items(f"/api/v1/namespaces/{_USUAL}/pods", labelSelector=_OURS + "agent")
         return [_USUAL] if any(usual) else []
 
+    @cached_property
     def templates(self) -> list[Json]:
         """The pod specs of the agent's DaemonSets."""
         return [each["spec"]["template"]["spec"] for each in self.ours("daemonsets")]
@@ -87,12 +97,24 @@ class Reader:
         """The metrics of the pod NAMESPACE/NAME, through the API server."""
         return self.api.text(f"{pod_path(agent)}:{port}/proxy/metrics", _PATIENCE)
 
-    def each(self, ask: Callable[[_T], _R], agents: list[_T]) -> Iterable[_R]:
-        """The answers in order. Several are awaited at once, so silent nodes cost little."""
+    def each(
+        self, ask: Callable[[_T], _R], agents: list[_T], is_hopeless: Callable[[_R], bool]
+    ) -> list[_R]:
+        """The answers, of which several are awaited at once.
+
+        A sample from all over the list goes first. If all of it is hopeless, the rest is left out.
+        """
+        step = -(-len(agents) // AT_ONCE) or 1
+        rest = [agent for index, agent in enumerate(agents) if index % step]
+        answers: list[_R] = []
         with ThreadPoolExecutor(AT_ONCE) as pool:
-            for done, answer in enumerate(pool.map(ask, agents), start=1):
-                self._progress(done, len(agents))
-                yield answer
+            for batch in (agents[::step], rest):
+                for answer in pool.map(ask, batch):
+                    answers.append(answer)
+                    self._progress(len(answers), len(agents))
+                if all(map(is_hopeless, answers)):
+                    break
+        return answers
 
 
 def name_of(item: Json) -> str:
@@ -115,12 +137,6 @@ def flag_of(spec: Json, option: Option) -> str:
     """The value that an agent's pod spec gives a flag, or else its default."""
     flags = dict(arg.partition("=")[::2] for arg in spec["containers"][0].get("args") or ())
     return str(flags.get(option.flag, option.default))
-
-
-def condition(item: Json, kind: str) -> Json:
-    """A Node's or a pod's condition, or an empty one."""
-    conditions = item.get("status", {}).get("conditions") or ()
-    return next((each for each in conditions if each["type"] == kind), {})
 
 
 def time_of(event: Json) -> str:

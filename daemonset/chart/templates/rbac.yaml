@@ -46,7 +46,7 @@ rules:
     resources: [persistentvolumeclaims, persistentvolumes]
     verbs: [get]
   - apiGroups: [storage.k8s.io]
-    resources: [storageclasses]
+    resources: [storageclasses, csidrivers]
     verbs: [get]
   - apiGroups: [storage.k8s.io]
     resources: [volumeattachments]

@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 import tarfile
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from click.testing import CliRunner
@@ -12,12 +13,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agent.cli import cli
+from agent.cli.remote import text as as_text
 from agent.cli.remote.attention import of_metrics, of_node
 from agent.cli.remote.bundle import write_bundle
-from agent.cli.remote.commands import overview_text, pod_text
+from agent.cli.remote.explain import explain
 from agent.cli.remote.overview import overview
-from agent.cli.remote.pod import explain_pod
 from agent.cli.remote.reader import Reader
+from agent.cli.target import Target
 from agent.controller.address import address_of, annotate
 from agent.kube.client import ApiError
 from agent.s3.volume.storageclass import Claim
@@ -40,12 +42,16 @@ class Served:
 
     get = text = patch = find
 
-    def pages(self, path, **_):
-        yield {"items": self.find(path)}
+    def items(self, path, **_):
+        return iter(self.find(path) or ())
 
 
 def reader(answers, progress=lambda *_: None):
-    return Reader(Served(answers), "system", progress)
+    return Reader(Served(answers), "team", "system", progress)
+
+
+def explain_job(answers):
+    return explain(reader(answers), Target("pod", "job", None)) | {"context": "c"}
 
 
 def page(*lines):
@@ -131,11 +137,12 @@ def test_what_an_agents_metrics_say():
 def test_each_silent_node_is_a_row_and_the_rest_are_heard():
     def event(time, message):
         pod = {"kind": "Pod", "namespace": "team", "name": "job"}
-        said = {"reason": "VolumeFailing", "message": message, "lastTimestamp": time}
+        said = {"reason": "VolumeFailing", "message": message, "lastTimestamp": time.isoformat()}
         return said | {"source": {"host": "d"}, "involvedObject": pod}
 
     failing = 'findings{reason="VolumeFailing"} 1.0', 's3_volume_failing{daemon="1",volume="v"} 1.0'
     claimed = {"metadata": {"name": "v"}, "spec": {"claimRef": {"namespace": "team", "name": "c"}}}
+    now = datetime.now(UTC)
     answers = {
         "/nodes": [node(name) for name in "abcde"],
         "/pods": [agent("a", {"waiting": {"reason": "CrashLoopBackOff"}}), *map(agent, "bcde")],
@@ -143,20 +150,23 @@ def test_each_silent_node_is_a_row_and_the_rest_are_heard():
         "c:1/proxy/metrics": "<html>",
         "d:1/proxy/metrics": page(*failing),
         "e:1/proxy/metrics": page(),
-        "/events": [event("2", "New\x1b[2J."), event("1", "Old.")],
-        "/persistentvolumes": [claimed],
+        "/events": [
+            event(now - timedelta(minutes=61), "New\x1b[2J."),
+            event(now - timedelta(hours=2), "Old."),
+        ],
+        "/persistentvolumes/v": claimed,
     }
     progress = []
     answer = overview(reader(answers, lambda *told: progress.append(told)))
-    assert " ".join(overview_text(answer).split()) == (
+    assert " ".join(as_text.overview(answer | {"context": "c"}).split()) == (
         "NODE REASON DETAILS "
         "a AgentDown Pod system/a is not running: CrashLoopBackOff. "
         "b AgentDown Pod system/b does not answer: timed out "
         "c AgentDown Pod system/c does not answer: its metrics cannot be read: the agent's "
         "version is not among them "
-        "d VolumeFailing 1 open. Last Event, on pod team/job: New\\x1b[2J. "
+        "d VolumeFailing 1 open. Last Event, 1h1m ago, on pod team/job: New\\x1b[2J. "
         "Volumes: v (claim team/c). "
-        "Nodes: 5. Agents: 5. Nodes that need attention: 4."
+        "Context c. Nodes: 5. Agents: 5. Nodes that need attention: 4."
     )
     assert progress == [(done, 5) for done in range(1, 6)]
 
@@ -209,11 +219,13 @@ def test_a_pod_that_is_not_scheduled():
         "spec": {"volumes": volumes},
         "status": {"phase": "Pending", "conditions": [unscheduled]},
     }
-    answer = explain_pod(reader({"/pods/job": pod, "/events": FORBIDDEN}), "team", "job")
-    assert " ".join(pod_text(answer).split()) == (
+    answer = explain_job({"/pods/job": pod, "/events": FORBIDDEN})
+    assert " ".join(as_text.explained(answer).split()) == (
+        "The storage of pod team/job has a problem (ClaimUnusable): Claim team/absent does not "
+        "exist. Next: Create it, or correct its name in the pod. "
         "Pod team/job is Pending and is not scheduled. The scheduler says: 0/3 nodes. "
         "- Claim absent: Missing - Volume: Inline, volume b, driver s3, address s3://open/ "
-        "No warning was found among its Events. Could not check Events: HTTP 403: forbidden"
+        "Could not check Events: HTTP 403: forbidden Context c."
     )
 
 
@@ -242,14 +254,18 @@ def test_a_pod_with_more_volumes_than_any_node_allows(limits, bucket, want):
         answers[f"volumes/{name}"] = {"metadata": {}, "spec": {"csi": csi}}
         claim = {"spec": {"volumeName": name}, "status": {"phase": "Bound"}}
         answers[f"claims/{name}"] = claim | {"metadata": {}}
-    text = " ".join(pod_text(explain_pod(reader(answers), "team", "job")).split())
+    text = " ".join(as_text.explained(explain_job(answers)).split())
     assert want in text if want else "fits on no node" not in text
 
 
 def test_claims_that_wait_for_their_first_pod_still_get_the_settings_name():
     volumes = [{"name": n, "persistentVolumeClaim": {"claimName": f"new-{n}"}} for n in "xy"]
     refused = {"type": "PodScheduled", "message": "2 node(s) exceed max volume count."}
-    claim = {"metadata": {"uid": "2"}, "spec": {"storageClassName": "late"}, "status": {}}
+    claim = {
+        "metadata": {"namespace": "team", "uid": "2"},
+        "spec": {"storageClassName": "late"},
+        "status": {},
+    }
     ours = {"containers": [{"args": ["run", "--s3-driver-name=d"]}]}
     answers = {
         "/csinodes": [{"spec": {"drivers": [{"name": "d", "allocatable": {"count": 1}}]}}],
@@ -263,7 +279,7 @@ def test_claims_that_wait_for_their_first_pod_still_get_the_settings_name():
             "status": {"phase": "Pending", "conditions": [refused]},
         },
     }
-    (obstacle,) = explain_pod(reader(answers), "team", "job")["obstacles"]
+    (obstacle,) = explain_job(answers)["obstacles"]
     assert "Raise s3.maxVolumes" in obstacle
 
 
@@ -294,12 +310,11 @@ def test_the_bundle_hides_what_people_type_and_keeps_the_rest():
 @pytest.mark.parametrize(
     ("arguments", "code", "words"),
     [
-        ("status -A", 2, "No configuration found"),
-        ("status -A -o line", 2, "takes -o table or -o json"),
-        ("status --context=x", 2, "add --all-nodes"),
+        ("status -A", 2, "there is no such file"),
+        ("status -A -o line", 2, "is for one node"),
         ("explain --context=x", 2, "name a pod"),
         ("explain --context=x a/b/c", 1, "is not a pod"),
-        ("bundle", 2, "No configuration found"),
+        ("bundle", 2, "there is no such file"),
     ],
 )
 def test_bad_usage_names_the_cure(tmp_path, arguments, code, words):

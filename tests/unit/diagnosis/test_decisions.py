@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent.diagnosis.explain import parse_pod_name
+from agent.diagnosis.explain import parse_name
 from agent.diagnosis.inspector import Subject, disks_of, is_named_after
 from agent.diagnosis.inventory import export
 from agent.diagnosis.inventory.local import scan
@@ -199,11 +199,11 @@ def test_node_selection(spec, selects, pinned):
 
 
 def test_a_bare_pod_name_is_in_the_default_namespace():
-    assert parse_pod_name("web-0") == ("default", "web-0")
-    assert parse_pod_name(" shop/web.0 ") == ("shop", "web.0")
+    assert parse_name("web-0") == ("default", "web-0")
+    assert parse_name(" shop/web.0 ") == ("shop", "web.0")
 
 
 @pytest.mark.parametrize("text", ["", "/", "a/", "a/b/c", "../x", "a/..", "a/b?watch=1", "x" * 999])
 def test_what_is_not_a_pod_name_is_refused(text):
-    with pytest.raises(ControlError, match="NAMESPACE/POD"):
-        parse_pod_name(text)
+    with pytest.raises(ControlError, match="NAMESPACE/NAME"):
+        parse_name(text)

@@ -25,13 +25,14 @@ def pod(rig):
     rig.cluster.add_pod("pod", "pv", phase="Pending")
     rig.start()
     pod = rig.api.objects["/api/v1/namespaces/default/pods/pod"]
+    pod["spec"]["nodeName"] = "node1"
     mount = {"name": "pv", "subPath": "in/2025"}
     pod["spec"]["containers"] = [{"name": "main", "volumeMounts": [mount]}]
     return pod
 
 
-def explain(rig, name="pod", *, own=DRIVER, dead=None, error=0):
-    explainer = Explainer(
+def explainer(rig, *, own=DRIVER, dead=None, error=0):
+    return Explainer(
         rig.cluster,
         rig.monitor,
         rig.findings,
@@ -40,7 +41,10 @@ def explain(rig, name="pod", *, own=DRIVER, dead=None, error=0):
         driver_problem=lambda *_: dead,
         probe=lambda paths: dict.fromkeys(paths, error),
     )
-    return " ".join(cli.as_text(explainer.answer({"pod": name}), name).split())
+
+
+def explain(rig, name="pod", **options):
+    return " ".join(cli.as_text(explainer(rig, **options).answer({"pod": name})).split())
 
 
 def container_waits(rig, pod, reason, message):
@@ -85,7 +89,7 @@ def test_a_pod_whose_volume_is_not_mounted_has_a_finding(rig, pod, name, change,
     change(rig)
     text = explain(rig, name, **options)
     assert words in text
-    assert "No findings" not in text
+    assert "is fine" not in text
 
 
 @pytest.mark.parametrize(("agents_age", "names_it"), [(5, False), (600, True)])
@@ -156,7 +160,7 @@ def test_a_subpath_that_kubelet_cannot_prepare(rig, pod, error, words):
     ("reason", "message", "words"),
     [
         ("RunContainerError", "error mounting /a: not a directory", "not a directory"),
-        ("ImagePullBackOff", "cannot pull volume-tool", "No findings for this pod."),
+        ("ImagePullBackOff", "cannot pull volume-tool", "is fine"),
     ],
 )
 def test_the_runtimes_error_is_quoted_if_it_is_about_a_mount(rig, pod, reason, message, words):
@@ -169,7 +173,7 @@ def test_the_runtimes_error_is_quoted_if_it_is_about_a_mount(rig, pod, reason, m
     [
         pytest.param(DRIVER, False, errno.ENOENT, "goes with its last object", id="emptied"),
         pytest.param(DRIVER, False, errno.ENOTCONN, "daemon has gone", id="dead"),
-        pytest.param(DRIVER, True, 0, "No findings", id="only-the-kernel-forgot-its-name"),
+        pytest.param(DRIVER, True, 0, "is fine", id="only-the-kernel-forgot-its-name"),
         pytest.param(None, True, 0, "was removed", id="another-drivers"),
     ],
 )
@@ -208,4 +212,79 @@ def test_a_pod_with_more_volumes_than_the_node_allows(rig, pod, count, words):
 def test_a_full_node_is_no_finding_for_a_pod_that_has_its_volume(rig, pod):
     rig.cluster.csinode.one()["spec"]["drivers"][0]["allocatable"] = {"count": 1}
     container_waits(rig, pod, "", "")
-    assert "No findings for this pod." in explain(rig)
+    assert "is fine" in explain(rig)
+
+
+def verdict(rig, **request):
+    answer = explainer(rig, own=None).answer(request)
+    return cli.as_text(answer).splitlines()[0]
+
+
+def test_the_first_line_is_the_verdict(rig, pod):
+    assert "pod default/pod has a problem" in verdict(rig, pod="pod")
+    assert "claim default/pv has a problem" in verdict(rig, claim="default/pv")
+    container_waits(rig, pod, "", "")
+    assert "pod default/pod is fine" in verdict(rig, pod="pod")
+    assert "claim default/pv is fine" in verdict(rig, claim="default/pv")
+
+
+def test_a_missing_csidriver_is_named_in_the_verdict_and_the_event(rig, pod):
+    del rig.api.objects[f"/apis/storage.k8s.io/v1/csidrivers/{DRIVER}"]
+    rig.cluster.list_volumes(in_use=["pv"])
+    rig.cluster.add_attachment("pv", attached=False)
+    assert f"no CSIDriver object {DRIVER}" in verdict(rig, pod="pod")
+    rig.run(200)
+    assert [reason for reason, _ in rig.events] == ["CSIDriverMissing"]
+
+
+def test_the_pod_that_has_the_disk_on_another_node_is_named(rig, pod):
+    rig.api.objects["/api/v1/namespaces/default/persistentvolumeclaims/pv"]["spec"] |= {
+        "accessModes": ["ReadWriteOnce"]
+    }
+    rig.cluster.add_pod("old", "pv", watched=False)
+    rig.api.objects["/api/v1/namespaces/default/pods/old"]["spec"]["nodeName"] = "node2"
+    assert "pod default/old uses it on node node2" in verdict(rig, pod="pod")
+
+
+@pytest.mark.parametrize(("policy", "blamed"), [("Always", True), ("OnRootMismatch", False)])
+def test_a_long_change_of_ownership(rig, pod, policy, blamed):
+    rig.mount("pv", pod="pod")
+    pod["spec"]["securityContext"] = {"fsGroup": 7, "fsGroupChangePolicy": policy}
+    line = verdict(rig, pod="pod")
+    assert "fsGroup 7" in line
+    assert ("Set `fsGroupChangePolicy: OnRootMismatch`" in line) == blamed
+
+
+def test_a_slot_that_an_attachment_keeps_is_not_blamed_on_a_pod(rig, pod):
+    rig.cluster.csinode.one()["spec"]["drivers"][0]["allocatable"] = {"count": 2}
+    for name in ("old", "new"):
+        rig.cluster.add_volume(name)
+    leaving = rig.cluster.add_attachment("old")["metadata"]
+    leaving["deletionTimestamp"] = "2020-01-01T00:00:00Z"
+    rig.cluster.add_pod("next", "new", phase="Pending", watched=False)
+    refused = {"type": "PodScheduled", "message": "1 node(s) exceed max volume count."}
+    rig.api.objects["/api/v1/namespaces/default/pods/next"]["status"]["conditions"] = [refused]
+    rig.api.objects["/api/v1/nodes/node1"] = rig.cluster.node.one()
+    assert leaving["name"] in verdict(rig, pod="next")
+    assert "Move a pod" not in explain(rig, "next")
+
+
+def test_another_drivers_taint_is_named_at_once(rig, pod):
+    container_waits(rig, pod, "", "")
+    taint = {"key": "efs.csi.aws.com/agent-not-ready", "effect": "NoExecute"}
+    rig.cluster.node.one()["spec"]["taints"] = [taint]
+    assert "efs.csi.aws.com/agent-not-ready" in verdict(rig)
+
+
+@pytest.mark.parametrize("request_", [{}, {"pod": "pod"}, {"claim": "default/pv"}])
+def test_a_drain_that_a_stopped_store_holds(rig, pod, request_):
+    rig.mount("pv", pod="pod")
+    rig.cluster.node.one()["spec"]["unschedulable"] = True
+    pod["metadata"]["deletionTimestamp"] = "2020-01-01T00:00:00Z"
+    rig.cluster.pods.objects = rig.cluster.read_pods()
+    rig.findings.set("s3", [Finding("UploadsPending", "pv", "The store is down.", "Mend it.", POD)])
+    rig.run(300)
+    assert verdict(rig, **request_).endswith("The store is down. Next: Mend it.")
+    assert rig.reasons() == ["NodeDraining", "UploadsPending"]
+    assert "files that are not in the bucket" in explain(rig, None)
+    assert "Nothing, while" not in str(rig.events)

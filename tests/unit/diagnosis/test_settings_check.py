@@ -23,7 +23,7 @@ def test_only_a_lasting_taint_of_a_driver_outside_the_gate_is_named(rig):
 
 def test_nobody_is_told_to_tolerate_a_drivers_taint():
     node = {"metadata": {"name": "n"}, "spec": {"taints": [{"key": EFS, "effect": "NoExecute"}]}}
-    [said] = placement.obstacles({}, (), node, count_slots(Snapshot(Node("n")), set()))
+    [said] = placement.obstacles({}, (), node, count_slots(Snapshot(Node("n")), set()), None)
     assert (EFS in said, "gate.drivers" in said, "add the toleration" in said) == (
         True,
         True,

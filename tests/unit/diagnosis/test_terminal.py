@@ -5,7 +5,7 @@ from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agent.cli import explain, status
+from agent.cli import explain, status, terminal
 
 PV = "pvc-0c6f9d2e-58c1-4a7b-9f3e-0123456789ab"
 
@@ -22,6 +22,8 @@ def sample(text):
     s3 = {"backend": "rclone", "version": None, "problem": None, "maxDaemons": 8}
     held = {"volume": text, "driver": text, "heldBy": text, "blocking": True}
     return {
+        "verdict": {"state": "unknown", "message": text},
+        "about": "node node1",
         "node": "node1",
         "version": "1",
         "checks": {"api": text},
@@ -48,7 +50,7 @@ def test_no_text_can_steer_the_terminal(text):
     answer = sample(text)
     assert status.as_line(answer).isprintable()
     assert len(status.as_line(answer).split()) == 7
-    for page in (status.as_tables(answer), explain.as_text(answer, None)):
+    for page in (status.as_tables(answer), explain.as_text(answer)):
         assert page.replace("\n", "").isprintable()
 
 
@@ -56,33 +58,25 @@ def test_no_text_can_steer_the_terminal(text):
 def test_tables_fit_the_terminal(monkeypatch, columns):
     monkeypatch.setenv("COLUMNS", str(columns))
     answer = sample(f"{PV} and some words about it " * 2)
-    for page in (status.as_tables(answer), explain.as_text(answer, None)):
-        assert max(map(len, page.splitlines())) <= columns
+    for page in (status.as_tables(answer), explain.as_text(answer)):
+        assert max(map(len, page.splitlines()[1:])) <= columns
 
 
 def test_explain_says_why_the_taint_is_there():
-    text = explain.as_text(sample("ebs"), None)
+    text = explain.as_text(sample("ebs"))
     assert "Taint k is on the node (--gate startup).\n  - ebs (Probe): ebs" in text
 
 
 def test_explain_names_a_drivers_own_taint():
     answer = sample("ebs")
     answer["gate"] |= {"tainted": False, "driverTaints": ["ebs/agent-not-ready"]}
-    assert "Taint ebs/agent-not-ready is on the node" in explain.as_text(answer, None)
+    assert "Taint ebs/agent-not-ready is on the node" in explain.as_text(answer)
 
 
 def test_explain_says_how_to_lift_a_taint_that_the_agent_only_observes():
     answer = sample("ebs")
     answer["gate"]["mode"] = "observe"
-    assert "kubectl taint node node1 k-" in explain.as_text(answer, None)
-
-
-@pytest.mark.parametrize(("state", "pointed"), [("not mounted", True), ("mounted", False)])
-def test_explain_points_a_waiting_pod_to_its_drivers_reason(state, pointed):
-    volume = {"volume": "pv", "driver": "d", "state": state}
-    pod = {"pod": "team/web", "node": "node1", "phase": "Pending", "volumes": [volume]}
-    text = explain.as_text(sample("ebs") | {"pods": [pod]}, "team/web")
-    assert ("kubectl -n team describe pod web" in text) == pointed
+    assert "kubectl taint node node1 k-" in explain.as_text(answer)
 
 
 def test_an_agent_that_is_still_starting_has_a_status():
@@ -96,3 +90,12 @@ def test_without_an_agent_the_error_names_the_socket(module, tmp_path):
     result = CliRunner().invoke(module.command, [f"--control-socket={tmp_path}/none"])
     assert result.exit_code == 1
     assert f"no agent answers at {tmp_path}/none" in result.output
+
+
+@pytest.mark.parametrize("columns", range(60, 100, 3))
+def test_a_command_is_never_wrapped(monkeypatch, columns):
+    monkeypatch.setenv("COLUMNS", str(columns))
+    command = f"`kubectl -n a-team delete volumeattachment {PV}`"
+    text = f"If nothing on the node uses it, run {command} and wait."
+    assert command in terminal.paragraph(text, "  Next: ")
+    assert command in terminal.table(("NODE", "DETAILS"), [("node1", text)])

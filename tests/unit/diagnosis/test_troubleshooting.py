@@ -7,7 +7,8 @@ from hack.paths import REPO
 
 PAGE = (REPO / "docs/reference/reasons.md").read_text()
 REPORTERS = {"Finding", "finding", "warning", "normal"}
-KINDS = {"StorageClass", "VolumeAttachment"}  # They only look like reasons.
+# These only look like reasons of ours.
+KINDS = {"StorageClass", "VolumeAttachment", "VolumePermissionChangeInProgress"}
 
 
 def reasons_in(source):
