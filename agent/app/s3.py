@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -238,9 +239,11 @@ def start(context: Context) -> OwnDriver | None:
     context.run_loop(schedule.loop)
     context.run_loop(tokens.loop)
     context.run_loop(backlog.loop)
-    context.run_loop(claims.loop)
-    context.run_loop(late_files.loop)
     context.run_loop(holds.loop)
+    for loop in (claims.loop, late_files.loop):
+        context.run_loop(loop)
+        # A node that shuts down has no next agent to give up the claims of its last pods.
+        context.on_exit.append(partial(loop.run_once_more, patience=3))
     if life.head_start:
         head_start = HeadStart(cluster, name, publisher.expect)
         cluster.pods.subscribe(head_start.loop.wake)

@@ -40,6 +40,7 @@ class Loop:
         self.failures = 0
         """How many passes have raised."""
         self._wake = threading.Event()
+        self._awaited: list[threading.Event] = []
         self._stopped = False
         self._busy_since: float | None = None
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
@@ -49,6 +50,12 @@ class Loop:
 
     def wake(self) -> None:
         self._wake.set()
+
+    def run_once_more(self, patience: float) -> None:
+        """Wait for a whole pass that begins from now on, but for at most `patience` seconds."""
+        self._awaited.append(done := threading.Event())
+        self.wake()
+        done.wait(patience)
 
     def stop(self) -> None:
         """Start no further step. One that is under way is not waited for."""
@@ -71,6 +78,7 @@ class Loop:
             if self._stopped:
                 return
             self._busy_since = time.monotonic()
+            awaited = [self._awaited.pop() for _ in range(len(self._awaited))]
             try:
                 delay = self._step()
                 last_crash, in_a_row, self._crashes = "", 0, None
@@ -83,6 +91,8 @@ class Loop:
                 if in_a_row >= _FAILING_AFTER:
                     self._report(error)
             self._busy_since = None
+            for done in awaited:
+                done.set()
             self._wake.wait(delay)
 
     def _report(self, error: Exception) -> None:

@@ -242,6 +242,12 @@ class StagedVolume(Struct, frozen=True):
     needs_pod: bool = field(name="needsPod")
 
 
+class LeaseReceipt(Struct, frozen=True):
+    lease: dict[str, Any] = field(name="lease")
+    """The Kubernetes object, which `agent.kube.leases` reads and writes."""
+    folders: list[str] = field(name="folders")
+
+
 def read(path: Path, kind: type[_T]) -> _T:
     """Raises FileNotFoundError or Unreadable. Callers must report the latter, never skip it."""
     return _convert(_read_json(path), kind)

@@ -17,15 +17,19 @@ def daemon(agent, name):
 
 def test_no_call_fails_and_no_pending_file_is_lost(lab):
     minio, agent = lab.minio, AgentRelease(lab).install(VALUES, tree=released.source())
-    model, output, staged = (minio.bucket() for _ in range(3))
+    model, output, staged, once = (minio.bucket() for _ in range(4))
+    one_node = {"attributes": {"writeMode": "staged"}, "access": "ReadWriteOnce"}
     for bucket in (model, output):
         readers.seed(minio, bucket)
     lab.apply(
         *objects.s3_volume("model", model, minio.endpoint, writable=False),
         *objects.s3_volume("output", output, minio.endpoint),
+        *objects.s3_volume("once", once, minio.endpoint, **one_node),
+        objects.pod("database", claims={"/data": "once"}),
         objects.pod("reader", claims={"/data": "model"}),
         objects.pod("writer", claims={"/data": "output"}),
     )
+    lab.wait_running("database")
     wrap = lab.machine.wrap
     reading = Readers(lab.container_pid("reader"), pause=0.3, wrap=wrap)
     writing = Readers(lab.container_pid("writer"), kinds=[WRITER], pause=0.3, wrap=wrap)
@@ -38,6 +42,8 @@ def test_no_call_fails_and_no_pending_file_is_lost(lab):
     with reading, writing:
         agent.install(VALUES)
         wait_until(is_relayed, "a new daemon, and a relay for the mapping", interval=1)
+        [lease] = wait_until(lambda: lab.items("Lease"), "the Lease of the running mount")
+        assert lease["metadata"]["ownerReferences"][0]["name"] == "once"
         lab.apply(
             objects.keys_secret("staged", minio.user(staged, staged, read_only=True)),
             *objects.s3_volume(
@@ -58,6 +64,8 @@ def test_no_call_fails_and_no_pending_file_is_lost(lab):
         for calls in (reading, writing):
             calls.wait_for_calls()
             assert calls.problems() == []
+    lab.exec("database", "echo row >/data/table")
+    assert wait_until(lambda: minio.get(once, "table")) == b"row\n"
     assert writing.written
     for name, size in writing.written.items():
         assert minio.get(output, name) == content(name, size)

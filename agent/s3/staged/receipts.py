@@ -3,13 +3,13 @@
 <kubelet>/csi-node-agent-staged/<driver>.leases/<the Lease's name>
 """
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
 from agent.base.logs import Log
 from agent.kube.leases import Lease, parse_lease
-from agent.linux.files import names_in, write_atomic
+from agent.linux.files import names_in
+from agent.s3 import stored
 
 log = Log(__name__)
 
@@ -29,10 +29,10 @@ class Receipts:
         self._kept: dict[str, Receipt] = {}
         for file in (folder / name for name in names_in(folder) if not name.startswith(".")):
             try:
-                stored = json.loads(file.read_bytes())
-                lease = parse_lease(stored["lease"])
-                self._kept[lease.claim.volume] = Receipt(lease, frozenset(stored["folders"]))
-            except (OSError, ValueError, LookupError, TypeError) as error:
+                kept = stored.read(file, stored.LeaseReceipt)
+                lease = parse_lease(kept.lease)
+                self._kept[lease.claim.volume] = Receipt(lease, frozenset(kept.folders))
+            except (stored.Unreadable, ValueError) as error:
                 log.error("cannot read a Lease's receipt", file=file, error=error)
 
     def all(self) -> list[Receipt]:
@@ -46,8 +46,8 @@ class Receipts:
         if receipt != self.get(lease.claim.volume):
             for folder in (self._folder.parent, self._folder):
                 folder.mkdir(mode=0o700, exist_ok=True)
-            stored = {"lease": lease.as_json(), "folders": sorted(receipt.folders)}
-            write_atomic(self._folder / lease.name, json.dumps(stored).encode(), durable=True)
+            kept = stored.LeaseReceipt(lease.as_json(), sorted(receipt.folders))
+            stored.write(self._folder / lease.name, kept, durable=True)
             self._kept[lease.claim.volume] = receipt
 
     def remove(self, lease: Lease) -> None:

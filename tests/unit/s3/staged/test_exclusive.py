@@ -128,6 +128,17 @@ def test_a_node_keeps_the_claim_until_its_pod_its_mount_and_its_files_have_gone(
     assert b.mount() == ""
 
 
+def test_an_agent_that_exits_first_gives_up_the_claim_of_its_last_pod(api, a):
+    a.set_pod("Running")
+    a.mount()
+    a.claims.loop.start()
+    a.claims.loop.run_once_more(patience=60)
+    a.leave()
+    a.claims.loop.run_once_more(patience=60)
+    a.claims.loop.stop()
+    assert api.holders() == []
+
+
 def test_a_held_claim_costs_no_requests(api, a):
     a.set_pod("Running")
     a.mount()
