@@ -35,13 +35,17 @@ rules:
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]
-  # What kubelet has registered, and the pods on this node.
+  # What kubelet has registered, which drivers exist, and the pods on this node.
   - apiGroups: [storage.k8s.io]
-    resources: [csinodes]
+    resources: [csinodes, csidrivers]
     verbs: [get, list, watch]
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, list, watch]
+  # Which CSI drivers are meant for a new node, and whether one that has left will come back.
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    verbs: [get, list]
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
@@ -50,7 +54,7 @@ rules:
     resources: [persistentvolumeclaims, persistentvolumes]
     verbs: [get]
   - apiGroups: [storage.k8s.io]
-    resources: [storageclasses, csidrivers]
+    resources: [storageclasses]
     verbs: [get]
   - apiGroups: [storage.k8s.io]
     resources: [volumeattachments]
@@ -151,6 +155,7 @@ spec:
           args:
             - run
             - --s3
+            - --discover-timeout=5m
             - --gate=startup
             - --kubelet-dir=/var/lib/kubelet
             - --listen=:9807

@@ -6,6 +6,7 @@ import sqlite3
 import sys
 import time
 from contextlib import closing
+from pathlib import Path
 
 import click
 
@@ -17,6 +18,7 @@ from hack.lab.diagnostics import diagnostics
 from hack.lab.leftovers import leftovers
 from hack.lab.network import NODE_NAME
 from hack.lab.options import STARTUP_TAINT, Options
+from hack.lab.plugin_pods import plugin_command, plugin_daemonset
 from hack.lab.waiting import wait_until
 
 _WAITING = ("web-1", "web-2")
@@ -36,6 +38,7 @@ _TRANSFERS = {
     "dd of=/data/upload.bin bs=64k && md5sum </tmp/sent",
 }
 _NEW_NODE = "node2"
+_DISKS = "disk.example.com"
 _WRITER = "trap 'echo goodbye >/data/last.txt; exit' TERM; echo started; sleep 1d & wait"
 
 _DATABASE = """python3 -c '
@@ -69,7 +72,7 @@ class Demo:
         seen("CSINode lists no driver yet", not self.lab.csi_drivers())
         self.agent.install(backend=self.backend, wait=False)
         seen(f"pod {self.agent.pod()['metadata']['name']} is created")
-        self._watch_gate(NODE_NAME)
+        self._watch_gate(NODE_NAME, objects.S3_DRIVER)
         self.lab.wait_running(*_WAITING)
         seen(f"{' and '.join(_WAITING)} are running")
         self.agent.wait_ready()
@@ -175,9 +178,10 @@ class Demo:
         lab.kubectl("drain", NODE_NAME, "--pod-selector=app=writer")
         lab.wait_event("writer-0", "FailedScheduling")
         seen(f"`kubectl drain {NODE_NAME}` has evicted it, and its successor waits for a node")
-        lab.add_node(_NEW_NODE)
+        may_start = self._install_disk_driver()
+        lab.add_node(_NEW_NODE, max_pods=self.slots + 1)
         seen(f"{_NEW_NODE} has joined")
-        self._watch_gate(_NEW_NODE)
+        self._wait_for_disk_driver(may_start)
         seen(f"its agent says: {lab.wait_event(_NEW_NODE, 'TaintRemoved')}")
         lab.wait_running("writer-0")
         moved = lab.get("Pod", "writer-0")["spec"]["nodeName"] == _NEW_NODE
@@ -191,17 +195,39 @@ class Demo:
         wait_until(lambda: not leftovers(self.lab), "the node to be clean")
         seen(f"no mount, daemon, cgroup or credential file is left on {NODE_NAME}")
 
-    def _watch_gate(self, node: str) -> None:
+    def _install_disk_driver(self) -> Path:
+        """A driver for the new node. It starts only once the file that is returned exists."""
+        folder = self.lab.machine.folder / _DISKS
+        plugin = [*plugin_command(_DISKS, folder, limit=25), "--registrar"]
+        slow = ["sh", "-c", 'until [ -e "$0" ]; do sleep 0.1; done; exec "$@"', folder / "start"]
+        there = {"kubernetes.io/hostname": _NEW_NODE}
+        daemonset = plugin_daemonset(_DISKS, [[*slow, *plugin]], nodeSelector=there)
+        self.lab.apply(objects.csi_driver(_DISKS), daemonset)
+        seen(f"a slow disk driver, {_DISKS}, is installed, and the agent is not told of it")
+        return folder / "start"
+
+    def _wait_for_disk_driver(self, may_start: Path) -> None:
+        def only_the_disks_are_awaited() -> str | None:
+            conditions = self.lab.get("Node", _NEW_NODE)["status"]["conditions"]
+            return next((c["message"] for c in conditions if c["reason"] == "DriverStarting"), None)
+
+        said = wait_until(only_the_disks_are_awaited, "the driver to be found", timeout=180)
+        seen(f"its agent has found that driver: {said}", _DISKS in said)
+        seen("the taint stays meanwhile", STARTUP_TAINT in self.lab.taints(_NEW_NODE))
+        may_start.touch()
+        self._watch_gate(_NEW_NODE, _DISKS)
+
+    def _watch_gate(self, node: str, driver: str) -> None:
         def limit() -> int | None:
             tainted = STARTUP_TAINT in self.lab.taints(node)  # First, so that the order is certain.
-            entry = self.lab.csi_drivers(node).get(objects.S3_DRIVER, {})
+            entry = self.lab.csi_drivers(node).get(driver, {})
             count = entry.get("allocatable", {}).get("count")
             if not tainted and not count:
                 raise Failed("the taint went before the volume limit was known")
             return count
 
         count = wait_until(limit, "the volume limit in CSINode", interval=0.05, timeout=180)
-        seen(f"CSINode has {objects.S3_DRIVER}, with a limit of {count} volumes")
+        seen(f"CSINode has {driver}, with a limit of {count} volumes")
         wait_until(lambda: STARTUP_TAINT not in self.lab.taints(node), "the taint to go")
         seen("the taint is gone")
 

@@ -123,7 +123,7 @@ def _start_watches(context: Context) -> None:
     """Start the watches after the start jitter. Daemons are adopted and healed meanwhile."""
 
     def start() -> None:
-        for watch in context.cluster.watches:
+        for watch in (*context.cluster.watches, context.cluster.csidrivers):
             context.run_loop(watch.loop)
 
     if jitter := context.settings.process.start_jitter:

@@ -1,9 +1,12 @@
-"""Whether a driver is ready, from what its socket says and what CSINode says."""
+"""Whether a driver is ready, from its socket and CSINode, and when a change starts to count."""
 
 from dataclasses import dataclass, replace
 
 from agent.gate.model import UNKNOWN, Entry, Fault, Plugin, Verdict
 from agent.kube.client import Json
+
+_READINGS_FOR_A_FALL = 2
+_READINGS_FOR_A_RISE = 12
 
 
 def entries_of(csinode: Json | None) -> dict[str, Entry]:
@@ -61,15 +64,15 @@ class Trend:
     ready: bool
     since: float
     down: bool = False
-    """It failed for long enough to count, and has not yet worked for long enough."""
+    """The driver failed for long enough to count, and has not yet worked for long enough."""
     has_worked: bool = False
 
 
 def follow(trend: Trend, verdict: Verdict, now: float, debounce: float) -> Trend:
     """The trend after one more verdict.
 
-    A missing entry counts at once, as the scheduler reads it as "no limit". So does the first
-    success: a new node should not wait.
+    A missing entry counts at once, as the scheduler reads it as "no limit". A driver's first
+    success also counts at once, so that a new node does not wait.
     """
     if verdict.fault in UNKNOWN:
         return replace(trend, since=now, down=trend.down or verdict.entry is None)
@@ -79,3 +82,28 @@ def follow(trend: Trend, verdict: Verdict, now: float, debounce: float) -> Trend
     if verdict.ready:
         return replace(trend, down=trend.down and trend.has_worked and not lasting, has_worked=True)
     return replace(trend, down=trend.down or lasting or verdict.entry is None)
+
+
+@dataclass(frozen=True)
+class Drift:
+    lower: bool
+    """Whether the driver's limit is below CSINode's."""
+    due: float
+    """When the difference has lasted long enough to act on."""
+
+
+def follow_drift(old: Drift | None, verdict: Verdict, now: float, interval: float) -> Drift | None:
+    """When to act on a limit that differs from CSINode's, or None if they agree.
+
+    Some limits move by themselves: EBS's follows the node's network interfaces. A limit below
+    CSINode's lets the scheduler overfill the node. One above it only wastes slots, so it waits
+    longer. The limit that a plugin starts with counts at once, as that is how a new setting
+    arrives. `interval` is the time between two readings of the limit.
+    """
+    if not verdict.drift:
+        return None
+    if old and old.lower == verdict.overstated and (old.due <= now or verdict.plugin.limit_moved):
+        return old
+    readings = _READINGS_FOR_A_FALL if verdict.overstated else _READINGS_FOR_A_RISE
+    wait = readings * interval if verdict.plugin.limit_moved else 0
+    return Drift(verdict.overstated, now + wait)

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from agent.gate.checks import Trend, could_not_check, disagree, follow, judge
-from agent.gate.damping import Drift, follow_drift
+from agent.gate.checks import Drift, Trend, could_not_check, disagree, follow, follow_drift, judge
 from agent.gate.linking import Move, next_move
 from agent.gate.model import UNKNOWN, Entry, Fault, Required, Verdict
 from agent.gate.prober import Prober
@@ -48,7 +47,7 @@ class Driver:
         failing = plugin.fault not in (None, *UNKNOWN)
         if entry and entry != self.state.verdict.entry and (failing or disagree(plugin, entry)):
             self.prober.doubt()
-        in_doubt = self.prober.in_doubt  # Read first: the prober clears it last.
+        in_doubt = self.prober.in_doubt  # Read before `plugin`, which the prober sets first.
         verdict = judge(self.name, self.prober.plugin, entry)
         now = time.monotonic()
         drift = follow_drift(self.state.drift, verdict, now, self.prober.info_interval)

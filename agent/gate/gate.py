@@ -1,7 +1,7 @@
 """The gate's loop: judge the drivers, set the taints, register, and only then tell anyone."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -9,9 +9,11 @@ import tenacity
 
 from agent.base.loop import Loop
 from agent.gate.checks import entries_of
+from agent.gate.discovery import is_live_plugin
 from agent.gate.driver import Driver, DriverState
+from agent.gate.holds import Holds, Outlook
 from agent.gate.linking import Move
-from agent.gate.model import Entry, Mode
+from agent.gate.model import Entry, Fault, Hold, Mode
 from agent.gate.taints import (
     Storage,
     driver_taint_key,
@@ -26,6 +28,7 @@ from agent.gate.view import View
 from agent.kube.client import JSON_PATCH, ApiError, Json
 from agent.kube.cluster import Cluster, is_of_earlier_node
 from agent.kube.retry import retrying
+from agent.report.findings import Finding
 
 _QUICK_RACES = 10
 _RACE_WAIT = tenacity.wait_random_exponential(multiplier=0.002, max=0.25)
@@ -58,11 +61,31 @@ class Snapshot:
     """The drivers that are going back to their own registrars, under the taint."""
     earlier_csinode: bool = False
     """The CSINode is that of an earlier Node with this name, so its entries do not count."""
+    holds: tuple[Hold, ...] = ()
+    found: tuple[str, ...] = ()
+    """The drivers that nobody listed, but that were found and have registered."""
+    remarks: tuple[Finding, ...] = ()
+    """The problems with drivers that do not hold the node."""
+    down: bool = False
+    """Some failure has lasted long enough to count."""
 
 
 class Gate:
-    def __init__(self, cluster: Cluster, mode: Mode, taint_key: str, debounce: float) -> None:
+    def __init__(
+        self,
+        cluster: Cluster,
+        drivers: Sequence[Driver],
+        holds: Holds,
+        mode: Mode,
+        taint_key: str,
+        debounce: float,
+    ) -> None:
         self._cluster = cluster
+        self._drivers = drivers
+        self._holds = holds
+        self._outlook = Outlook()
+        self._added_taint = self._added_for_restart = False
+        """Whether the taint is the agent's own doing, and whether a restart was its only cause."""
         self._mode = mode
         self._key = taint_key
         self._debounce = debounce
@@ -71,15 +94,20 @@ class Gate:
         self._handing_back: set[str] = set()
         self.node = View(cluster.node, cluster.read_node)
         self.csinode = View(cluster.csinode, cluster.read_csinode)
-        self.drivers: list[Driver] = []
-        self.listeners: list[Callable[[Snapshot], None]] = []
+        self._listeners: list[Callable[[Snapshot], None]] = []
         self.lost_races = 0
         self.loop = Loop(
             "gate", self.step, stuck_after=3 * _PASS_SECONDS, on_failing=self._withdraw
         )
         self._published = Snapshot(mode, taint_key, ())
-        cluster.node.subscribe(self.loop.wake)
-        cluster.csinode.subscribe(self.loop.wake)
+        self._plugin_pods: set[str] | None = None
+        for watch in (cluster.node, cluster.csinode, cluster.csidrivers):
+            watch.subscribe(self.loop.wake)
+        cluster.pods.subscribe(self._wake_for_plugin_pods)
+
+    def subscribe(self, listener: Callable[[Snapshot], None]) -> None:
+        """Call `listener` after each pass."""
+        self._listeners.append(listener)
 
     def step(self) -> float:
         """Run one pass, with retries, and return the seconds until the next.
@@ -91,11 +119,12 @@ class Gate:
             stop=tenacity.stop_after_delay(_PASS_SECONDS),
             retry_error_callback=lambda _: None,
         )
+        started = time.monotonic()
         persist(self._attempt)
-        return self._next_pass()
+        return self._next_pass(started)
 
     def hold(self, driver: str) -> bool:
-        """Keeps the taint on until `release`. Returns whether it is on, or may not be added."""
+        """Keep the taint on until `release`. Returns whether it is on, or may not be added."""
         if driver not in self._handing_back:
             self._handing_back.add(driver)
             self.loop.wake()
@@ -113,33 +142,52 @@ class Gate:
         return self._entries_for(self.node.current())
 
     def snapshot(self) -> Snapshot:
-        node, required = self.node.current(), {driver.name for driver in self.drivers}
+        node, required = self.node.current(), {driver.name for driver in self._drivers}
         before, after = self._changed
+        covered = required.union(self._outlook.found, (hold.driver for hold in self._outlook.holds))
         theirs = sorted({driver_taint_key(name) for name in required} - {self._key})
         return Snapshot(
             self._mode,
             self._key,
-            tuple(driver.state for driver in self.drivers),
-            known=node is not None and self.csinode.known(),
+            tuple(driver.state for driver in self._drivers),
+            known=node is not None and self._knows_enough(),
             tainted=node is not None and has_taint(node, self._key),
             driver_taints=tuple(key for key in theirs if node and has_taint(node, key)),
             open=node is not None and is_open(node),
-            not_required=tuple(sorted(self._entries_for(node).keys() - required)),
+            not_required=tuple(sorted(self._entries_for(node).keys() - covered)),
             error=self._error,
             added=tuple(sorted(after - before)),
             removed=tuple(sorted(before - after)),
             handing_back=tuple(sorted(self._handing_back)),
             earlier_csinode=is_of_earlier_node(self.csinode.current(), node),
+            holds=tuple(self._outlook.holds),
+            found=tuple(self._outlook.found),
+            remarks=tuple(self._outlook.findings),
+            down=self._is_down(),
         )
+
+    def _wake_for_plugin_pods(self) -> None:
+        uids = {pod["metadata"]["uid"] for pod in self._cluster.pods.items() if is_live_plugin(pod)}
+        if uids != self._plugin_pods or not self._published.known:
+            self._plugin_pods = uids
+            self.loop.wake()
+
+    def _knows_enough(self) -> bool:
+        others = self._cluster.pods, self._cluster.csidrivers
+        return self.csinode.known() and all(w.synced.is_set() or w.forbidden for w in others)
 
     def _entries_for(self, node: Json | None) -> dict[str, Entry]:
         csinode = self.csinode.current()
         return {} if is_of_earlier_node(csinode, node) else entries_of(csinode)
 
     def _attempt(self) -> None:
-        if (node := self.node.current()) and self.csinode.known():
+        if (node := self.node.current()) and self._knows_enough():
             storage = self._assess(node)
-            relinking = any(driver.state.move is Move.RELINK for driver in self.drivers)
+            if self._is_restarting() and not has_taint(node, self._key) and not self._error:
+                # This races with kubelet, so it reads nothing first. If it fails, `_act` does.
+                with suppress(ApiError):
+                    node = self._set_taints(node, self._wanted(node, storage))
+            relinking = any(driver.state.move is Move.RELINK for driver in self._drivers)
             if relinking or self._wanted(node, storage) != taints_of(node):
                 self._act(storage, node["metadata"].get("uid"))
         self._error = None
@@ -148,7 +196,8 @@ class Gate:
     def _act(self, storage: Storage, judged_uid: str | None) -> None:
         """Bring the Node's taints in line with `storage`.
 
-        Lifting is one GET and one PATCH. Closing first makes sure that the watch is right.
+        Lifting the taint is one GET and one PATCH. Before adding it, read the CSINode too, in case
+        its watch is stale.
         """
         if closing := storage.reregistering or (storage.down and self._mode is Mode.CONTINUOUS):
             self.csinode.refresh()
@@ -156,36 +205,65 @@ class Gate:
             return
         if closing or node["metadata"].get("uid") != judged_uid:
             if self._error and _is_outage(self._error):
-                for driver in self.drivers:
+                for driver in self._drivers:
                     driver.restart_debounce()
             storage = self._assess(node)
-        if (taints := self._wanted(node, storage)) != taints_of(node):
-            patch = taint_patch(node, taints)
-            self.node.learn(
-                lambda: self._cluster.api.patch(self._cluster.node_path, patch, JSON_PATCH)
-            )
-            self._changed = {t["key"] for t in taints_of(node)}, {t["key"] for t in taints}
-        for driver in self.drivers:
+        self._set_taints(node, self._wanted(node, storage))
+        for driver in self._drivers:
             if driver.state.move is Move.RELINK:
                 driver.link()
+
+    def _set_taints(self, node: Json, taints: list[Json]) -> Json:
+        """Patch the Node if its taints differ, and return it as it is then."""
+        if taints == taints_of(node):
+            return node
+        path, patch = self._cluster.node_path, taint_patch(node, taints)
+        patched = self.node.learn(lambda: self._cluster.api.patch(path, patch, JSON_PATCH))
+        self._changed = {t["key"] for t in taints_of(node)}, {t["key"] for t in taints}
+        return patched or node
 
     def _assess(self, node: Json) -> Storage:
         entries = self._entries_for(node)
         may_taint = self._mode is not Mode.OBSERVE and not is_open(node)
-        for driver in self.drivers:
+        for driver in self._drivers:
             state = driver.assess(
                 entries.get(driver.name), may_taint=may_taint, debounce=self._debounce
             )
             if state.move is Move.LINK:
                 driver.link()
-        states = [driver.state for driver in self.drivers]
-        handing_back = bool(self._handing_back)
+        tainted = has_taint(node, self._key)
+        is_joining = tainted and not self._added_taint
+        self._outlook = self._holds.assess(node, entries, is_joining=is_joining)
+
+        states, down = [driver.state for driver in self._drivers], self._is_down()
+        restarting = self._is_restarting()
+        relinking = bool(self._handing_back) or any(
+            state.move is Move.RELINK or state.taking_over for state in states
+        )
+        if not tainted:
+            self._added_taint = restarting or relinking or (down and self._mode is Mode.CONTINUOUS)
+            self._added_for_restart = restarting
+        self._added_for_restart &= not relinking
+        if self._added_for_restart:
+            # The node was open before the restart, so nothing else may keep it closed afterwards.
+            all_ready = not restarting
+        else:
+            is_held = self._handing_back or self._outlook.holds
+            all_ready = all(state.verdict.ready for state in states) and not is_held
         return Storage(
             ready=frozenset(state.verdict.name for state in states if state.verdict.ready),
-            all_ready=all(state.verdict.ready for state in states) and not handing_back,
-            down=any(state.trend.down for state in states),
-            reregistering=handing_back
-            or any(s.move is Move.RELINK or s.taking_over for s in states),
+            all_ready=all_ready,
+            down=down,
+            reregistering=restarting or relinking,
+        )
+
+    def _is_restarting(self) -> bool:
+        return any(hold.fault is Fault.RESTARTING for hold in self._outlook.holds)
+
+    def _is_down(self) -> bool:
+        before = time.monotonic() - self._debounce
+        return any(driver.state.trend.down for driver in self._drivers) or any(
+            hold.endless and hold.since <= before for hold in self._outlook.holds
         )
 
     def _wanted(self, node: Json, storage: Storage) -> list[Json]:
@@ -201,25 +279,26 @@ class Gate:
 
     def _publish(self) -> None:
         self._published, self._changed = self.snapshot(), (set(), set())
-        for listener in self.listeners:
+        for listener in self._listeners:
             listener(self._published)
 
     def _withdraw(self, why: str) -> None:
-        drivers = tuple(driver.withdraw(why) for driver in self.drivers)
-        for listener in self.listeners:
-            with suppress(Exception):  # This one may be what fails. The rest must still hear.
+        drivers = tuple(driver.withdraw(why) for driver in self._drivers)
+        for listener in self._listeners:
+            with suppress(Exception):  # One listener may be the fault. The rest must hear.
                 listener(replace(self._published, drivers=drivers, added=(), removed=()))
 
-    def _next_pass(self) -> float:
+    def _next_pass(self, started: float) -> float:
         now, delay = time.monotonic(), _IDLE if self._error is None else _WHILE_WAITING
-        for state in (driver.state for driver in self.drivers):
+        for state in (driver.state for driver in self._drivers):
             if state.move is not Move.NONE:
                 delay = min(delay, _WHILE_WAITING)
             if (due := state.trend.since + self._debounce) > now:
                 delay = min(delay, due - now)
             if state.drift and not state.drift_lasts:
                 delay = min(delay, max(0, state.drift.due - now))
-        return delay
+        times = [*self._outlook.due, *(hold.since + self._debounce for hold in self._outlook.holds)]
+        return min([delay, *(max(0, due - now) for due in times if due > started)])
 
 
 def _is_outage(error: ApiError) -> bool:

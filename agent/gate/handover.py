@@ -32,7 +32,7 @@ class Handover:
         findings: Findings,
         *,
         gone_after: float,
-        gate: Gate | None = None,
+        gate: Gate,
     ) -> None:
         self.name = name
         self._registry = registry
@@ -58,7 +58,7 @@ class Handover:
             return self._await_registration(self._withdrawn_at)
         try:
             if self._has_sidecar():
-                if self._gate is None or self._gate.hold(self.name):
+                if self._gate.hold(self.name):
                     self._withdraw()
                 return _POLL_SECONDS
             if self._has_gone():
@@ -74,15 +74,14 @@ class Handover:
         except OSError as error:
             reason, next_step = "RegistrationLeftBehind", f"Remove {self._files.link} by hand."
             evidence = f"The agent cannot hand CSI driver {self.name} back: {error}."
-        if self._gate:
-            self._gate.release(self.name)
+        self._gate.release(self.name)
         self._findings.set(self.loop.name, [Finding(reason, self.name, evidence, next_step)])
         return _POLL_SECONDS
 
     def _has_sidecar(self) -> bool:
         """Whether the driver has a registrar of its own.
 
-        A dead one counts: the stock one exits as soon as kubelet refuses it.
+        A dead registrar counts, since the stock one exits as soon as kubelet refuses it.
         """
         sidecar = socket_id(self._registry.sidecar_socket(self.name))
         return bool(sidecar or self._registry.live_registrar(self.name))
@@ -102,9 +101,12 @@ class Handover:
         self._withdrawn_at = time.monotonic()
 
     def _await_registration(self, since: float) -> float:
-        """Waits for one run of the registrar to keep the entry: each start of it drops the last."""
+        """Wait until one run of the registrar has kept its entry for a few seconds.
+
+        Each start of the registrar makes kubelet drop the entry of the run before.
+        """
         now, registrar = time.monotonic(), self._registry.live_registrar(self.name)
-        listed = self._gate is not None and self.name in self._gate.entries()
+        listed = self.name in self._gate.entries()
         run = socket_id(registrar[0]) if registrar and listed else None
         if run != self._steady[0]:
             self._steady = run, now
@@ -113,6 +115,5 @@ class Handover:
         return _POLL_SECONDS
 
     def _finish(self) -> None:
-        if self._gate:
-            self._gate.release(self.name)
+        self._gate.release(self.name)
         self.loop.stop()

@@ -35,7 +35,7 @@ class LinkState:
     unconfirmed_for: float | None = None
     """For how long the running kubelet has not been known to have the driver."""
     kubelet_busy: bool = False
-    """It has asked for the driver's socket, and has not said yet how that went."""
+    """kubelet has asked for the driver's socket, and has not said yet how that went."""
     refused: bool = False
     """kubelet answered the last attempt with an error."""
     attempts: int = 0

@@ -30,6 +30,9 @@ class Fault(StrEnum):
     NO_COUNT = "VolumeLimitMissing"
     NEW_LIMIT = "VolumeLimitChanging"
     UNCONFIRMED = "RegistrationUnconfirmed"
+    NO_CSIDRIVER = "CSIDriverMissing"
+    STARTING = "DriverStarting"
+    RESTARTING = "DriverRestarting"
 
 
 UNKNOWN = (Fault.UNCHECKED, Fault.CHECK_FAILED)
@@ -90,4 +93,26 @@ class Verdict:
     def message(self) -> str:
         if self.ready:
             return f"CSI driver {self.name} is ready."
-        return f"CSI driver {self.name} is not ready: {self.detail.rstrip('.')}."
+        return _not_ready(self.name, self.detail)
+
+
+@dataclass(frozen=True)
+class Hold:
+    """A reason to hold the node that does not come from a required driver's socket."""
+
+    driver: str
+    """Empty while the agent has yet to learn which drivers there are."""
+    fault: Fault
+    detail: str
+    next_step: str
+    since: float
+    endless: bool = False
+    """No time-out ends it."""
+
+    @property
+    def message(self) -> str:
+        return _not_ready(self.driver, self.detail) if self.driver else self.detail
+
+
+def _not_ready(driver: str, detail: str) -> str:
+    return f"CSI driver {driver} is not ready: {detail.rstrip('.')}."

@@ -23,6 +23,7 @@ class Outlets:
         self._findings = findings
         self._debounce = debounce
         self._logged: dict[str, Fault | None] = {}
+        self._awaited: set[str] = set()
         self._pointed_out: set[str] = set()
         self._changes: Counter[str] = Counter(added=0, removed=0)
         self.snapshot = gate.snapshot()
@@ -44,6 +45,10 @@ class Outlets:
                 log.info("driver is ready", driver=verdict.name, limit=verdict.plugin.limit)
             else:
                 log.info("waiting for driver", driver=verdict.name, reason=verdict.detail)
+        awaited = {hold.driver: hold.detail for hold in snapshot.holds if hold.driver}
+        for name in awaited.keys() - self._awaited:
+            log.info("waiting for driver", driver=name, reason=awaited[name])
+        self._awaited = set(awaited)
         for name in set(snapshot.not_required) - self._pointed_out:
             self._pointed_out.add(name)
             log.info("a driver on this node is not required", driver=name)

@@ -3,17 +3,23 @@
 import contextlib
 import os
 import stat
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from agent.base.logs import Log
 from agent.base.sockets import is_listening
 from agent.csi.client import CallError, PluginClient, Registration
 from agent.csi.registration import CSI_PLUGIN
 from agent.linux.processes import boot_id
+from agent.linux.syscalls import watch_names
+
+log = Log(__name__)
 
 _LINK_SUFFIX = "-agent.sock"
 _SOCKET_NAME = "agent-reg.sock"
 _GET_INFO_TIMEOUT = 1.0
+_WATCH_RETRY = 60.0
 
 SocketId = tuple[int, int]
 
@@ -84,6 +90,38 @@ class Registry:
 
     def live_registrar(self, driver: str) -> tuple[Path, Path] | None:
         """Another process's registration socket for `driver`, and the CSI socket that it names."""
+        answers = self._registrations()
+        for path, answer in answers.items():
+            if (answer.kind, answer.name) == (CSI_PLUGIN, driver):
+                return path, _endpoint(path, answer)
+        silent = self.sidecar_socket(driver)
+        if silent not in answers and is_listening(silent):
+            return silent, self.default_socket(driver)
+        return None
+
+    def drivers_by_folder(self) -> dict[str, str]:
+        """The name of each driver that has a live registrar, by the folder of its CSI socket."""
+        return {
+            str(_endpoint(path, answer).parent): answer.name
+            for path, answer in self._registrations().items()
+            if answer.kind == CSI_PLUGIN
+        }
+
+    def watch(self, on_change: Callable[[], None]) -> float:
+        """Call `on_change` whenever a socket comes or goes. This is a step for a loop of its own.
+
+        It returns only if the folder cannot be watched, with the seconds until the next attempt.
+        """
+        try:
+            with open(watch_names(str(self._folder)), "rb", buffering=0) as changes:
+                while True:
+                    on_change()
+                    changes.read(4096)
+        except OSError as error:
+            log.debug("cannot watch kubelet's registration folder", error=error)
+            return _WATCH_RETRY
+
+    def _registrations(self) -> dict[Path, Registration]:
         answers = {}
         for path, identity in self._live_sockets().items():
             known = self._answers.get(path)
@@ -93,13 +131,7 @@ class Registry:
             with contextlib.suppress(CallError), PluginClient(path) as client:
                 answers[path] = identity, client.registration(_GET_INFO_TIMEOUT)
         self._answers = answers
-        for path, (_, answer) in answers.items():
-            if (answer.kind, answer.name) == (CSI_PLUGIN, driver):
-                return path, Path(answer.endpoint.removeprefix("unix://") or path)
-        silent = self.sidecar_socket(driver)
-        if silent not in answers and is_listening(silent):
-            return silent, self.default_socket(driver)
-        return None
+        return {path: answer for path, (_, answer) in answers.items()}
 
     def _live_sockets(self) -> dict[Path, SocketId]:
         found = {}
@@ -109,6 +141,10 @@ class Registry:
                 if not _is_ours(path) and (identity := socket_id(path)) and is_listening(path):
                     found[path] = identity
         return found
+
+
+def _endpoint(registrar: Path, answer: Registration) -> Path:
+    return Path(answer.endpoint.removeprefix("unix://") or registrar)
 
 
 def _is_ours(path: Path) -> bool:

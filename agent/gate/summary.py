@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from agent.gate.checks import limit_text
 from agent.gate.driver import DriverState
 from agent.gate.gate import Snapshot
-from agent.gate.model import OPEN_ANNOTATION, Fault, Mode
+from agent.gate.model import OPEN_ANNOTATION, Fault, Hold, Mode, Verdict
 from agent.gate.taints import driver_taint_key
 from agent.kube.client import ApiError, Json
 from agent.report.findings import Finding
@@ -52,19 +52,22 @@ class Readiness:
 
 
 def readiness(snapshot: Snapshot) -> Readiness:
-    if failing := [state.verdict for state in snapshot.drivers if not state.verdict.ready]:
-        message = " ".join(verdict.message for verdict in failing)
-        settled = any(state.trend.down for state in snapshot.drivers)
-        if not settled and any(verdict.fault is Fault.CHECK_FAILED for verdict in failing):
+    verdicts = (state.verdict for state in snapshot.drivers if not state.verdict.ready)
+    causes: list[Verdict | Hold] = [*verdicts, *snapshot.holds]
+    if causes:
+        message = " ".join(cause.message for cause in causes)
+        is_held = snapshot.tainted and any(hold.driver for hold in snapshot.holds)
+        settled = snapshot.down or is_held
+        if not settled and any(cause.fault is Fault.CHECK_FAILED for cause in causes):
             return Readiness(False, str(Fault.CHECK_FAILED), message, known=False)
-        return Readiness(False, str(failing[0].fault), message, settled)
+        return Readiness(False, str(causes[0].fault), message, settled)
     if back := ", ".join(state.verdict.name for state in snapshot.drivers if state.trend.down):
         message = f"Working again, but not yet for as long as --gate-debounce: {back}."
         return Readiness(False, "DriverRecovering", message)
     if names := ", ".join(snapshot.handing_back):
         message = f"Going back to a registrar of its own: {names}."
         return Readiness(False, "RegistrarChanging", message, settled=False)
-    names = ", ".join(state.verdict.name for state in snapshot.drivers)
+    names = ", ".join([*(state.verdict.name for state in snapshot.drivers), *snapshot.found])
     message = f"CSI drivers are ready: {names}." if names else "No CSI driver is required."
     return Readiness(True, "DriversReady", message)
 
@@ -90,6 +93,12 @@ def status(snapshot: Snapshot) -> Json:
         "reason": reason,
         "message": message,
         "drivers": [_driver_status(driver) for driver in snapshot.drivers],
+        "found": list(snapshot.found),
+        "waitingFor": [
+            {"name": hold.driver, "reason": str(hold.fault), "message": hold.message}
+            for hold in snapshot.holds
+            if hold.driver
+        ],
         "notRequired": list(snapshot.not_required),
     }
 
@@ -120,6 +129,13 @@ def findings(snapshot: Snapshot, failing_before: float) -> Iterator[Finding]:
         if fault and fault is not Fault.UNCHECKED and lasting:
             yield _not_ready(snapshot, state, fault)
         yield from _about_registration(state)
+    for hold in snapshot.holds:
+        if hold.driver and hold.since <= failing_before:
+            evidence = hold.message + (f" Taint {snapshot.taint_key} stays." * snapshot.tainted)
+            is_routine = hold.fault in (Fault.STARTING, Fault.RESTARTING)
+            reason = str(hold.fault)
+            yield Finding(reason, hold.driver, evidence, hold.next_step, warning=not is_routine)
+    yield from snapshot.remarks
     if snapshot.error:
         yield _cannot_patch(snapshot.error)
     if snapshot.open:

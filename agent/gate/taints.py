@@ -44,7 +44,7 @@ def wanted_taints(node: Json, storage: Storage, mode: Mode, key: str) -> list[Js
     close = not is_open(node) and (
         storage.reregistering or (mode is Mode.CONTINUOUS and storage.down)
     )
-    # Our key may be one driver's own. It then waits for all of them, like any other key.
+    # The agent's key may be one driver's own. That taint then still waits for every driver.
     lifted = {driver_taint_key(driver) for driver in storage.ready} - {key}
     if is_open(node) or (storage.all_ready and not close):
         lifted.add(key)

@@ -1,12 +1,13 @@
-"""All that a healthy agent watches: its own Node, its CSINode and the pods bound to it."""
+"""All that a healthy agent watches: its Node, its CSINode, its pods and the CSIDrivers."""
 
 from agent.kube.client import Api, Json, segment
-from agent.kube.trim import trim_csinode, trim_node, trim_pod
+from agent.kube.trim import trim_csidriver, trim_csinode, trim_node, trim_pod
 from agent.kube.watch import Watched
 
 _NODES = "/api/v1/nodes"
 _PODS = "/api/v1/pods"
 _CSINODES = "/apis/storage.k8s.io/v1/csinodes"
+_CSIDRIVERS = "/apis/storage.k8s.io/v1/csidrivers"
 
 
 class Cluster:
@@ -20,6 +21,8 @@ class Cluster:
         self._bound_here = f"spec.nodeName={node_name}"
         self.pods = Watched(api, _PODS, self._bound_here, trim_pod)
         self.watches = (self.node, self.csinode, self.pods)
+        """The watches of this node, without which the agent is not ready."""
+        self.csidrivers = Watched(api, _CSIDRIVERS, "", trim_csidriver)
 
     def read_node(self) -> Json | None:
         """The Node as it is now, not as the watch last saw it."""

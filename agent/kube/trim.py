@@ -1,6 +1,7 @@
 """What the caches keep of each object. A field that is not listed here cannot be read from them."""
 
 from agent.kube.client import Json
+from agent.kube.plugins import plugin_folder
 
 _METADATA = (
     "name",
@@ -43,6 +44,13 @@ def trim_csinode(csinode: Json) -> Json:
     }
 
 
+def trim_csidriver(csidriver: Json) -> Json:
+    return {
+        "metadata": _pick(csidriver["metadata"], "name", "uid", "resourceVersion"),
+        "spec": _pick(csidriver.get("spec"), "attachRequired", "preventPodSchedulingIfMissing"),
+    }
+
+
 def _reasons(states: Json) -> Json:
     return {state: _pick(details, "reason") for state, details in states.items()}
 
@@ -72,7 +80,8 @@ def trim_pod(pod: Json) -> Json:
         for t in spec.get("tolerations") or ()
         if not t.get("key", "").startswith("node.kubernetes.io/")
     ]
-    return {
+    plugin = {"pluginFolder": folder} if (folder := plugin_folder(spec)) else {}
+    return plugin | {
         "metadata": _pick(pod["metadata"], *_METADATA),
         "spec": {"volumes": volumes, "tolerations": tolerations}
         | _pick(spec, "restartPolicy")

@@ -42,6 +42,8 @@ class Watched:
         """Set once the first list has arrived. Until then an empty cache means "unknown"."""
         self.error: str | None = None
         """Why the cache may be stale, or None while the watch is healthy."""
+        self.forbidden = False
+        """The agent lacks the permission, so there is no use in waiting for a list."""
         name = f"watch-{path.rsplit('/', 1)[1]}"
         self.loop = Loop(name, self.step, stuck_after=float("inf"), on_failing=self._go_stale)
 
@@ -71,6 +73,9 @@ class Watched:
         if self.error is None and error.status != 403:  # The client names a missing permission.
             log.warning("watch failed; retrying", watch=self.loop.name, error=error)
         self.error = str(error)
+        if error.status == 403 and not self.forbidden:
+            self.forbidden = True
+            self._notify()
         return max(error.retry_after, _BACKOFF(state))
 
     def _follow(self) -> None:
@@ -113,7 +118,7 @@ class Watched:
         self._objects = {item["metadata"]["uid"]: self._trim(item) for item in page["items"] or ()}
         self._version = self._listed_version = page["metadata"]["resourceVersion"]
         self._list_due = time.monotonic() + _RELIST_SECONDS
-        self.error = None
+        self.error, self.forbidden = None, False
         self.synced.set()
         self._notify()
 

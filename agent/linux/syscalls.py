@@ -294,3 +294,15 @@ def mount_setattr(
     attributes = (ctypes.c_uint64 * 4)(flags, lift, propagation, 0)
     size = ctypes.sizeof(attributes)
     _call("mount_setattr", None, tree, "", where, attributes, size, number=_MOUNT_SETATTR)
+
+
+def watch_names(folder: str) -> int:
+    """A descriptor that has something to read whenever a name in the folder comes or goes."""
+    created_or_deleted = 0x100 | 0x200
+    fd = _call("inotify_init1", None, os.O_CLOEXEC)
+    try:
+        _call("inotify_add_watch", folder, fd, folder, created_or_deleted)
+    except OSError:
+        os.close(fd)
+        raise
+    return fd

@@ -53,6 +53,19 @@ class GateSettings:
         metavar="NAME",
         repeatable=True,
     )
+    discover: bool = option(
+        "--discover",
+        "Also wait for each CSI plugin whose DaemonSet is meant for this node.",
+        bool,
+        True,
+    )
+    discover_timeout: float = option(
+        "--discover-timeout",
+        "The longest that a plugin which was found, or any plugin's restart, holds the node.",
+        values.positive_duration,
+        "5m",
+        metavar="DURATION",
+    )
     taint_key: str = option(
         "--taint-key",
         "The taint that holds the node.",

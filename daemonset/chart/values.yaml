@@ -27,7 +27,11 @@ gate:
   mode: startup
   # The taint that your nodes start with.
   taintKey: csi-node-agent/not-ready
-  # CSI drivers that must work before the taint goes, each NAME or NAME=SOCKET.
+  # Wait for each CSI driver whose DaemonSet is meant for the node.
+  discover: true
+  # The longest that such a driver, or any driver's restart, holds a node.
+  discoverTimeout: 5m
+  # CSI drivers to wait for without end, each NAME or NAME=SOCKET.
   # The built-in S3 driver is required whenever it is enabled.
   drivers: []
   # Drivers that the agent registers with kubelet, in place of their registrar sidecar.

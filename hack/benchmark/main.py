@@ -11,6 +11,7 @@ from hack.benchmark import (
     calls,
     crashes,
     deaths,
+    discovery,
     fleet,
     gate,
     holds,
@@ -27,6 +28,7 @@ from hack.lab import images
 _NODE = {"usual": node.usual, "reads": node.reads, "full": node.full, "upgrade": node.upgrade}
 PARTS = {
     "gate": gate.measure,
+    "discovery": discovery.measure,
     "calls": calls.measure,
     "pods": pods.measure,
     "secret": pods.with_a_secret,

@@ -182,7 +182,8 @@ class PluginProcess(Controls):
         self.set(**asdict(Behaviour(**behaviour)))
         socket = socket or f"{kubelet_dir}/plugins/{name}/csi.sock"
         self._socket = lab.path(socket)
-        arguments = [f"{kind.__module__}:{kind.__name__}", name, kubelet_dir, self.folder, socket]
+        arguments = [f"{kind.__module__}:{kind.__name__}", name, kubelet_dir, self.folder]
+        arguments.append(f"--kubelet-registration-path={socket}")
         arguments += ["--registrar"] if registrar else []
         self.process = lab.spawn(
             *(sys.executable, "-m", __name__, *arguments), name=name, env={"PYTHONPATH": str(REPO)}
@@ -212,8 +213,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kind", help="MODULE:CLASS")
     parser.add_argument("name")
-    for path in ("kubelet_dir", "folder", "socket"):
+    for path in ("kubelet_dir", "folder"):
         parser.add_argument(path, type=Path)
+    parser.add_argument("--kubelet-registration-path", dest="socket", type=Path, required=True)
     parser.add_argument("--registrar", action="store_true")
     given = parser.parse_args()
     module, _, kind = given.kind.partition(":")

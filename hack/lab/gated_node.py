@@ -35,12 +35,22 @@ class GatedNode(ExitStack):
         self.callback(lab.api.delete, "Node", self.name)
         self.set_taints()
 
-    def plugin(self, name: str, **behaviour) -> Plugin:
-        plugin = Plugin(name, self.kubelet_dir, self._folder / name)
+    def plugin(self, name: str, socket: Path | None = None, **behaviour) -> Plugin:
+        self._lab.apply(objects.csi_driver(name))
+        plugin = Plugin(name, self.kubelet_dir, self._folder / name, socket)
         plugin.set(**behaviour)
         plugin.start()
         self.callback(plugin.stop)
         return plugin
+
+    def daemonset(self, daemonset: dict) -> None:
+        """It lasts as long as this node. With no kubelet here, its pod is never placed."""
+        metadata = daemonset["metadata"]
+        self._lab.apply(daemonset)
+        self.callback(self._lab.api.delete, "DaemonSet", metadata["name"], metadata["namespace"])
+
+    def label(self, labels: dict[str, str]) -> None:
+        self._lab.patch("Node", self.name, {"metadata": {"labels": labels}})
 
     def start_agent(self, *flags: str) -> AgentProcess:
         self.agent = AgentProcess(

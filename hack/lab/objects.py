@@ -49,6 +49,13 @@ def pod(
     return resource("Pod", name, namespace, spec=defaults | spec)
 
 
+def daemonset(name: str, pod_spec: Object, namespace: str = "kube-system") -> Object:
+    labels = {"app": name}
+    template = {"metadata": {"labels": labels}, "spec": pod_spec}
+    spec = {"selector": {"matchLabels": labels}, "template": template}
+    return resource("DaemonSet", name, namespace, "apps/v1", spec=spec)
+
+
 def volume(
     name: str,
     driver: str,

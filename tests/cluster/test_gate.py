@@ -3,6 +3,7 @@
 import json
 import sys
 from datetime import datetime, timedelta
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -18,6 +19,7 @@ from hack.lab.network import NODE_IP
 from hack.lab.options import Options
 from hack.lab.tools import MINOR
 from hack.lab.waiting import wait_until
+from tests.support.driver_charts import CEPH, EBS, EFS, EVERY_TAINT, LINUX, TOLERANT
 
 CAN_TAINT = MINOR >= 32
 POLICY_API = f"admissionregistration.k8s.io/{'v1beta1' if MINOR >= 34 else 'v1alpha1'}"
@@ -261,6 +263,108 @@ def test_the_gate_outlasts_refusals_and_names_a_missing_permission_once(node):
     assert patches[2].time - patches[1].time >= 1
     assert node.agent.logs().count("cannot patch resource") == 1
     assert node.agent.logs().count("WARNING finding reason=TaintUpdateFailed") == 1
+
+
+def daemonset_reads(node):
+    return [request.path for request in node.proxy.requests if "/daemonsets" in request.path]
+
+
+def waiting_for(node):
+    return {each["name"] for each in node.status()["gate"]["waitingFor"]}
+
+
+def test_every_driver_that_is_meant_for_the_node_is_waited_for_with_no_list(node):
+    charts = [*TOLERANT, CEPH]
+    for chart in charts:
+        node.daemonset(chart.daemonset(node.kubelet_dir, tolerations=EVERY_TAINT))
+    windows = EBS.daemonset("/windows", nodeSelector={"kubernetes.io/os": "windows"})
+    windows["metadata"]["name"] += "-windows"
+    node.daemonset(windows)
+    node.label(LINUX)
+    node.set_taints(taint())
+    node.start_agent()
+    said = wait_until(lambda: "ebs" in (text := node.condition().get("message", "")) and text)
+    assert f"{EBS.driver} is not ready: DaemonSet kube-system/{EBS.name} is meant" in said
+    for count, chart in enumerate(charts):
+        awaited = {each.folder or each.driver for each in charts[count:]}
+        wait_until(lambda names=awaited: waiting_for(node) == names, awaited, interval=0.05)
+        assert node.taints() == [taint()]
+        node.plugin(chart.driver, Path(chart.socket(node.kubelet_dir))).start_registrar()
+        node.set_entries(*(entry(each.driver, 25) for each in charts[: count + 1]))
+    node.wait_taints()
+    assert node.status()["gate"]["found"] == sorted(chart.driver for chart in charts)
+    assert daemonset_reads(node).count("/apis/apps/v1/daemonsets") == 1
+    assert "is not required" not in node.agent.logs()
+
+
+def test_a_found_driver_that_is_broken_holds_the_node_only_until_the_time_out(node):
+    node.daemonset(EBS.daemonset())
+    node.label(LINUX)
+    node.set_taints(taint())
+    node.start_agent("--discover-timeout=2s")
+    assert EBS.driver in node.wait_event("DriverWaitTimedOut")
+    node.wait_taints()
+
+
+def test_a_driver_that_cannot_start_under_the_taint_or_is_meant_elsewhere_is_not_awaited(node):
+    for chart in (CEPH, EFS):
+        node.daemonset(chart.daemonset())
+    node.label(LINUX)
+    node.set_taints(taint())
+    node.start_agent("--discover-timeout=1h")
+    node.wait_finding("DriverLacksToleration", CEPH.driver, f"{{key: {KEY}, operator: Exists}}")
+    assert (waiting_for(node), node.taints()) == ({EFS.driver}, [taint()])
+    node.label({"eks.amazonaws.com/compute-type": "hybrid"})
+    node.wait_taints()
+
+
+@pytest.mark.parametrize("case", ["open-node", "turned-off", "forbidden"])
+def test_a_node_that_need_not_or_may_not_list_daemonsets_is_not_held(node, case):
+    denied = Refusal(403, 'User "agent" cannot list that')
+    if case == "forbidden":
+        node.proxy.before = lambda r: denied if r.path.endswith(("nsets", "csidrivers")) else None
+    node.daemonset(EBS.daemonset())
+    node.label(LINUX)
+    node.set_taints(*[taint()] * (case != "open-node"))
+    start_with_working_driver(node, OFTEN, *["--no-discover"] * (case == "turned-off"))
+    node.wait_taints()
+    node.wait_resyncs()
+    assert bool(daemonset_reads(node)) == (case == "forbidden")
+    if case == "forbidden":
+        node.wait_finding("DriverDiscoveryFailed")
+
+
+@pytest.mark.parametrize("way_out", ["csidriver", "attacher"])
+def test_a_driver_with_no_csidriver_holds_the_node_unless_it_has_an_attacher(lab, node, way_out):
+    node.plugin(name := f"{way_out}.test")
+    lab.delete("CSIDriver", name)
+    node.set_entries(entry(name))
+    node.set_taints(taint())
+    node.start_agent(f"--driver={name}")
+    node.wait_finding("CSIDriverMissing", name, f"the CSIDriver object {name} does not exist")
+    wait_until(lambda: node.condition().get("reason") == "CSIDriverMissing", "the condition")
+    assert node.taints() == [taint()]
+    if way_out == "csidriver":
+        lab.apply(objects.csi_driver(name))
+    else:
+        node.agent.process.stop()
+        spec = {"attacher": name, "nodeName": "other", "source": {"persistentVolumeName": "data"}}
+        lab.apply(objects.resource("VolumeAttachment", name, api="storage.k8s.io/v1", spec=spec))
+        lab.patch("VolumeAttachment", name, {"status": {"attached": True}}, subresource="status")
+        node.start_agent(f"--driver={name}")
+    node.wait_taints()
+
+
+def test_a_listed_drivers_restart_closes_the_node_at_its_first_sign_and_not_for_ever(node):
+    plugin = start_with_working_driver(node, "--discover-timeout=4s")
+    plugin.start_registrar()
+    node.set_entries(entry(DISK, 25), entry("other.test"))
+    wait_until(lambda: node.status()["gate"]["notRequired"], "a pass that has seen the socket")
+    plugin.stop()  # CSINode keeps the entry, so only the socket shows it.
+    assert "restarting" in node.wait_event("TaintAdded")
+    node.wait_finding("DriverWaitTimedOut", DISK)
+    node.wait_taints()
+    assert not daemonset_reads(node)
 
 
 def test_start_jitter_holds_back_the_first_lists_and_no_more(node):

@@ -1,4 +1,4 @@
-"""The real Karpenter, and a pod with many S3 volumes on nodes with 4 GiB of memory."""
+"""The real Karpenter and volume limits, on nodes with 4 GiB of memory."""
 
 import re
 from pathlib import Path
@@ -8,7 +8,8 @@ import pytest
 from hack.lab import objects
 from hack.lab.agent import AgentRelease
 from hack.lab.gated_node import taint
-from tests.support import real_karpenter
+from hack.lab.waiting import wait_until
+from tests.support import real_karpenter, sidecars
 from tests.support.fleet import wait_bound
 
 pytestmark = real_karpenter.required
@@ -59,3 +60,18 @@ def test_for_a_pod_past_the_default_limit_the_new_node_raises_its_own(lab, karpe
     lab.exec(name, "set -e; for folder in /data/*; do echo written >$folder/file; done")
     assert lab.csi_drivers(name)[objects.S3_DRIVER]["allocatable"]["count"] == 17
     assert len(karpenter.claims()) <= 2  # It may ask for one more before the limit has risen.
+
+
+def test_the_taint_of_a_drivers_restart_launches_no_node(lab, karpenter):
+    driver, name = "rolled.test", "steady"
+    daemonset = sidecars.daemonset(lab, driver, limit=2, nodeSelector=POOL)
+    lab.apply(objects.csi_driver(driver), daemonset)
+    launch_for_pod(lab, karpenter, name, 1)
+    lab.wait_running(name)
+    assert driver in lab.wait_event(name, "TaintRemoved")
+    wait_until(lambda: lab.get("Node", name)["metadata"]["labels"].get("karpenter.sh/initialized"))
+    for _ in range(3):
+        sidecars.roll_out(lab, daemonset, name)
+    assert "restarting" in lab.wait_event(name, "TaintAdded")
+    assert len(karpenter.claims()) == 1
+    lab.delete("DaemonSet", daemonset["metadata"]["name"], namespace="kube-system")

@@ -1,8 +1,11 @@
 """Volume limits and registration, with the real kubelet and the real scheduler."""
 
+import itertools
 import json
 import os
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
@@ -20,6 +23,7 @@ from tests.support.node_history import history, limit, story
 
 LAB = Options(minio=False, max_pods=30)
 QUICK = ("--no-s3", "--driver-probe-interval=200ms", "--gate-debounce=500ms")
+ROLLOUTS = int(os.environ.get("DRIVER_ROLLOUTS", "1"))
 
 
 def set_taints(lab, *taints):
@@ -61,17 +65,20 @@ def wait_refused(lab, count, text):
     wait_until(lambda: refused() == count, f"{count} pods to be refused for {text}")
 
 
-def test_an_empty_new_node_raises_its_default_limit_for_a_pod_and_keeps_it(lab):
+def test_an_empty_new_node_waits_for_its_csidriver_and_raises_its_limit_for_a_pod(lab):
     driver, claims = "buckets.test", {f"/data/{number}": f"many-{number}" for number in range(3)}
-    lab.apply(objects.csi_driver(driver))
     for claim in claims.values():
         lab.apply(*objects.volume(claim, driver))
     flags = [f"--s3-driver-name={driver}", f"--s3-backend={images.default_backend()}"]
-    flags += ["--mount-budget=512Mi", "--stuck-after=2s"]
+    flags += ["--mount-budget=512Mi", "--stuck-after=2s", "--gate-debounce=500ms"]
     wait_until(lambda: {claim["status"]["phase"] for claim in lab.items("pvc")} == {"Bound"})
     set_taints(lab, taint())
     lab.apply(objects.pod("many", claims=claims))
     with AgentProcess(lab, *flags, env={"AWS_EC2_METADATA_DISABLED": "true"}) as agent:
+        agent.wait_ready()
+        assert f"object {driver} does not exist" in lab.wait_event(NODE_NAME, "CSIDriverMissing")
+        assert lab.taints() == [STARTUP_TAINT]
+        lab.apply(objects.csi_driver(driver))
         assert "from 2 to 3" in lab.wait_event(NODE_NAME, "VolumeLimitRaised")
         wait_until(lambda: "nodeName" in lab.get("Pod", "many")["spec"], "the pod to be placed")
         lab.api.delete("Pod", "many", grace=0)
@@ -102,6 +109,7 @@ def test_with_the_agent_exactly_one_lands(lab):
         with PluginProcess(lab, "gated.test", limit=1, socket=socket):
             wait_refused(lab, 9, "exceed max volume count")
             assert (landed(), lab.taints()) == (1, [])
+            agent.process.stop()  # It would take the plugin's end for a restart.
 
 
 def test_in_continuous_mode_a_restart_of_the_plugin_closes_the_node_and_evicts_nothing(lab):
@@ -117,6 +125,52 @@ def test_in_continuous_mode_a_restart_of_the_plugin_closes_the_node_and_evicts_n
             wait_until(lambda: not lab.taints(), "the taint to go")
     assert "deletionTimestamp" not in lab.get("Pod", "resident")["metadata"]
     lab.api.delete("Pod", "resident", grace=0)
+
+
+@contextmanager
+def arriving_pods(lab, claim):
+    """Gives the scheduler a new pod with that claim ten times a second. Yields those placed."""
+    placed, stop = [], threading.Event()
+
+    def arrive():
+        for number in itertools.count():
+            lab.apply(objects.pod(f"arrival-{number}", claims={"/data": claim}))
+            stopped = stop.wait(0.1)
+            path = f"/api/v1/namespaces/default/pods/arrival-{number}"
+            pod = lab.api.request("DELETE", path, params={"gracePeriodSeconds": 0}).json()
+            if "nodeName" in pod["spec"]:
+                placed.append(number)
+            if stopped:
+                return
+
+    with ThreadPoolExecutor(1) as pool:
+        arrivals = pool.submit(arrive)
+        try:
+            yield placed
+        finally:
+            stop.set()
+        arrivals.result()
+
+
+def test_rollouts_of_a_driver_that_nobody_listed_never_overfill_the_node(lab):
+    name = "rolled.test"
+    daemonset = sidecars.daemonset(lab, name, limit=2)
+    lab.run("mkdir", "-p", f"{KUBELET_DIR}/plugins/{name}")
+    lab.apply(daemonset, *objects.volume("one-more", name))
+    wait_until(lambda: limit(lab, name), "the limit")
+    with AgentProcess(lab, "--no-s3") as agent, ten_pods(lab, name) as landed:
+        agent.wait_ready()
+        wait_refused(lab, 8, "exceed max volume count")
+        with arriving_pods(lab, "one-more") as placed:
+            for done in range(0, ROLLOUTS, 5):  # The API server keeps only a short history.
+                count = min(5, ROLLOUTS - done)
+                with history(lab) as writes:
+                    for _ in range(count):
+                        sidecars.roll_out(lab, daemonset)
+                assert (landed(), placed) == (2, [])
+                assert story(writes, name) == ["taint", "gap", 2, "lift"] * count
+        lab.api.delete("DaemonSet", daemonset["metadata"]["name"], "kube-system")
+        wait_until(lambda: not limit(lab, name) and not lab.taints(), "no driver and no taint")
 
 
 def test_the_taint_covers_the_way_from_the_stock_registrar_and_back(lab):
@@ -181,6 +235,7 @@ def test_findings_hold_against_the_real_attacher_and_hostpath_driver(lab):
         "VolumeAttachment", attachment("leak"), api="storage.k8s.io/v1", spec=spec
     )
     set_taints(lab, taint())
+    lab.apply(objects.csi_driver(name, attachRequired=True))
     lab.apply(*(objects.pod(pv, claims={"/data": pv}) for pv in ("good", "unknown")))
     with (
         AgentProcess(lab, *QUICK, f"--driver={name}", "--stuck-after=2s") as agent,
@@ -205,6 +260,7 @@ LINK = f"{KUBELET_DIR}/plugins_registry/{NAME}-agent.sock"
 
 @pytest.fixture(scope="module")
 def plugin(lab):
+    lab.apply(objects.csi_driver(NAME))
     with PluginProcess(lab, NAME, limit=2) as plugin:
         wait_until(lambda: limit(lab, NAME), "the limit")
         yield plugin

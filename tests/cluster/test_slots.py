@@ -192,8 +192,8 @@ def test_an_idle_node_lists_only_its_own_and_asks_nothing_twice(lab, agent):
     assert before
     assert reads() == before
     wide = {(resource, uri) for verb, resource, uri in requests(lab) if verb in ("list", "watch")}
-    assert {resource for resource, _ in wide} == {"nodes", "csinodes", "pods"}
-    assert all(f"%3D{NODE_NAME}" in uri for _, uri in wide)
+    assert {resource for resource, _ in wide} == {"nodes", "csinodes", "pods", "csidrivers"}
+    assert all(f"%3D{NODE_NAME}" in uri for resource, uri in wide if resource != "csidrivers")
 
 
 def test_volume_counts_are_the_schedulers(lab, agent):

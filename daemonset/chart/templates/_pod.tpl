@@ -12,6 +12,7 @@
   "gate" .Values.gate.mode
   "taint-key" .Values.gate.taintKey
   "s3-driver-name" .Values.s3.driverName
+  "discover-timeout" .Values.gate.discoverTimeout
   "driver" .Values.gate.drivers
   "register" .Values.gate.register -}}
 {{- if ne $repair "off" -}}
@@ -20,6 +21,9 @@
 {{- end -}}
 {{- $args := .Values.cleanup | default false | ternary (list "cleanup" "--wait") (list "run") -}}
 {{- $args = append $args (.Values.s3.enabled | ternary "--s3" "--no-s3") -}}
+{{- if eq (toString .Values.gate.discover) "false" -}}
+{{- $args = append $args "--no-discover" -}}
+{{- end -}}
 {{- if .Values.s3.enabled -}}
 {{- with .Values.s3 -}}
 {{- $defaults := .defaults | default dict -}}

@@ -6,8 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent.gate.checks import Trend, entries_of, follow, judge
-from agent.gate.damping import follow_drift
+from agent.gate.checks import Trend, entries_of, follow, follow_drift, judge
 from agent.gate.driver import DriverState
 from agent.gate.gate import Snapshot
 from agent.gate.linking import LinkState, Move, next_move

@@ -6,6 +6,7 @@ import pytest
 
 from agent.gate.driver import Driver
 from agent.gate.gate import Gate
+from agent.gate.holds import Outlook
 from agent.gate.model import Mode, Required
 from agent.gate.outlets import Outlets
 from agent.gate.prober import Prober
@@ -31,12 +32,13 @@ def test_the_driver_counts_as_unknown_and_no_taint_moves(tmp_path, monkeypatch, 
         "metadata": {},
         "spec": {"drivers": [{"name": NAME, "nodeID": "id"}]},
     }
-    gate, registry = Gate(cluster, Mode.CONTINUOUS, "key", 0), Registry(tmp_path)
-    prober = Prober(Required(NAME), registry, gate.loop.wake, interval=60, info_interval=60)
-    gate.drivers.append(Driver(Required(NAME), registry, prober, gate.loop.wake))
+    registry, holds = Registry(tmp_path), Mock(assess=Mock(return_value=Outlook()))
+    prober = Prober(Required(NAME), registry, Mock(), interval=60, info_interval=60)
+    driver = Driver(Required(NAME), registry, prober, Mock())
+    gate = Gate(cluster, [driver], holds, Mode.CONTINUOUS, "key", 0)
     findings = Findings(Mock())
     outlets = Outlets(gate, Mock(), findings, 0)
-    gate.listeners.append(outlets.publish)
+    gate.subscribe(outlets.publish)
     for loop in (prober.loop, gate.loop):
         loop.start()
         request.addfinalizer(loop.stop)

@@ -207,7 +207,7 @@ def test_a_built_in_driver_that_is_starting_is_not_down(kubelet_dir):
 def test_a_dropped_driver_stays_registered_until_its_registrar_comes_or_it_goes(
     registered, plugin, ending
 ):
-    handover = Handover(NAME, registered.registry, Mock(), gone_after=0)
+    handover = Handover(NAME, registered.registry, Mock(), gone_after=0, gate=Mock())
     handover.step()
     with PluginClient(registered.link) as kubelet:
         assert kubelet.registration(30).endpoint == str(plugin.socket)

@@ -1,0 +1,98 @@
+"""Which CSI plugins are meant for this node, from its pods and the cluster's DaemonSets."""
+
+import posixpath
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from agent.gate.registry import Registry
+from agent.kube.client import Json
+from agent.kube.plugins import DaemonSetName, PluginDaemonSet
+from agent.kube.scheduling import is_startup_taint, selects, tolerates, untolerated
+
+
+class Fit(Enum):
+    """What a DaemonSet means for this node."""
+
+    ELSEWHERE = auto()
+    COMING = auto()
+    BLOCKED = auto()
+    """It is meant for this node, but the agent's own taint keeps it away."""
+
+
+@dataclass(frozen=True)
+class Found:
+    """A plugin that is meant for this node."""
+
+    folder: str
+    daemonset: DaemonSetName | None
+    tolerates_gate: bool
+    pods: frozenset[str] = frozenset()
+    """The UIDs of its pods here that have not ended and are not being deleted."""
+
+
+def fit_of(daemonset: PluginDaemonSet | None, node: Json, key: str) -> Fit:
+    """Whether the DaemonSet will run here once the node has lost its startup taints."""
+    if daemonset is None:
+        return Fit.ELSEWHERE
+    spec, name = daemonset.placement, node["metadata"]["name"]
+    # Kubernetes gives every DaemonSet's pod tolerations for its own taints.
+    is_kept_away = any(
+        not (other == key or is_startup_taint(other) or other.startswith("node.kubernetes.io/"))
+        for other in (taint["key"] for taint in untolerated(spec, node))
+    )
+    if is_kept_away or not selects(spec, node) or spec.get("nodeName", name) != name:
+        return Fit.ELSEWHERE
+    return Fit.COMING if _tolerates_gate(spec, node, key) else Fit.BLOCKED
+
+
+def find_plugins(
+    pods: Iterable[Json], daemonsets: Iterable[PluginDaemonSet], node: Json, key: str
+) -> list[Found]:
+    """The plugins that have a pod here, and those whose DaemonSet has yet to make one."""
+    found: dict[str, Found] = {}
+    for daemonset in daemonsets:
+        fit, folder = fit_of(daemonset, node, key), daemonset.folder
+        if fit is Fit.COMING or (fit is Fit.BLOCKED and folder not in found):
+            found[folder] = Found(folder, daemonset.name, fit is Fit.COMING)
+    for pod in filter(is_live_plugin, pods):
+        metadata, folder = pod["metadata"], pod["pluginFolder"]
+        owners = (
+            o["name"] for o in metadata.get("ownerReferences", ()) if o["kind"] == "DaemonSet"
+        )
+        owner = next((DaemonSetName(metadata["namespace"], name) for name in owners), None)
+        uids = frozenset({metadata["uid"], *(found[folder].pods if folder in found else ())})
+        found[folder] = Found(folder, owner, _tolerates_gate(pod["spec"], node, key), uids)
+    return list(found.values())
+
+
+def is_live_plugin(pod: Json) -> bool:
+    ended = pod["status"].get("phase") in ("Succeeded", "Failed")
+    return "pluginFolder" in pod and not ended and "deletionTimestamp" not in pod["metadata"]
+
+
+def _tolerates_gate(spec: Json, node: Json, key: str) -> bool:
+    ours = [taint for taint in node["spec"].get("taints") or () if taint["key"] == key]
+    return all(
+        taint["effect"] == "PreferNoSchedule" or tolerates(spec.get("tolerations") or (), taint)
+        for taint in ours or [{"key": key, "effect": "NoSchedule"}]
+    )
+
+
+class DriverNames:
+    """Names each plugin after its registration, or until it has one, after its socket's folder."""
+
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self._by_folder: dict[str, str] = {}
+
+    def name(self, plugins: list[Found], registered: Collection[str]) -> dict[str, Found]:
+        """The plugins by name. `registered` has the drivers that registered themselves here."""
+        named = self._named(plugins)
+        if named.keys() - registered and set(registered) - named.keys():
+            self._by_folder |= self._registry.drivers_by_folder()
+            return self._named(plugins)
+        return named
+
+    def _named(self, plugins: list[Found]) -> dict[str, Found]:
+        return {self._by_folder.get(p.folder, posixpath.basename(p.folder)): p for p in plugins}
