@@ -7,8 +7,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from hack.faults.bare import VOLUMES, BareChaos
+from hack.faults.bare import BareChaos
 from hack.faults.cluster import ClusterChaos
+from hack.faults.staged import StagedChaos
 from hack.lab import images
 from hack.lab.bare_node import BareNode
 from hack.lab.cluster import start_lab
@@ -16,6 +17,7 @@ from hack.lab.diagnostics import diagnostics
 from hack.lab.minio import Minio
 from hack.lab.options import QUICK_RESTARTS, Options
 from hack.lab.sandbox import run_in_sandbox
+from hack.lab.savers import SAVERS, SAVERS_ELSEWHERE
 from hack.lab.writers import WRITERS
 from hack.paths import CACHE, say
 
@@ -34,7 +36,10 @@ def _on_a_bare_node(options: argparse.Namespace) -> list[str]:
     """The sandbox ends with this process, and takes the node with it, in whatever state."""
     folder = Path(tempfile.mkdtemp(dir="/var/lib"))
     node, log = BareNode(folder, Minio(folder / "minio")), CACHE / f"chaos-{options.seed}.log"
-    chaos = BareChaos(node, options.seed, options.without, options.volume)
+    if options.staged:
+        chaos = StagedChaos(node, options.seed, options.without)
+    else:
+        chaos = BareChaos(node, options.seed, options.without, options.volume)
     try:
         return chaos.run(options.faults, options.only)
     finally:
@@ -62,18 +67,35 @@ def main(arguments: list[str]) -> int:
         "--no-kubernetes", action="store_true", help="make kubelet's calls directly; much quicker"
     )
     parser.add_argument(
+        "--staged",
+        action="store_true",
+        help="judge a staged volume's bucket whenever the node is lost; implies --no-kubernetes",
+    )
+    parser.add_argument(
         "--only", action="append", default=[], metavar="FAULT", help="inject only this; repeatable"
     )
     parser.add_argument(
-        "--without", action="append", default=[], choices=WRITERS, help="leave this writer out"
+        "--without",
+        action="append",
+        default=[],
+        choices=sorted({*WRITERS, *SAVERS, *SAVERS_ELSEWHERE}),
+        help="leave this writer out",
     )
     parser.add_argument(
-        "--volume", action="append", default=[], choices=VOLUMES, help="use only this; repeatable"
+        "--volume",
+        action="append",
+        default=[],
+        choices=BareChaos.VOLUMES,
+        help="use only this; repeatable",
     )
     options = parser.parse_args(arguments)
+    options.no_kubernetes |= options.staged
+    if options.staged and options.volume:
+        parser.error("--staged has volumes of its own, so it takes no --volume")
     if (options.without or options.volume) and not options.no_kubernetes:
         parser.error("--without and --volume need --no-kubernetes")
-    known = (BareChaos if options.no_kubernetes else ClusterChaos).ROUND
+    bare = StagedChaos if options.staged else BareChaos
+    known = (bare if options.no_kubernetes else ClusterChaos).ROUND
     if unknown := set(options.only) - known.keys():
         parser.error(f"no such fault: {', '.join(sorted(unknown))}. There are: {', '.join(known)}")
     if options.no_kubernetes and not os.environ.get("CSI_LAB_SANDBOX"):

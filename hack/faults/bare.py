@@ -24,7 +24,7 @@ from hack.lab.readers import READERS, Readers
 from hack.lab.writers import WRITERS, install_busybox
 
 
-class _Volume(NamedTuple):
+class Volume(NamedTuple):
     steady_pods: tuple[tuple[str, ...], ...]
     """The kinds that run in each. A passing pod runs the readers and one of the writers."""
     writers: tuple[str, ...] = ()
@@ -34,11 +34,10 @@ class _Volume(NamedTuple):
 # The shell has a pod of its own, so that no Event about another writer can excuse its losses.
 _SHELL = "shell_writer"
 _VOLUMES = {
-    "writable": _Volume(((*READERS, *(w for w in WRITERS if w != _SHELL)), (_SHELL,)), WRITERS),
-    "read-only": _Volume((READERS,)),
+    "writable": Volume(((*READERS, *(w for w in WRITERS if w != _SHELL)), (_SHELL,)), WRITERS),
+    "read-only": Volume((READERS,)),
 }
 _VOLUMES["staged"] = _VOLUMES["writable"]._replace(attributes={"writeMode": "staged"})
-VOLUMES = tuple(_VOLUMES)
 _PASSING_PODS = 2
 _BUDGET = 768 << 20
 _ALARM = re.compile("Traceback|WARNING finding reason=PodNeedsRestart")
@@ -52,8 +51,12 @@ class _Workload(NamedTuple):
 
 
 class BareChaos(Chaos):
-    """Run it in a sandbox. `without` are the writers to leave out, and `volumes` default to all."""
+    """Run it in a sandbox. `without` are the writers to leave out, and `volumes` default to all.
 
+    Every volume gets the mount options in `options`.
+    """
+
+    VOLUMES: ClassVar = _VOLUMES
     ROUND: ClassVar = {
         "kill_daemon": 7,
         "replace_daemon": 6,
@@ -75,10 +78,11 @@ class BareChaos(Chaos):
         seed: int,
         without: Collection[str] = (),
         volumes: Collection[str] = (),
+        options: Collection[str] = (),
     ) -> None:
-        super().__init__(node.minio, volumes or VOLUMES, seed)
+        super().__init__(node.minio, volumes or self.VOLUMES, seed)
         self._node, self._workloads = node, []
-        self._without = without
+        self._without, self._options = without, options
         self._steady_pods = 0
         self._before = set(psutil.pids())
         self._sink = EventSink(node)
@@ -93,7 +97,7 @@ class BareChaos(Chaos):
         flags = f"--mount-budget={_BUDGET}", "--max-volumes=16"
         self._node.start(*flags, env={"FAULT_UNPACED_EVENTS": "1"})
         for name in self.buckets:
-            for kinds in filter(None, map(self._wanted, _VOLUMES[name].steady_pods)):
+            for kinds in filter(None, map(self._wanted, self.VOLUMES[name].steady_pods)):
                 self._add_pod(name, "plain", kinds)
         self._steady_pods = len(self._workloads)
         for workload in self._workloads:
@@ -163,7 +167,7 @@ class BareChaos(Chaos):
         if len(self._workloads) >= self._steady_pods + _PASSING_PODS:
             self._remove_pod(self._workloads.pop(self._steady_pods))
         volume, shape = map(self.random.choice, ([*self.buckets], ("plain", "subPath", "slave")))
-        writers = self._wanted(_VOLUMES[volume].writers)
+        writers = self._wanted(self.VOLUMES[volume].writers)
         writer = self.random.sample(writers, bool(writers))
         pod = self._add_pod(volume, shape, (*READERS, *writer))
         return ", ".join([f"{pod.name} of {volume}", shape, *writer])
@@ -191,11 +195,11 @@ class BareChaos(Chaos):
 
     def _add_pod(self, volume: str, shape: str, kinds: tuple[str, ...]) -> Pod:
         """A container that meets a dead mount does not start. A new pod then takes its place."""
-        spec = _VOLUMES[volume]
+        spec = self.VOLUMES[volume]
         settings = {"volume": volume, "read_only": not spec.writers, **spec.attributes}
 
         def attempt() -> _Workload:
-            pod = self._node.pod(self.buckets[volume], **settings)
+            pod = self._node.pod(self.buckets[volume], *self._options, **settings)
             self._publish(volume, pod)
             try:
                 mount = {"source": pod.subpath(SUBPATH)} if shape == "subPath" else {}

@@ -67,6 +67,7 @@ class Front(_Server):
 
     Each answer comes `delay` seconds late, and each connection carries `rate` bytes a second.
     A fault takes the arguments of `Request.is_like`, `when=` for any other test, and `times=`.
+    Of the faults that match a request, the newest catches it.
     """
 
     def __init__(
@@ -117,7 +118,7 @@ class Front(_Server):
     def _fault_for(self, request: Request) -> Fault | None:
         with self._lock:
             self.requests.append(request)
-            for fault in self._faults:
+            for fault in reversed(self._faults):
                 is_over = fault.ended.is_set() or len(fault.caught) == fault.times
                 if not is_over and fault.matches(request):
                     fault.caught.append(request)

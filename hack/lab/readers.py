@@ -26,6 +26,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from hack.lab import linux
+from hack.lab.savers import Savers
 from hack.lab.waiting import SLOWDOWN, wait_until
 from hack.lab.writers import FOLDER, SAVED, Write, Writers, content
 from hack.lab.writers import WRITER as WRITER
@@ -160,11 +161,12 @@ class Readers:
                 self.writes = {fields[0]: Write(*fields) for fields in map(json.loads, lines)}
 
 
-class Kinds(Writers):
+class Kinds(Writers, Savers):
     """Each takes what it holds, and yields a call that says whether its answer was right."""
 
     def __init__(self, volume):
-        super().__init__(volume)
+        Writers.__init__(self, volume)
+        Savers.__init__(self, volume)
         self._folder = f"{volume}/{_FOLDER}"
         self._content = {name: content(name, size) for name, size in _SIZES.items()}
 
