@@ -23,10 +23,12 @@ jobs:
     runs-on: ubuntu-24.04
     timeout-minutes: 45
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
           fetch-depth: 0  # The last release's code comes from the history.
+      - name: Check that the node and cluster suites will run on cgroup v2
+        run: test "$(stat --file-system --format=%T /sys/fs/cgroup)" = cgroup2fs
       # The lab needs root for its namespaces, and installs its own tools.
       - run: sudo ${{ matrix.command }}
 
@@ -47,7 +49,7 @@ jobs:
       TARGET: ${{ matrix.target }}
       BACKEND: ${{ matrix.backend }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
       - run: docker build --target "$TARGET" --tag csi-node-agent .

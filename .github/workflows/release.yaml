@@ -18,7 +18,7 @@ jobs:
     runs-on: ${{ matrix.runner }}
     timeout-minutes: 20
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
       - name: Build the image, and check that its programs start
@@ -30,7 +30,7 @@ jobs:
             docker run --rm --network none --read-only --entrypoint "$program" csi-node-agent --version
           done
           docker save --output "$RUNNER_TEMP/$RUNNER_ARCH.tar" csi-node-agent
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: image-${{ runner.arch }}
           path: ${{ runner.temp }}/${{ runner.arch }}.tar
@@ -47,10 +47,10 @@ jobs:
     env:
       REGISTRY: ghcr.io
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v8
         with:
           pattern: image-*
           merge-multiple: true
