@@ -19,6 +19,7 @@ from hack.benchmark import (
     node,
     overview,
     pods,
+    programs,
     staged,
 )
 from hack.benchmark.peers import PEERS
@@ -38,6 +39,7 @@ PARTS = {
     "deaths": deaths.measure,
     "cache": cache.measure,
     "staged": staged.measure,
+    "programs": programs.measure,
     **_NODE,
     "fleet": fleet.measure,
     "overview": overview.measure,
@@ -61,6 +63,13 @@ def main(arguments: list[str]) -> int:
     )
     parser.add_argument(
         "--row", action="append", default=[], choices=staged.ROWS, help="of staged; repeatable"
+    )
+    parser.add_argument(
+        "--program",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="time only the programs whose row has this text; repeatable",
     )
     parser.add_argument(
         "--peer",

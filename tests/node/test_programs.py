@@ -12,10 +12,10 @@ import tempfile
 import pytest
 
 from agent.linux import mounts
+from hack.lab import everyday
 from hack.lab.bare_node import BACKEND
 from hack.lab.programs import libraries
 from hack.paths import REPO
-from tests.support import programs
 from tests.support.staged import objects_for, objects_in, staged, wait_for_uploads
 
 PAGE = REPO / "docs/writing.md"
@@ -33,7 +33,7 @@ def failures_on(pod, user=()):
         mounts.bind(str(pod.target), volume, read_only=False)
         env = {"PATH": os.defpath, "PYTHONPATH": str(libraries()), "HOME": home, "TMPDIR": home}
         try:
-            command = [*user, sys.executable, programs.__file__, volume]
+            command = [*user, sys.executable, "-P", everyday.__file__, volume]
             return json.loads(subprocess.check_output(command, env=env))
         finally:
             mounts.detach(volume)
