@@ -58,7 +58,7 @@ def test_a_silenced_request_goes_on_when_the_silence_ends(minio, store, s3):
 
 def test_a_late_request_undoes_a_later_one_and_a_lost_answer_hides_a_write(minio, store, s3):
     bucket = minio.bucket()
-    with store.carry_out_late(times=1) as late, store.lose_answers():
+    with store.lose_answers(), store.carry_out_late(times=1) as late:
         for body in ("first", "second"):
             with pytest.raises(ConnectionClosedError):
                 s3.put_object(Bucket=bucket, Key="a", Body=body)
