@@ -56,6 +56,11 @@ class RenameJob(TypedDict):
     """The number under which the daemon expects its FUSE descriptor."""
 
 
+class TrialJob(RenameJob):
+    actions: list[str]
+    """Some of `rename` and `append`."""
+
+
 class HealJob(TypedDict):
     cgroups: list[str]
     dead: list[int]

@@ -104,6 +104,8 @@ class Recipe(Struct, frozen=True):
     staging: Staging | None = field(name="staging", default=None)
     staged_in: str = field(name="staged_in", default="")
     """The folder of its pending files. No two daemons have the same."""
+    store_trials: dict[str, str] = field(name="store_trials", default_factory=dict)
+    """For each declared action that was tried: why it failed, or empty text if it worked."""
 
 
 class Target(Struct, frozen=True):

@@ -93,7 +93,7 @@ s3:
     httpsProxy: null
     # What bypasses the proxy, like [.example.com, 10.0.0.0/8]. null: NO_PROXY in extraEnv.
     noProxy: null
-  # What your store really does, like [rename, append]. A wrong claim destroys data: see
+  # What your store really does, like [rename, append]. The agent tries it first: see
   # docs/volumes.md. With a default endpoint it holds only for that store. AWS's needs none.
   storeSupports: []
   # The endpoint URLs that a volume's Secret may name, besides the default one.

@@ -30,7 +30,7 @@ def test_it_says_what_the_store_does_and_leaves_the_bucket_as_it_was(node):
     assert "write and read: works" in said
     if BACKEND == "mountpoint":
         for action in ("rename", "append"):
-            assert f"{action}: the store reports success and DESTROYS DATA" in said
+            assert f"{action}: failed the agent's trial" in said
         wrongly_trusted = run([*command, "append"], check=False)
         assert wrongly_trusted.stderr == "Remove append from s3.storeSupports.\n"
     else:

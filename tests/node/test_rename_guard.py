@@ -67,11 +67,11 @@ def test_a_file_that_is_renamed_over_another_is_never_lost(node, minio):
     assert [minio.get(pod.bucket, path.name) for path in (old, new)] == [b"new", None]
 
 
-def test_every_rename_is_refused_until_the_store_is_declared_to_rename(node):
+def test_every_rename_is_refused_even_if_a_store_that_fails_its_trial_is_declared_to_rename(node):
     start_credulous(node)
     assert not node.findings("RenameGuardFailed")
     pod, declared = node.pod().publish(), node.pod(volume="b", storeSupports="rename").publish()
-    assert (is_guarded(pod), is_guarded(declared)) == (True, False)
+    assert (is_guarded(pod), is_guarded(declared)) == (True, True)
     old, new = (bytes(pod.target / name) for name in ("old", "new"))
     libc = ctypes.CDLL(None, use_errno=True)
     assert libc.renameat2(AT_FDCWD, old, AT_FDCWD, new, RENAME_NOREPLACE) == -1
@@ -82,7 +82,8 @@ def test_every_rename_is_refused_until_the_store_is_declared_to_rename(node):
     node.restart(*node.flags, "--store-supports=rename")
     assert "declared" in until(lambda: pod.daemon["outdated"])
     ask(node.control, "replace", outdated=True)
-    assert (is_guarded(pod), declared.daemon["replacements"]) == (False, 0)
+    assert (is_guarded(pod), declared.daemon["replacements"]) == (True, 0)
+    assert not pod.daemon["outdated"]
 
 
 def test_an_earlier_releases_mount_keeps_running_and_is_warned_until_it_is_replaced(node, sink):
@@ -110,9 +111,8 @@ def test_a_guard_that_does_not_work_with_the_program_is_reported(node, sink):
     assert "no working rename guard" in until(lambda: warnings(sink, pod))[0]
 
 
-def test_an_agent_that_was_built_without_the_guard_warns_the_pod(node, sink):
+def test_an_agent_that_was_built_without_the_guard_refuses_the_pod(node):
     ignored = shutil.ignore_patterns(os.path.basename(GUARD))
     shutil.copytree(REPO / "agent", node.folder / "built/agent", ignore=ignored)
     start_credulous(node, wrapper=("env", f"--chdir={node.folder / 'built'}"))
-    pod = node.pod().publish()
-    assert "no working rename guard" in until(lambda: warnings(sink, pod))[0]
+    assert "no working rename guard" in refusal(node.pod(storeSupports="rename").publish)[1]

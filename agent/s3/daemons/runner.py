@@ -27,7 +27,7 @@ from agent.s3.daemons.daemon import Daemon, Run, State
 from agent.s3.daemons.etc import ETC_DIR, guess_trust, read_trust, write_etc
 from agent.s3.daemons.output import LOG_BYTES
 from agent.s3.daemons.removal import remove_source, remove_unit
-from agent.s3.daemons.safeguards import can_witness, witnessing
+from agent.s3.daemons.safeguards import after_trial, can_witness, untried, witnessing
 from agent.s3.layout import Layout
 from agent.s3.model import (
     CACHE_DIR,
@@ -37,8 +37,10 @@ from agent.s3.model import (
     UNSTORED_DIR,
     Command,
     Reporting,
+    VolumeError,
 )
 from agent.s3.startup import StartWatch, store_of
+from agent.s3.startup.trial import Trial
 from agent.s3.stored import Recipe, Record, Trust
 
 log = Log(__name__)
@@ -129,6 +131,8 @@ class Runner:
                     oom_kills=self._cgroups.oom_kills(unit),
                     trust=self.trust(daemon),
                 )
+                if successor or daemon.state is State.STARTING:  # A heal has callers waiting.
+                    draft = self._with_store_tried(daemon, draft, on_slow)
                 run = self._start(daemon, draft, preflight, on_slow, undo)
                 undo.callback(run.let_go)
                 daemon.began(run, **{name: getattr(draft, name) for name in _OF_A_RUN})
@@ -136,6 +140,36 @@ class Runner:
         except OSError as error:
             raise StartError(f"cannot start the daemon: {error}") from error
         return run
+
+    def _with_store_tried(
+        self, daemon: Daemon, draft: Record, on_slow: Callable[[str], None]
+    ) -> Record:
+        """The draft, kept from whatever its store is declared to do and fails to do in a trial."""
+        recipe, deadline = draft.recipe, time.monotonic() + self._timeout
+        if not (actions := untried(recipe)):
+            return draft
+        confinement = self._confinement(daemon, draft)
+        with Trial(actions) as trial:
+
+            def abort() -> None:
+                trial.abort()
+                self._cgroups.kill(draft.unit)
+
+            with (
+                daemon.interruptible(abort),
+                _watch(daemon, draft, deadline, abort, on_slow) as watch,
+            ):
+                failures = trial.run(
+                    recipe.argv, recipe.environment, confinement, self._layout.root
+                )
+        if watch.ended_by or watch.timed_out:
+            late = f"the store was still being tried after {self._timeout:g}s (--mount-timeout)"
+            raise StartError(watch.ended_by or f"{late}; {watch.about_the_store()}".rstrip("; "))
+        try:
+            copy_folder = daemon.folder.copy(recipe.copy)
+            return replace(draft, recipe=after_trial(recipe, failures, copy_folder))
+        except VolumeError as error:
+            raise StartError(str(error)) from error
 
     def _start(
         self,

@@ -9,9 +9,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from agent.s3.daemons.copies import RENAME_GUARD, Copy, guard_works
-from agent.s3.model import UNSTORED_DIR, Policy
+from agent.s3.model import UNSTORED_DIR, Policy, VolumeError
+from agent.s3.startup.trial import TRIAL_FOLDER
 from agent.s3.stored import Recipe
-from agent.s3.volume.stores import APPEND, RENAME, is_trusted_to
+from agent.s3.volume.stores import APPEND, RENAME, is_amazon_s3, is_trusted_to
 
 _PRELOAD = "LD_PRELOAD"
 _APPENDS = "--incremental-upload"
@@ -44,6 +45,43 @@ def witnessing(environment: dict[str, str]) -> dict[str, str]:
     return environment | {_PRELOAD: RENAME_GUARD, "GUARD_ALLOWS_RENAMES": "1"}
 
 
+def untried(recipe: Recipe) -> list[str]:
+    """The actions that the daemon would ask of a store which has not been tried with them."""
+    if not _may_send(recipe) or is_amazon_s3(_endpoint(recipe)):
+        return []
+    asked = {RENAME: _PRELOAD not in recipe.environment, APPEND: _APPENDS in recipe.argv}
+    return [action for action in asked if asked[action] and action not in recipe.store_trials]
+
+
+def after_trial(recipe: Recipe, failures: dict[str, str], copy_folder: Path) -> Recipe:
+    """The recipe with a trial's results, and without the actions that failed.
+
+    Raises VolumeError if renames must be refused and cannot be.
+    """
+    argv, environment = recipe.argv, recipe.environment
+    if why := failures.get(RENAME):
+        if not guard_works(copy_folder):
+            raise VolumeError(
+                f"the agent has no working rename guard, and needs one: in a trial of rename, {why}"
+            )
+        environment = environment | {_PRELOAD: RENAME_GUARD}
+    if failures.get(APPEND):
+        argv = [argument for argument in argv if argument != _APPENDS]
+    trials = recipe.store_trials | failures
+    return replace(recipe, argv=argv, environment=environment, store_trials=trials)
+
+
+def failed_trials(recipe: Recipe) -> Iterator[str]:
+    """What the volume does not get in spite of a declaration, in words for its pods."""
+    for action, why in recipe.store_trials.items():
+        if why:
+            yield (
+                f"{action} is refused although storeSupports declares it: in a trial in the "
+                f"volume's folder {TRIAL_FOLDER}, {why}. Remove the declaration, or mend the cause "
+                "and run `csi-node-agent replace`"
+            )
+
+
 def dangers(recipe: Recipe, policy: Policy, copy_folder: Path) -> Iterator[str]:
     """How a program could destroy data through this daemon, in words for its pods."""
     cure = "Restart the pod, or ask the operator to run `csi-node-agent replace --outdated`"
@@ -54,6 +92,8 @@ def dangers(recipe: Recipe, policy: Policy, copy_folder: Path) -> Iterator[str]:
             f"working rename guard. {cure}. If this warning stays, the agent was built without "
             "a C compiler, or its self-test of the guard has failed"
         )
+    if declared := [a for a in untried(recipe) if not _must_not(a, recipe, policy)]:
+        yield f"its store is declared to {' and to '.join(declared)}, but was never tried. {cure}"
     if _must_not(APPEND, recipe, policy) and _APPENDS in recipe.argv:
         yield (
             "with incremental-upload, its store may keep only the last piece of a file. Remove "
@@ -62,8 +102,15 @@ def dangers(recipe: Recipe, policy: Policy, copy_folder: Path) -> Iterator[str]:
 
 
 def _must_not(action: str, recipe: Recipe, policy: Policy) -> bool:
+    is_declared = is_trusted_to(action, _endpoint(recipe), recipe.store_supports, policy)
+    return _may_send(recipe) and (not is_declared or bool(recipe.store_trials.get(action)))
+
+
+def _may_send(recipe: Recipe) -> bool:
     """rclone sends neither request: it renames by a copy, and does not append."""
-    if recipe.backend != "mountpoint" or recipe.read_only:
-        return False
+    return recipe.backend == "mountpoint" and not recipe.read_only
+
+
+def _endpoint(recipe: Recipe) -> str:
     named = (flag.removeprefix(_ENDPOINT) for flag in recipe.argv if flag.startswith(_ENDPOINT))
-    return not is_trusted_to(action, next(named, ""), recipe.store_supports, policy)
+    return next(named, "")

@@ -21,7 +21,7 @@ from agent.s3.capacity.budget import cuts
 from agent.s3.daemons.daemon import Busy, Daemon
 from agent.s3.daemons.planning import Plan, Planner
 from agent.s3.daemons.pool import Pool
-from agent.s3.daemons.safeguards import dangers
+from agent.s3.daemons.safeguards import dangers, failed_trials
 from agent.s3.model import AccessMode, IdentityUnavailable, VolumeError, VolumeRequest
 from agent.s3.publish.failures import PublishFailures
 from agent.s3.publish.joining import Joiner, being_healed
@@ -187,7 +187,7 @@ class Publisher:
         log.info("published", volume=request.name, pod=target.pod, daemon=daemon.id)
         recipe = daemon.record.recipe
         cut = cuts(plan.volume, recipe.limits.memory, recipe.cache_bytes, recipe.buffers)
-        for warning in (*plan.volume.warnings, *cut):
+        for warning in (*plan.volume.warnings, *cut, *failed_trials(recipe)):
             self._events.warning("VolumeAdjusted", f"Volume {request.name}: {warning}", target.pod)
         self._tell_of_dangers(daemon, target.pod)
 

@@ -1,7 +1,7 @@
 """Whether a volume's store can be trusted with mount-s3's requests to rename and to append.
 
 AWS's either does them or refuses them. Most others take them for plain uploads, which destroys
-the object, so they are trusted only with what somebody has declared.
+the object, so they are trusted only with what somebody has declared, and a trial confirms.
 """
 
 from agent.s3.model import Policy, VolumeError
@@ -21,13 +21,18 @@ def declaration(text: str) -> str:
     return ",".join(sorted(words))
 
 
+def is_amazon_s3(endpoint: str) -> bool:
+    """Whether a volume with this `endpoint-url`, which may be empty, uses AWS's own store."""
+    return not endpoint or values.is_aws(endpoint)
+
+
 def is_trusted_to(action: str, endpoint: str, declared: str, policy: Policy) -> bool:
     """Whether the store at `endpoint` may be asked to RENAME or to APPEND.
 
     What the volume has `declared` comes first. If the cluster has a default store, its own
     declaration is about that store alone.
     """
-    if not endpoint or values.is_aws(endpoint):
+    if is_amazon_s3(endpoint):
         return True
     default = dict(policy.default_options).get("endpoint-url")
     if not declared and (not default or values.same_endpoint(endpoint, default)):

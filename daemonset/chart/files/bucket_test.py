@@ -1,8 +1,10 @@
 """What `helm test` runs in a pod: bucket_test.py MOUNT BACKEND [WHAT THE STORE IS TRUSTED WITH]...
 
-It works in a new folder, on a volume that lets every request through to the store.
+It works in a new folder, on a volume that declares both rename and append. The agent lets through
+those that pass its own trial.
 """
 
+import errno
 import os
 import sys
 import uuid
@@ -10,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 FIRST, SECOND = b"first\n", b"second\n"
+REFUSED_BY_AGENT = (errno.EXDEV, errno.EPERM)
 
 
 def renames(file: Path) -> bool:
@@ -34,11 +37,15 @@ def try_store(folder: Path, trusted: list[str]) -> None:
                 print(f"{action}: the store reports success and DESTROYS DATA")
                 harmful.append(action)
         except OSError as error:
-            print(f"{action}: fails with an error ({error.strerror})")
+            if error.errno in REFUSED_BY_AGENT:
+                print(f"{action}: failed the agent's trial; this pod's Events say how")
+                harmful.append(action)
+            else:
+                print(f"{action}: fails with an error ({error.strerror})")
     if wrong := [action for action in harmful if action in trusted]:
         sys.exit(f"Remove {' and '.join(wrong)} from s3.storeSupports.")
     if harmful:
-        print(f"Never declare {' or '.join(harmful)} in storeSupports for this store.")
+        print(f"Do not declare {' or '.join(harmful)} in storeSupports for this store.")
 
 
 def main(mount: str, backend: str, *trusted: str) -> None:
