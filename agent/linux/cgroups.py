@@ -13,7 +13,7 @@ from pathlib import Path
 from agent.base.logs import Log
 from agent.linux.mountinfo import Mount, is_within, read_mountinfo
 from agent.linux.processes import Process
-from agent.linux.runtime import find_pod_cgroup
+from agent.linux.runtime import pod_cgroups
 
 log = Log(__name__)
 
@@ -164,9 +164,9 @@ class Cgroups:
         tops = (hierarchy.path / TOP for hierarchy in self._hierarchies)
         return {name for top in tops for name in next(os.walk(top), ("", [], []))[1]}
 
-    def find_pod(self, pod_uid: str) -> str | None:
-        """The folder of a pod's cgroup."""
-        return find_pod_cgroup(str(self._memory.path), pod_uid) if self._memory else None
+    def of_pods(self) -> dict[str, str]:
+        """The folder of each pod's cgroup, by its UID."""
+        return pod_cgroups(str(self._memory.path)) if self._memory else {}
 
     def oom_kills(self, name: str) -> int:
         if not self._memory:

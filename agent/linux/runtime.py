@@ -35,14 +35,15 @@ def _bundles(container: str, host: Callable[[], list[Mount]]) -> Iterator[str]:
             yield os.path.dirname(mount.path)
 
 
-def find_pod_cgroup(hierarchy: str, pod_uid: str) -> str | None:
-    """A pod's cgroup in a hierarchy. kubelet makes it before it mounts the pod's volumes."""
+def pod_cgroups(hierarchy: str) -> dict[str, str]:
+    """The pods' cgroups in a hierarchy, by UID. kubelet may mount a volume before it makes one."""
+    found = {}
     for path, folders, _ in os.walk(hierarchy):
-        if match := _POD_FOLDER.search(path):
-            if match[1].replace("_", "-") == pod_uid:
-                return path
-            folders.clear()
-    return None
+        for name in folders.copy():
+            if match := _POD_FOLDER.search(name):
+                found[match[1].replace("_", "-")] = f"{path}/{name}"
+                folders.remove(name)
+    return found
 
 
 def containers_in(pod_cgroup: str) -> dict[str, list[str]]:

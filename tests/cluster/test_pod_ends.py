@@ -1,7 +1,9 @@
 """A Job completes only when its files are in the bucket, with no change to the Job."""
 
 import signal
+import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +13,7 @@ from hack.lab.network import NODE_NAME
 from hack.lab.waiting import wait_until
 from tests.support.fleet import wait_bound
 
+COMMAND = Path(sys.executable).with_name("csi-node-agent")
 OTHER_NODE = "node2"
 # It writes when the test says so, by which time the test has had its say with the store.
 WHEN_TOLD = "ls /data; echo started; until [ -e /tmp/go ]; do sleep 0.1; done; "
@@ -86,7 +89,8 @@ def test_the_next_step_on_another_node_reads_todays_file(lab, agent):
         lab.kubectl("delete", "job", "forced", "--cascade=orphan")
         lab.kubectl("delete", "pod", pods.pop("forced"), "--force")
         agent.restart()
-        assert "UploadsPending" in agent.cli("explain", pods["plain"], check=False).stdout
+        explain = [COMMAND, "explain", pods["plain"]]
+        wait_until(lambda: "UploadsPending" in lab.run(*explain, check=False).stdout, "explain")
         assert {phase(lab, pod) for pod in pods.values()} == {"Running"}
         assert not any(succeeded(lab, job) for job in pods)
     for job, key in (("plain", "result"), ("sharing", "sharing"), ("unheld", "unheld")):
@@ -106,8 +110,8 @@ def test_a_job_that_lost_a_direct_file_never_completes_and_one_that_fails_is_not
     start_job(lab, "winner", script, "taking", OTHER_NODE)
     wait_until(lambda: succeeded(lab, "winner"), "the Job that lost nothing")
     assert lab.minio.get("taking", "out") == b""
-    lab.wait_event(loser, "PodHeld", "refusing")
-    assert phase(lab, loser) == "Running"
+    wait_until(lambda: lab.events(loser, reason="PodHeld") or succeeded(lab, "loser"), "a verdict")
+    assert phase(lab, loser) in ("Pending", "Running")  # kubelet may never have seen it run.
 
     claims, spec = {"/data": "refusing"}, {"restartPolicy": "Never", "nodeName": NODE_NAME}
     lab.apply(objects.pod("failing", f"{script}; false", claims=claims, **spec))

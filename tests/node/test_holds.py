@@ -10,6 +10,7 @@ import pytest
 from agent.linux.cgroups import Cgroups
 from agent.report.control import ask
 from hack.lab import released
+from hack.lab.bare_container import Sandbox
 from hack.lab.bare_node import BACKEND, until
 from hack.lab.front import Front
 from tests.support.staged import staged
@@ -94,7 +95,7 @@ def test_a_pod_is_held_again_after_the_holder_dies_and_in_its_next_sandbox(node,
     until(lambda: holders() - {first} and pod.hold == "ready", "another holder")
     finish(pod)
     assert ends(pod)
-    pod.sandbox = type(pod.sandbox)(pod)
+    pod.sandbox = Sandbox(pod)
     until(lambda: pod.hold == "ready", "the next sandbox to be held")
     with uploads(store, "silence"):
         finish(pod, "echo today >result")

@@ -60,7 +60,7 @@ class _Hold:
     containers: object = None
     """Their states when last seen. A change may be the pod's start or its end."""
     misses: int = 0
-    """How many looks in a row have found processes in the pod, but no sandbox to hold."""
+    """How many looks in a row have found no sandbox, and no sign that one will come."""
     cgroup: str | None = None
     finding: Finding | None = None
 
@@ -88,6 +88,8 @@ class Holds:
         self._findings = findings
         self._holds: dict[str, _Hold] = {}
         self._next_check = 0.0
+        self._pod_cgroups: dict[str, str] = {}
+        """By UID. One search serves all the holds of a pass."""
         self.loop = Loop("s3-holds", self._step)
 
     def status(self) -> list[dict[str, Any]]:
@@ -109,6 +111,7 @@ class Holds:
         if not self._has_adopted():
             return _NO_SANDBOX_YET
         self._follow_targets()
+        self._pod_cgroups = {}
         pods = {pod["metadata"]["uid"]: pod for pod in self._pods.items()}
         for hold in self._holds.values():
             pod = pods.get(hold.target.pod_uid)
@@ -169,6 +172,7 @@ class Holds:
         if not self._may_end(hold, hold.pause, hold.ended, pod):
             return min(_CALMLY, _CLOSELY + (now - hold.ended) / 10)
         self._holder.release(hold.path)
+        log.debug("pod released", pod=hold.target.pod, seconds=round(now - hold.ended, 2))
         # kubelet may give the pod another sandbox.
         hold.pause, hold.ended, hold.finding, hold.watched_until = None, None, None, 0
         return _NO_SANDBOX_YET
@@ -176,10 +180,10 @@ class Holds:
     def _place(self, hold: _Hold, soon: float) -> float:
         """Hold the pod's sandbox if it has one, and return the seconds until the next look."""
         uid, staged = hold.target.pod_uid, hold.daemon.staged
-        hold.cgroup = hold.cgroup or self._pool.cgroups.find_pod(uid)
         if not hold.cgroup:
-            return _CANNOT_BE_HELD
-        containers = runtime.containers_in(hold.cgroup)
+            self._pod_cgroups = self._pod_cgroups or self._pool.cgroups.of_pods()
+            hold.cgroup = self._pod_cgroups.get(uid)
+        containers = runtime.containers_in(hold.cgroup) if hold.cgroup else {}
         # A sandbox with more processes is a virtual machine's, or is still being set up.
         for pid in (pids[0] for pids in containers.values() if len(pids) == 1):
             try:
@@ -189,13 +193,16 @@ class Holds:
                         locks = [stack.enter_context(staged.lock_for(uid))] if staged else []
                         self._holder.hold(hold.path, pause.pid, json.dumps(pause), locks)
                     hold.pause, hold.finding = pause, None
+                    log.debug("pod held", pod=hold.target.pod, pause=pid)
                     return _CLOSELY
             except (FileNotFoundError, ProcessLookupError, BlockingIOError):
                 return soon
             except OSError as error:
                 hold.finding = _not_held(hold, error)
                 return _CALMLY
-        hold.misses = hold.misses + 1 if containers else 0
+        # A pod can wait long for its cgroup, as for a new node's network, and then start at once.
+        is_to_come = not containers and (hold.cgroup or hold.containers is not None)
+        hold.misses = 0 if is_to_come else hold.misses + 1
         return min(_CANNOT_BE_HELD, soon * (1 + hold.misses**2))
 
     def _may_end(self, hold: _Hold, pause: _Pause, ended: float, pod: Json | None) -> bool:
