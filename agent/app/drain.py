@@ -15,12 +15,12 @@ from agent.diagnosis.inspector import Inspector
 from agent.diagnosis.inventory import export as inventory_export
 from agent.diagnosis.inventory.model import Snapshot
 from agent.diagnosis.inventory.tracker import Tracker
-from agent.diagnosis.linger import Linger
 from agent.diagnosis.monitor import Monitor
 from agent.diagnosis.notes import Notes
 from agent.diagnosis.observer import Observer, driver_problem
 from agent.diagnosis.repair import Repairer
 from agent.diagnosis.settings_check import SettingsCheck
+from agent.diagnosis.signals import Linger
 from agent.diagnosis.subpaths import SubPaths
 from agent.diagnosis.vacancy import Vacancy
 from agent.gate.model import Mode

@@ -6,11 +6,11 @@ from typing import Any
 import click
 
 from agent.cli.options import with_settings
-from agent.cli.output import ATTENTION, UNSURE, Output, with_output
+from agent.cli.output import ATTENTION, UNSURE, OutputFlags, with_output
 from agent.cli.remote import text
 from agent.cli.remote.flags import Remote, complete_target, node_option, with_remote
 from agent.cli.status import drain_summary, drain_table
-from agent.cli.target import Target
+from agent.cli.target import ObjectName
 from agent.cli.terminal import explanation, paragraph, table
 from agent.report.control import ask
 from agent.settings.core import ControlSettings
@@ -31,18 +31,18 @@ def command(
     pod: str | None,
     name: str | None,
     node: str | None,
-    output: Output,
+    output: OutputFlags,
     remote: Remote,
     control: ControlSettings,
 ) -> None:
     """Say whether the storage of a pod, a claim or a node is fine, or why not and what to do.
 
     TYPE is pod, pvc or node, and a pod may be written NAMESPACE/POD. Without a name it explains
-    the agent's node. An agent reads everything afresh, which includes listing the cluster's
+    the agent's node. An agent reads afresh, which includes listing the cluster's
     VolumeAttachments. Where no agent runs, it uses a kubeconfig, and shows what your rights allow.
     """
     words = [word for word in (pod, name) if word is not None]
-    target = Target.parse(words, remote.namespace) if words else None
+    target = ObjectName.parse(words, remote.namespace) if words else None
     if node:
         remote.run_on(node, target.arguments(remote.default_namespace()) if target else [])
     elif not remote.is_meant(control):

@@ -26,7 +26,7 @@ _AGES = re.compile(r"\b(\d+[dhms])+\b")
 
 
 @dataclass(frozen=True)
-class Output:
+class OutputFlags:
     form: str
     watch: bool
     exit_code: bool
@@ -98,7 +98,7 @@ def with_output(*forms: str) -> Callable[[_Command], _Command]:
         def command(output: str, watch: bool, exit_code: bool, **given: Any) -> None:
             if watch and exit_code:
                 raise click.UsageError("--watch never ends, so it does not go with --exit-code")
-            function(output=Output(output, watch, exit_code), **given)
+            function(output=OutputFlags(output, watch, exit_code), **given)
 
         return command
 

@@ -8,7 +8,7 @@ import click
 
 from agent.base.units import format_bytes, format_duration
 from agent.cli.options import with_settings
-from agent.cli.output import ATTENTION, UNSURE, Output, with_output
+from agent.cli.output import ATTENTION, UNSURE, OutputFlags, with_output
 from agent.cli.remote import text
 from agent.cli.remote.flags import Remote, node_option, with_remote
 from agent.cli.terminal import a_few, paragraph, printable, sections, table
@@ -35,7 +35,7 @@ def command(
     all_nodes: bool,
     slots: bool,
     node: str | None,
-    output: Output,
+    output: OutputFlags,
     remote: Remote,
     control: ControlSettings,
 ) -> None:
@@ -55,7 +55,7 @@ def command(
         output.show(lambda: ask(control.socket, "status", timeout=30), as_text, _exit_code)
 
 
-def _of_cluster(slots: bool, output: Output, remote: Remote) -> None:
+def _of_cluster(slots: bool, output: OutputFlags, remote: Remote) -> None:
     from agent.cli.remote.overview import overview
     from agent.cli.remote.slots import fleet_slots
 

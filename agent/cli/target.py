@@ -20,7 +20,7 @@ _NAME = re.compile(r"[a-z0-9][-a-z0-9.]{0,252}")
 
 
 @dataclass(frozen=True)
-class Target:
+class ObjectName:
     kind: str
     """`pod`, `claim` or `node`."""
     name: str

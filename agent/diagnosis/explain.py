@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from agent.diagnosis import causes, export, placement, waits
 from agent.diagnosis.facts import Facts, some
 from agent.diagnosis.inventory.model import Pod
-from agent.diagnosis.monitor import Monitor, Report
+from agent.diagnosis.monitor import Diagnosis, Monitor
 from agent.diagnosis.observer import DriverProblem
 from agent.diagnosis.suspects import is_complete
 from agent.diagnosis.verdict import explain_command, ranked, verdict
@@ -103,7 +103,7 @@ class _Draft:
     """Gathers the parts of one answer. Its methods raise ApiError, and keep what they had found."""
 
     def __init__(
-        self, cluster: Cluster, report: Report, view: waits.NodeView, gate_keys: list[str]
+        self, cluster: Cluster, report: Diagnosis, view: waits.NodeView, gate_keys: list[str]
     ) -> None:
         self._cluster = cluster
         self._report = report
@@ -152,7 +152,7 @@ class _Draft:
         self.volumes += ({"volume": each, "driver": None, "state": ""} for each in names)
         self.findings += self._causes.of_claim(namespace, name)
         for pod in self._report.facts.snapshot.pods:
-            if not pod.finished and any(volume.claim == label for volume in pod.volumes):
+            if not pod.finished and any(names & {each.claim, each.pv} for each in pod.volumes):
                 entry = self._add_local(pod)
                 self.others |= {volume["volume"] for volume in entry["volumes"]} - names
                 entry["volumes"] = [v for v in entry["volumes"] if v["volume"] in names]

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from agent.diagnosis.monitor import Report
+from agent.diagnosis.monitor import Diagnosis
 from agent.kube.client import Json
 
 
-def section(report: Report) -> Json:
+def section(report: Diagnosis) -> Json:
     return {
         "by": report.facts.drained_by,
         "seconds": round(report.drain_seconds),
@@ -21,7 +21,7 @@ def section(report: Report) -> Json:
     }
 
 
-def metrics(report: Report, repairs: Mapping[str, int]) -> Iterator[Metric]:
+def metrics(report: Diagnosis, repairs: Mapping[str, int]) -> Iterator[Metric]:
     yield GaugeMetricFamily(
         "csi_node_agent_draining",
         "Whether the node is cordoned, disrupted or being deleted.",

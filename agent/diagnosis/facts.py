@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from agent.diagnosis.attachments import Attachment
-from agent.diagnosis.inspector import Verdict
+from agent.diagnosis.inspector import Inspection
 from agent.diagnosis.inventory.model import Snapshot
 from agent.diagnosis.suspects import Suspect, volumes_wanted
 from agent.kube.volumes import VolumeId
@@ -39,7 +39,7 @@ class Facts:
     """This node's, by name. None is known not to exist; a missing name could not be read."""
     strays: tuple[Attachment, ...] = ()
     elsewhere: Mapping[VolumeId, list[Attachment]] = field(default_factory=dict)
-    verdicts: Mapping[str, Verdict] = field(default_factory=dict)
+    inspections: Mapping[str, Inspection] = field(default_factory=dict)
     """By attachment name, which every volume has whether or not it is ever attached."""
     dead_drivers: Mapping[str, str] = field(default_factory=dict)
     api_error: str | None = None
@@ -58,11 +58,11 @@ class Facts:
     def held_for_files(self, volume: VolumeId) -> Finding | None:
         return next((each for each in self.held if each.subject == self.label(volume)), None)
 
-    def verdict(self, attachment_name: str) -> Verdict:
-        return self.verdicts.get(attachment_name) or Verdict(gaps=("not inspected yet",))
+    def inspection(self, attachment_name: str) -> Inspection:
+        return self.inspections.get(attachment_name) or Inspection(gaps=("not inspected yet",))
 
-    def holders(self, verdict: Verdict, skip: Collection[Holder] = ()) -> list[str]:
-        return describe_holders(self.snapshot, verdict, skip)
+    def holders(self, inspection: Inspection, skip: Collection[Holder] = ()) -> list[str]:
+        return describe_holders(self.snapshot, inspection, skip)
 
     @cached_property
     def wanted(self) -> set[VolumeId]:
@@ -80,13 +80,13 @@ class Facts:
 
 
 def describe_holders(
-    snapshot: Snapshot, verdict: Verdict, skip: Collection[Holder] = ()
+    snapshot: Snapshot, inspection: Inspection, skip: Collection[Holder] = ()
 ) -> list[str]:
     """A phrase for each holder of a volume. Processes come first, since a person can stop them."""
     pods = {pod.ref.uid: str(pod.ref) for pod in snapshot.pods}
     order = list(_PHRASES)
     phrases: dict[object, str] = {}
-    for holder in sorted(verdict.holders, key=lambda h: (order.index(h.how), h.pid, h.path)):
+    for holder in sorted(inspection.holders, key=lambda h: (order.index(h.how), h.pid, h.path)):
         if holder in skip:
             continue
         who = f"process {holder.pid} ({holder.command})"
@@ -94,7 +94,7 @@ def describe_holders(
             who += f" of pod {pods.get(holder.pod_uid, holder.pod_uid)}"
         phrase = _PHRASES[holder.how].format(who=who, path=shorten(holder.path, _PATH_LIMIT))
         phrases.setdefault(holder.path if holder.how == "host mount" else holder.pid, phrase)
-    return [*phrases.values(), *verdict.claims]
+    return [*phrases.values(), *inspection.claims]
 
 
 def some(items: Iterable[str], limit: int = 3, separator: str = ", ") -> str:

@@ -29,7 +29,7 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Inspection:
     holders: tuple[Holder, ...] = ()
     claims: tuple[str, ...] = ()
     """What the kernel holds on its own account, as phrases."""
@@ -97,23 +97,23 @@ class Inspector:
         self._own_driver = own_driver
         self._disks = disks
         self._enabled = enabled
-        self._walk: Future[dict[str, Verdict]] | None = None
+        self._walk: Future[dict[str, Inspection]] | None = None
 
     def problem(self) -> str | None:
         return host_access_problem() if self._enabled else "--no-host-access is set"
 
-    def inspect(self, subjects: Mapping[str, Subject]) -> dict[str, Verdict]:
+    def inspect(self, subjects: Mapping[str, Subject]) -> dict[str, Inspection]:
         try:
             if problem := self.problem():
-                return dict.fromkeys(subjects, Verdict(gaps=(problem,), needs_access=True))
+                return dict.fromkeys(subjects, Inspection(gaps=(problem,), needs_access=True))
             return self._start(subjects).result(_DEADLINE)
         except TimeoutError:
             problem = "the search of the host's processes has not finished; one may be stuck"
         except OSError as error:
             problem = f"the host could not be read: {error}"
-        return dict.fromkeys(subjects, Verdict(gaps=(problem,)))
+        return dict.fromkeys(subjects, Inspection(gaps=(problem,)))
 
-    def _start(self, subjects: Mapping[str, Subject]) -> Future[dict[str, Verdict]]:
+    def _start(self, subjects: Mapping[str, Subject]) -> Future[dict[str, Inspection]]:
         if self._walk and not self._walk.done():
             raise TimeoutError
         walk = self._walk = Future()
@@ -127,7 +127,7 @@ class Inspector:
         threading.Thread(target=run, name="inspect", daemon=True).start()
         return walk
 
-    def _inspect(self, subjects: Mapping[str, Subject]) -> dict[str, Verdict]:
+    def _inspect(self, subjects: Mapping[str, Subject]) -> dict[str, Inspection]:
         present = self._disks.all()
         disks, subtrees = {}, {}
         for key, subject in subjects.items():
@@ -137,10 +137,12 @@ class Inspector:
         wanted = frozenset().union(*subtrees.values())
         scan = find_holders(wanted) if wanted else None
 
-        verdicts = {}
+        inspections = {}
         for key, subject in subjects.items():
             if scan is None or not subtrees[key]:
-                verdicts[key] = Verdict(gaps=("no block device here can be told to be the volume",))
+                inspections[key] = Inspection(
+                    gaps=("no block device here can be told to be the volume",)
+                )
                 continue
             holders = {holder for s in subtrees[key] for holder in scan.holders.get(s, ())}
             if subject.id and subject.id.driver == self._own_driver:
@@ -154,10 +156,10 @@ class Inspector:
                     claims += self._claims(disk, probe=not holders and not subject.mounted)
                 except OSError as error:
                     gaps.append(f"/dev/{disk.name}: {error.strerror or error}")
-            verdicts[key] = Verdict(
+            inspections[key] = Inspection(
                 tuple(sorted(holders, key=str)), (*claims,), (*gaps,), disks[key]
             )
-        return verdicts
+        return inspections
 
     def _claims(self, disk: Disk, *, probe: bool) -> list[str]:
         claims = [

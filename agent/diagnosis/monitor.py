@@ -13,7 +13,7 @@ from agent.diagnosis.inventory.slots import Slots, count_slots, slot_findings
 from agent.diagnosis.inventory.tracker import Tracker
 from agent.diagnosis.observer import Observer
 from agent.diagnosis.pods import pod_findings
-from agent.diagnosis.progress import Hold, drain_findings, holds
+from agent.diagnosis.progress import RemainingVolume, drain_findings, holds
 from agent.diagnosis.repair import Repairer
 from agent.diagnosis.verdict import HOLDS
 from agent.diagnosis.volumes import volume_findings
@@ -27,10 +27,10 @@ _SHORTEST_GAP = 1.0
 
 
 @dataclass(frozen=True)
-class Report:
+class Diagnosis:
     facts: Facts
     slots: Slots
-    holds: list[Hold]
+    holds: list[RemainingVolume]
     drain_seconds: float
     host_problem: str | None
 
@@ -49,7 +49,7 @@ def attached_slots(facts: Facts) -> set[VolumeId]:
     }
 
 
-def diagnose(report: Report, own_driver: str | None) -> Iterator[Finding]:
+def diagnose(report: Diagnosis, own_driver: str | None) -> Iterator[Finding]:
     facts = report.facts
     yield from pod_findings(facts)
     yield from volume_findings(facts)
@@ -77,7 +77,7 @@ class Monitor:
         *,
         patience: float,
         own_driver: str | None,
-        more_findings: Callable[[Facts], Iterable[Finding]] = lambda _: (),
+        more_findings: Callable[[Facts], Iterable[Finding]],
     ) -> None:
         self._more_findings = more_findings
         self._cluster = cluster
@@ -91,10 +91,10 @@ class Monitor:
         self._own_driver = own_driver
         self._lock = threading.Lock()
         self._ran_at = 0.0
-        self.report: Report | None = None
+        self.report: Diagnosis | None = None
         self.loop = Loop("volumes", self.step, stuck_after=1800)
 
-    def look_now(self) -> Report:
+    def look_now(self) -> Diagnosis:
         """A pass that reads everything afresh, for a person who asks. It never repairs."""
         with self._lock:
             report = self._look(asked=True)
@@ -116,13 +116,13 @@ class Monitor:
         unsettled = any(pod.deadline or pod.phase == "Pending" for pod in facts.snapshot.pods)
         return self._soon if busy or unsettled else _IDLE_SECONDS
 
-    def _look(self, *, asked: bool) -> Report:
+    def _look(self, *, asked: bool) -> Diagnosis:
         facts = self._observer.observe(self._tracker.snapshot(look_up_all=asked), asked=asked)
         held = tuple(finding for finding in self._findings.all() if finding.reason in HOLDS)
         facts = replace(facts, held=held)
         # Access cannot be lost while the process lives, and each inspection checks it anyway.
         confirmed = self.report is not None and self.report.host_problem is None
-        self.report = report = Report(
+        self.report = report = Diagnosis(
             facts=facts,
             slots=count_slots(facts.snapshot, attached_slots(facts)),
             holds=holds(facts),

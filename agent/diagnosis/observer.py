@@ -8,7 +8,7 @@ from pathlib import Path
 from agent.base.sockets import is_listening
 from agent.diagnosis.attachments import Attachment, Attachments
 from agent.diagnosis.facts import Facts
-from agent.diagnosis.inspector import Inspector, Subject, Verdict
+from agent.diagnosis.inspector import Inspection, Inspector, Subject
 from agent.diagnosis.inventory.model import Snapshot
 from agent.diagnosis.inventory.pacing import Backoff, Stopwatch
 from agent.diagnosis.pods import needs_survey
@@ -65,7 +65,7 @@ class Observer:
         self._survey_turns: dict[VolumeId, Backoff] = {}
         self._inspected: Hashable = None
         self._inspection_turns = Backoff(0, 0)
-        self._verdicts: Mapping[str, Verdict] = {}
+        self._inspections: Mapping[str, Inspection] = {}
         self._api_error: str | None = None
         self.drain_seconds = 0.0
         self.watchful = False
@@ -115,7 +115,7 @@ class Observer:
             attachments=here,
             strays=tuple(strays),
             elsewhere=self._attachments.elsewhere,
-            verdicts=self._inspect(snapshot, unreleased, strays, asked),
+            inspections=self._inspect(snapshot, unreleased, strays, asked),
             dead_drivers={driver: problem for driver, problem in problems.items() if problem},
             api_error=self._api_error,
             repair=self._repair,
@@ -153,7 +153,7 @@ class Observer:
 
     def _inspect(
         self, snapshot: Snapshot, unreleased: list[VolumeId], strays: list[Attachment], asked: bool
-    ) -> Mapping[str, Verdict]:
+    ) -> Mapping[str, Inspection]:
         subjects = {a.name: Subject(a.id, a) for a in strays if a.at_rest}
         leftovers = leftover_mounts(snapshot) if unreleased else {}
         for volume in unreleased:
@@ -165,5 +165,5 @@ class Observer:
             self._inspected = which
             self._inspection_turns = Backoff(self._patience / 2, _SLOWEST_INSPECTION)
         if self._inspection_turns.take_turn() or asked:
-            self._verdicts = self._inspector.inspect(subjects) if subjects else {}
-        return self._verdicts
+            self._inspections = self._inspector.inspect(subjects) if subjects else {}
+        return self._inspections

@@ -12,7 +12,7 @@ from agent.report.findings import Finding
 
 
 @dataclass(frozen=True)
-class Hold:
+class RemainingVolume:
     volume: str
     driver: str
     held_by: str
@@ -20,7 +20,7 @@ class Hold:
     """False when only pods that the drain spares use it."""
 
 
-def holds(facts: Facts) -> list[Hold]:
+def holds(facts: Facts) -> list[RemainingVolume]:
     if facts.drained_by is None:
         return []
     snapshot, node = facts.snapshot, facts.snapshot.node
@@ -43,10 +43,12 @@ def holds(facts: Facts) -> list[Hold]:
         else:
             held_by = f"attachment {facts.attachment_name(volume)}"
         blocking = not pods or not is_spared(pods[0], node)
-        found.append(Hold(facts.label(volume), volume.driver, held_by, blocking))
+        found.append(RemainingVolume(facts.label(volume), volume.driver, held_by, blocking))
     listed = set(map(facts.attachment_name, node.attached))
     strays = (stray for stray in facts.strays if stray.name not in listed)
-    return found + [Hold(s.pv or s.name, s.driver, f"attachment {s.name}", True) for s in strays]
+    return found + [
+        RemainingVolume(s.pv or s.name, s.driver, f"attachment {s.name}", True) for s in strays
+    ]
 
 
 def _describe(pod: Pod, node: Node) -> str:
@@ -56,7 +58,7 @@ def _describe(pod: Pod, node: Node) -> str:
     return f"pod {pod.ref} ({state})"
 
 
-def drain_findings(by: str | None, held: list[Hold]) -> Iterator[Finding]:
+def drain_findings(by: str | None, held: list[RemainingVolume]) -> Iterator[Finding]:
     if blocking := [hold for hold in held if hold.blocking]:
         listed = some((f"{hold.volume} is held by {hold.held_by}" for hold in blocking), 5, "; ")
         yield Finding(

@@ -12,7 +12,7 @@ from pathlib import Path
 from agent.base.logs import Log
 from agent.diagnosis.attachments import PATH, Attachment, read_attachment
 from agent.diagnosis.facts import describe_holders, some
-from agent.diagnosis.inspector import Inspector, Subject, Verdict
+from agent.diagnosis.inspector import Inspection, Inspector, Subject
 from agent.diagnosis.inventory.local import read_local
 from agent.diagnosis.inventory.model import Node, Pod, Snapshot
 from agent.diagnosis.inventory.pacing import Backoff, Stopwatch
@@ -29,7 +29,7 @@ OUTCOMES = ("deleted", "dry_run", "refused", "failed")
 _SLOWEST_RETRY = 600
 
 
-def objections(attachment: Attachment, snapshot: Snapshot, verdict: Verdict) -> Iterator[str]:
+def objections(attachment: Attachment, snapshot: Snapshot, inspection: Inspection) -> Iterator[str]:
     """Every reason not to detach. Only an empty answer allows it."""
     if attachment.node != snapshot.node.name:
         yield f"it belongs to node {attachment.node}"
@@ -55,10 +55,10 @@ def objections(attachment: Attachment, snapshot: Snapshot, verdict: Verdict) -> 
             yield f"it is mounted at {local.path}"
         elif local.mounted and not local.id.handle:
             yield f"could not check which volume is mounted at {local.path}"
-    yield from describe_holders(snapshot, verdict)
+    yield from describe_holders(snapshot, inspection)
     yield from (f"could not check {problem}" for problem in snapshot.unreadable)
-    yield from (f"could not check the host: {gap}" for gap in verdict.gaps)
-    if not verdict.disks and not verdict.gaps:
+    yield from (f"could not check the host: {gap}" for gap in inspection.gaps)
+    if not inspection.disks and not inspection.gaps:
         yield "could not check its block device"
 
 
@@ -145,18 +145,18 @@ class Repairer:
                 if attachment is None or attachment.uid != seen.uid:
                     raise _Refused("it has been deleted or replaced")
                 subject = Subject(attachment.id, attachment)
-                verdict = self._inspector.inspect({seen.name: subject})[seen.name]
-                for disk in verdict.disks if verdict.proven_free else ():
+                inspection = self._inspector.inspect({seen.name: subject})[seen.name]
+                for disk in inspection.disks if inspection.proven_free else ():
                     claims.enter_context(self._disks.claim(disk))
                 snapshot = self._read_afresh()
             except (ApiError, OSError) as error:
                 raise _Refused(f"could not check: {error}") from error
-            if reasons := list(objections(attachment, snapshot, verdict)):
+            if reasons := list(objections(attachment, snapshot, inspection)):
                 raise _Refused(some(reasons, 3, "; "))
             if self.mode == "on":
                 exactly = {"uid": attachment.uid, "resourceVersion": attachment.version}
                 api.delete(f"{PATH}/{segment(attachment.name)}", {"preconditions": exactly})
-        return f"/dev/{verdict.disks[0].name}"
+        return f"/dev/{inspection.disks[0].name}"
 
     def _read_afresh(self) -> Snapshot:
         cluster = self._cluster

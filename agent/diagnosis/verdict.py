@@ -26,7 +26,11 @@ _GUESSES = ("AttachStalled", "VolumeNotMounted", "PodUnschedulable")
 
 def ranked(findings: Iterable[Finding]) -> list[Finding]:
     """The findings, each once, with causes before symptoms and without guesses at a known cause."""
-    unique = {(f.reason, f.subject, f.pod): f for f in findings}.values()
+    fullest: dict[object, Finding] = {}
+    for finding in findings:  # Two parts of the agent may report one thing, and one knows why.
+        key = finding.reason, finding.subject, finding.pod
+        fullest[key] = max(fullest.get(key, finding), finding, key=lambda f: len(f.message))
+    unique = fullest.values()
     known = {(f.subject, f.pod) for f in unique if f.warning and f.reason not in _GUESSES}
     kept = (f for f in unique if f.reason not in _GUESSES or (f.subject, f.pod) not in known)
 

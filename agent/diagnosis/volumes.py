@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from agent.base.units import format_duration
 from agent.diagnosis.attachments import Attachment
 from agent.diagnosis.facts import Facts, shorten, some
-from agent.diagnosis.inspector import Verdict
+from agent.diagnosis.inspector import Inspection
 from agent.diagnosis.inventory.model import LocalVolume
 from agent.diagnosis.suspects import Stage, leftover_mounts
 from agent.kube.volumes import VolumeId
@@ -52,14 +52,14 @@ def _not_released(
             "the drain's taints and outlast the pods that use it.",
             pod,
         )
-    verdict = facts.verdict(facts.attachment_name(volume))
-    holders = facts.holders(verdict, _innocent(verdict, mounts, shared))
+    inspection = facts.inspection(facts.attachment_name(volume))
+    holders = facts.holders(inspection, _innocent(inspection, mounts, shared))
     if holders:
         cause = f"Held: {some(holders, 2, '; ')}."
         step = "End that use, and kubelet finishes by itself."
-    elif verdict.gaps:
-        cause = f"The agent could not check what holds it: {verdict.gaps[0]}."
-        step = f"{_by_hand(verdict)}."
+    elif inspection.gaps:
+        cause = f"The agent could not check what holds it: {inspection.gaps[0]}."
+        step = f"{_by_hand(inspection)}."
     else:
         cause = "No process or other mount holds it."
         step = (
@@ -74,17 +74,17 @@ def _not_released(
     )
 
 
-def _by_hand(verdict: Verdict) -> str:
+def _by_hand(inspection: Inspection) -> str:
     """What a person can do about something that the agent could not check."""
     look = "Look on the node with `fuser -vm`, `lsblk` and `grep` in /proc/*/mountinfo"
-    if verdict.needs_access:
+    if inspection.needs_access:
         return f"{look}; with the chart's hostAccess value the agent looks for you"
-    if not verdict.disks:
+    if not inspection.disks:
         return f"Ask the driver's storage which device or share this is. {look}"
     return look
 
 
-def _innocent(verdict: Verdict, mounts: list[LocalVolume], shared: bool) -> set[Holder]:
+def _innocent(inspection: Inspection, mounts: list[LocalVolume], shared: bool) -> set[Holder]:
     """The holders that are not to blame.
 
     kubelet's own mounts and their copies go when it unmounts, and other pods may use a shared
@@ -98,7 +98,7 @@ def _innocent(verdict: Verdict, mounts: list[LocalVolume], shared: bool) -> set[
         echo = holder.how in ("host mount", "propagated mount") and holder.path.endswith(tails)
         return echo or (shared and not within)
 
-    return set(filter(innocent, verdict.holders))
+    return set(filter(innocent, inspection.holders))
 
 
 def _listed_only(facts: Facts, volume: VolumeId, age: str) -> Iterator[Finding]:
@@ -119,17 +119,17 @@ def _listed_only(facts: Facts, volume: VolumeId, age: str) -> Iterator[Finding]:
 
 
 def _leaked(facts: Facts, attachment: Attachment) -> Finding:
-    verdict = facts.verdict(attachment.name)
-    holders = facts.holders(verdict)
+    inspection = facts.inspection(attachment.name)
+    holders = facts.holders(inspection)
     delete = f"`kubectl delete volumeattachment {attachment.name}`"
     if holders:
         proof = f"It is not safe to detach: {some(holders, 2, '; ')}."
         step = "End that use first. Until then the attachment must not be deleted."
-    elif not verdict.proven_free:
-        proof = f"The agent could not check that the disk is unused: {some(verdict.gaps, 1)}."
-        step = f"{_by_hand(verdict)}. Only if it is unused, run {delete}."
+    elif not inspection.proven_free:
+        proof = f"The agent could not check that the disk is unused: {some(inspection.gaps, 1)}."
+        step = f"{_by_hand(inspection)}. Only if it is unused, run {delete}."
     else:
-        proof = f"Nothing on the host uses /dev/{verdict.disks[0].name}."
+        proof = f"Nothing on the host uses /dev/{inspection.disks[0].name}."
         step = f"Run {delete}, or turn on --repair."
         if facts.repair == "on":
             step = "The agent will check again and delete it when --repair-grace has passed."

@@ -238,3 +238,20 @@ def test_commands_reach_the_agent_from_a_laptop(lab):
 def test_kubectl_completes_through_the_plugin(lab):
     offered = plugin(lab, "explain", "pvc/mis", before=["__complete"]).stdout.split()
     assert offered == ["pvc/misspelt", "pvc/mistyped", ":4"]
+
+
+def test_a_drain_that_a_stopped_store_holds(lab, agent, bucket):
+    staged = {"writeMode": "staged"}
+    lab.apply(*objects.s3_volume("results", bucket, lab.minio.endpoint, attributes=staged))
+    script = "until [ -e /tmp/go ]; do sleep 0.2; done; echo 42 >/data/result"
+    options = {"restartPolicy": "Never", "nodeName": NODE_NAME}
+    lab.apply(objects.pod("job", script, claims={"/data": "results"}, **options))
+    lab.wait_running("job")
+    lab.exec("job", "ls /data")
+    lab.minio.process.kill()
+    lab.kubectl("cordon", NODE_NAME)
+    lab.exec("job", "touch /tmp/go", check=False)
+    for subject in ("job", "pvc/results", f"node/{NODE_NAME}", f"--node={NODE_NAME}"):
+        verdict(lab, subject, "UploadsPending", "not being uploaded")
+    assert "result" in plugin(lab, "discard", "pvc/results", "--yes").stdout
+    wait_until(lambda: lab.get("Pod", "job")["status"]["phase"] != "Running", "the pod's end")

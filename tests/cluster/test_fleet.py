@@ -23,6 +23,7 @@ from tests.support.disk_driver import Attacher, DiskPlugin, disk_volume
 from tests.support.fleet import placed, wait_bound, wait_placed, wait_writing
 from tests.support.helper_driver import NO_HELPER, HelperPlugin, helper_pod
 from tests.support.karpenter import UNREGISTERED, Karpenter
+from tests.support.laptop import from_a_laptop
 from tests.support.taints import edit_taints
 
 FILES, DISKS, HELPED = "files.test", "disk.test", "helped.test"
@@ -357,6 +358,32 @@ def test_with_the_agent_the_dead_node_is_named_and_the_advice_frees_the_disk(
     edit_taints(lab, "dead-old", add=[taint("node.kubernetes.io/out-of-service", "NoExecute")])
     wait_writing(lab, NODE_NAME, [pod])
     assert lab.exec(pod, "cat /data/ledger").stdout == "committed\n"
+
+
+def test_a_rolling_update_with_a_disk_is_told_its_old_pod_and_the_advice_ends_it(
+    lab, karpenter, attacher
+):
+    def advice():
+        said = from_a_laptop(lab, lab.kubeconfig, "explain", "pvc/rolled").stdout
+        print(said)
+        return "Waiting will not help" in said and said.splitlines()[0]
+
+    lab.apply(*disk_volume("rolled", DISKS))
+    disk_node(lab, karpenter, "rolled-old", "rolled")
+    pod = objects.pod("", claims={"/data": "rolled"}, nodeSelector={"pool": "rolled"})["spec"]
+    template = {"metadata": {"labels": {"app": "rolled"}}, "spec": pod}
+    spec = {"selector": {"matchLabels": {"app": "rolled"}}, "template": template}
+    lab.apply(objects.resource("Deployment", "rolled", "default", "apps/v1", spec=spec))
+    lab.kubectl("rollout", "status", "deployment/rolled")
+    (old,) = placed(lab, "rolled-old")
+    label(lab, NODE_NAME, {"pool": "rolled"})
+    lab.kubectl("cordon", "rolled-old")
+    lab.kubectl("rollout", "restart", "deployment/rolled")
+    line = wait_until(advice, "the verdict", interval=1)
+    assert f"pod default/{old} uses it on node rolled-old" in line
+    lab.run("sh", "-c", line.split("`")[1])
+    lab.kubectl("rollout", "status", "deployment/rolled")
+    lab.kubectl("delete", "deployment/rolled")
 
 
 def test_with_the_agent_a_node_that_has_gone_is_named_too(lab, karpenter, attacher):

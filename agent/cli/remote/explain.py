@@ -10,7 +10,7 @@ from agent.cli.remote.attention import FULL, Row, gate_keys
 from agent.cli.remote.overview import NodeReport, node_report, quote_events, with_claims
 from agent.cli.remote.reader import Reader, flag_of, pod_path, time_of
 from agent.cli.remote.text import age_of
-from agent.cli.target import FORMS, Target
+from agent.cli.target import FORMS, ObjectName
 from agent.controller.address import ANNOTATION, address_of
 from agent.diagnosis import causes
 from agent.diagnosis.inventory.model import Node
@@ -30,7 +30,7 @@ _OUT_OF_SERVICE = "node.kubernetes.io/out-of-service=nodeshutdown:NoExecute"
 _AGENT_ABSENT = ("AgentDown", "AgentMissing")
 
 
-def explain(reader: Reader, target: Target) -> Json:
+def explain(reader: Reader, target: ObjectName) -> Json:
     """Raises ApiError if the target cannot be read."""
     label, draft = target.label(reader.namespace), _RemoteDraft(reader)
     namespace = target.namespace or reader.namespace

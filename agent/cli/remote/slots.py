@@ -16,7 +16,7 @@ from agent.report.control import SCHEMA_VERSION
 _CSINODES = "/apis/storage.k8s.io/v1/csinodes"
 
 
-class _Listed:
+class _ListedVolumes:
     """Finds claims and PVs in one list of each, so that a fleet's pods cost no request each."""
 
     def __init__(self, reader: Reader) -> None:
@@ -40,7 +40,7 @@ def fleet_slots(reader: Reader) -> Json:
         (name := n["metadata"]["name"]): Node.parse(name, n) for n in reader.items("/api/v1/nodes")
     }
     csinodes = {item["metadata"]["name"]: item for item in reader.items(_CSINODES)}
-    lookup = Lookup(_Listed(reader))
+    lookup = Lookup(_ListedVolumes(reader))
     pods: dict[str, list[Pod]] = defaultdict(list)
     mounted: dict[str, set[tuple[str, str]]] = defaultdict(set)
     for item in reader.items("/api/v1/pods", fieldSelector="spec.nodeName!="):

@@ -24,7 +24,7 @@ log = Log(__name__)
 
 
 @dataclass
-class _Entry:
+class _KnownVolumes:
     retry: Backoff
     volumes: tuple[Volume, ...] | None = None
 
@@ -58,7 +58,7 @@ class Tracker:
         self._kubelet_dir = kubelet_dir
         self._quiet_until = time.monotonic() + random.uniform(0, spread)
         self._paused_until = 0.0
-        self._entries: dict[str, _Entry] = {}
+        self._entries: dict[str, _KnownVolumes] = {}
 
     @property
     def warming_up(self) -> bool:
@@ -66,6 +66,7 @@ class Tracker:
         return time.monotonic() < self._quiet_until
 
     def snapshot(self, *, look_up_all: bool = False) -> Snapshot:
+        """With `look_up_all`, no pod whose volumes are unknown waits for its turn."""
         cluster = self._cluster
         if look_up_all:
             self._quiet_until = 0
@@ -77,12 +78,12 @@ class Tracker:
         lookup, entries, pods = Lookup(cluster.api), {}, []
         for pod in cluster.pods.items():
             uid = pod["metadata"]["uid"]
-            entry = entries[uid] = self._entries.get(uid) or _Entry(Backoff(5, 600))
+            entry = entries[uid] = self._entries.get(uid) or _KnownVolumes(Backoff(5, 600))
             if entry.volumes is None:
                 entry.volumes = volumes_on_disk(pod, by_pod[uid])
             may_ask = time.monotonic() >= max(self._quiet_until, self._paused_until)
             due = may_ask and not entry.settled and not _is_over(pod)
-            if look_up_all or (due and entry.retry.take_turn()):
+            if (look_up_all and not entry.settled) or (due and entry.retry.take_turn()):
                 try:
                     entry.volumes = lookup.volumes(pod)
                 except ApiError as error:

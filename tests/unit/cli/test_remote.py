@@ -19,7 +19,7 @@ from agent.cli.remote.bundle import write_bundle
 from agent.cli.remote.explain import explain
 from agent.cli.remote.overview import overview
 from agent.cli.remote.reader import Reader
-from agent.cli.target import Target
+from agent.cli.target import ObjectName
 from agent.controller.address import address_of, annotate
 from agent.kube.client import ApiError
 from agent.s3.volume.storageclass import Claim
@@ -51,7 +51,7 @@ def reader(answers, progress=lambda *_: None):
 
 
 def explain_job(answers):
-    return explain(reader(answers), Target("pod", "job", None)) | {"context": "c"}
+    return explain(reader(answers), ObjectName("pod", "job", None)) | {"context": "c"}
 
 
 def page(*lines):

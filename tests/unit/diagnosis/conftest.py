@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 
 from agent.diagnosis.attachments import Attachments
-from agent.diagnosis.inspector import Verdict
+from agent.diagnosis.inspector import Inspection
 from agent.diagnosis.inventory import local
 from agent.diagnosis.inventory.tracker import Tracker
 from agent.diagnosis.monitor import Monitor
@@ -31,7 +31,7 @@ class Rig:
         self.api = self.cluster.api
         self.clock = 1000.0
         self.events, self.mounts = [], []
-        self.verdict = Verdict(disks=(Disk("vdb", frozenset(), (("vdb", 1),)),))
+        self.verdict = Inspection(disks=(Disk("vdb", frozenset(), (("vdb", 1),)),))
         self.claimed_at = []
 
     def start(self, repair="off"):
@@ -48,6 +48,7 @@ class Rig:
             Repairer(cluster, self, self, self, self.kubelet_dir, mode=repair, grace=600),
             patience=120,
             own_driver=None,
+            more_findings=lambda _: (),
         )
 
     def run(self, seconds):

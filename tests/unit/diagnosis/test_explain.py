@@ -288,3 +288,21 @@ def test_a_drain_that_a_stopped_store_holds(rig, pod, request_):
     assert rig.reasons() == ["NodeDraining", "UploadsPending"]
     assert "files that are not in the bucket" in explain(rig, None)
     assert "Nothing, while" not in str(rig.events)
+
+
+def test_asking_about_one_pod_reads_no_other_pods_claims(rig, pod):
+    for number in range(50):
+        rig.cluster.add_volume(f"other-{number}")
+        rig.cluster.add_pod(f"other-{number}", f"other-{number}")
+        rig.mount(f"other-{number}", pod=f"other-{number}")
+    rig.run(60)
+    rig.api.requests.clear()
+    explain(rig)
+    read = [path.rsplit("/", 1)[1] for path in rig.asked("GET") if "persistentvolume" in path]
+    assert read == ["pv", "pv"]  # The claim and its PV.
+
+
+def test_of_two_findings_about_the_same_files_the_one_with_the_cause_leads(rig, pod):
+    rig.findings.set("a", [Finding("UploadsPending", "pv", "It waits: HTTP 403.", "", POD)])
+    rig.findings.set("b", [Finding("UploadsPending", "pv", "It waits.", "", POD)])
+    assert "HTTP 403" in verdict(rig, pod="pod")

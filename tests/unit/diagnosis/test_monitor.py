@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 
 from agent.diagnosis import inspector
-from agent.diagnosis.linger import Linger
+from agent.diagnosis.signals import Linger
 from agent.linux.holders import Holder
 from tests.support.fake_cluster import ATTACHMENTS
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from agent.diagnosis.inspector import Verdict
+from agent.diagnosis.inspector import Inspection
 from agent.linux.holders import Holder
 
 
@@ -97,7 +97,7 @@ def a_process_that_cannot_be_read(rig, item):
 
 
 def no_known_disk(rig, item):
-    rig.verdict = Verdict()
+    rig.verdict = Inspection()
     return "could not check its block device"
 
 
