@@ -124,12 +124,15 @@ class Causes:
         self._trying = trying
         self._pods: dict[str, list[Json]] = {}
 
-    def users(self, namespace: str, claim: str) -> list[Json]:
-        """The unfinished pods that have the claim. Raises ApiError."""
+    def pods_of(self, namespace: str, claim: str) -> list[Json]:
+        """The pods that have the claim, finished ones too. Raises ApiError."""
         if namespace not in self._pods:
             pods = self._api.items(f"/api/v1/namespaces/{segment(namespace)}/pods")
-            self._pods[namespace] = [p for p in pods if claim_names(p) and not is_finished(p)]
+            self._pods[namespace] = [pod for pod in pods if claim_names(pod)]
         return [pod for pod in self._pods[namespace] if claim in claim_names(pod)]
+
+    def users(self, namespace: str, claim: str) -> list[Json]:
+        return [pod for pod in self.pods_of(namespace, claim) if not is_finished(pod)]
 
     def of_claim(self, namespace: str, name: str) -> Iterator[Finding]:
         """Why no new pod can use the claim."""
@@ -344,7 +347,7 @@ def _out_of_reach(pv: Json, nodes: list[Json], pod: PodRef) -> Finding:
     def describe(values: Callable[[str], Collection[str]]) -> str:
         return ", ".join(f"{key}={'|'.join(sorted(values(key))[:5])}" for key in wanted)
 
-    offered = describe(lambda key: {each.get(key, "(not set)") for each in labels})
+    offered = describe(lambda key: {each[key] for each in labels if key in each} or {"(none)"})
     return Finding(
         "VolumeOutOfReach",
         name,

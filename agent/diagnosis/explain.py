@@ -152,7 +152,7 @@ class _Draft:
         self.volumes += ({"volume": each, "driver": None, "state": ""} for each in names)
         self.findings += self._causes.of_claim(namespace, name)
         for pod in self._report.facts.snapshot.pods:
-            if not pod.finished and any(names & {each.claim, each.pv} for each in pod.volumes):
+            if any(names & {each.claim, each.pv} for each in pod.volumes):
                 entry = self._add_local(pod)
                 self.others |= {volume["volume"] for volume in entry["volumes"]} - names
                 entry["volumes"] = [v for v in entry["volumes"] if v["volume"] in names]
@@ -284,6 +284,8 @@ def _concerns(finding: Finding, pods: set[str], volumes: list[Json]) -> bool:
     """Whether a finding is about one of the pods, or about the volumes or their drivers."""
     if finding.pod:
         return str(finding.pod) in pods
-    if finding.reason in ("VolumeLimitReached", "VolumeLimitExceeded"):
+    if finding.reason == "VolumeLimitReached":  # A pod that is on the node has its slot.
+        return False
+    if finding.reason == "VolumeLimitExceeded":
         volumes = [volume for volume in volumes if volume["state"] != "mounted"]
     return any(finding.subject in (volume["volume"], volume["driver"]) for volume in volumes)

@@ -14,6 +14,7 @@ from hack.lab.tools import MINOR
 from hack.lab.waiting import wait_until
 from hack.paths import REPO
 from tests.support.fake_api_server import AGENT_LABELS
+from tests.support.fleet import wait_bound
 from tests.support.laptop import from_a_laptop
 
 TAINT = "csi-node-agent/not-ready"
@@ -183,6 +184,7 @@ def other_drivers(lab):
     new = objects.resource("Node", "new", spec={"taints": [{"key": TAINT, "effect": "NoSchedule"}]})
     new["metadata"]["labels"] = {"pool": "new"}
     lab.apply(*far, *objects.volume("share", "nfs.csi.test"), new)
+    wait_bound(lab, "far", "share")
     lab.apply(
         objects.pod("zoned", claims={"/data": "far"}),
         objects.pod("undeclared", claims={"/data": "share"}),
@@ -243,11 +245,11 @@ def test_kubectl_completes_through_the_plugin(lab):
 def test_a_drain_that_a_stopped_store_holds(lab, agent, bucket):
     staged = {"writeMode": "staged"}
     lab.apply(*objects.s3_volume("results", bucket, lab.minio.endpoint, attributes=staged))
+    wait_bound(lab, "results")
     script = "until [ -e /tmp/go ]; do sleep 0.2; done; echo 42 >/data/result"
     options = {"restartPolicy": "Never", "nodeName": NODE_NAME}
     lab.apply(objects.pod("job", script, claims={"/data": "results"}, **options))
     lab.wait_running("job")
-    lab.exec("job", "ls /data")
     lab.minio.process.kill()
     lab.kubectl("cordon", NODE_NAME)
     lab.exec("job", "touch /tmp/go", check=False)

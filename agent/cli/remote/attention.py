@@ -9,10 +9,12 @@ from prometheus_client.samples import Sample
 
 from agent.cli.remote.reader import flag_of
 from agent.diagnosis.causes import condition, startup_taints
+from agent.diagnosis.verdict import explain_command
 from agent.gate.model import CONDITION, Fault
 from agent.gate.taints import taints_of
 from agent.kube.client import Json
 from agent.kube.scheduling import selects, tolerates
+from agent.report.findings import Finding
 from agent.settings.gate import GateSettings
 from agent.settings.option import options_of
 
@@ -27,6 +29,9 @@ _VOLUMES: dict[str, tuple[str, dict[str, str]]] = {
 FULL = ("PodSlotsFull", "VolumeLimitReached")
 """Every well-packed node has these reasons, so they need no attention."""
 
+AGENT_ABSENT = ("AgentDown", "AgentMissing")
+
+_OUT_OF_SERVICE = "node.kubernetes.io/out-of-service=nodeshutdown:NoExecute"
 _GATE = ("NodeStaysTainted", "StorageNotReady")
 _DRIVER_CHECKS = {"registered", "s3-driver"}
 _HISTOGRAMS = re.compile(r"\n\w+_bucket\{.*")
@@ -110,9 +115,39 @@ def of_metrics(node: str, page: str) -> Iterator[Row]:
             names = {s.labels["daemon"]: s.labels["volume"] for s in series("s3_volume_failing")}
             volumes = {names.get(each.get("daemon", ""), each["volume"]) for each in found}
             yield Row(
-                node, reason, f"{finding.value:g} open.", sorted(volumes), reason in list(Fault)
+                node,
+                reason,
+                f"Open findings: {finding.value:g}.",
+                sorted(volumes),
+                reason in list(Fault),
             )
     if count := sum(s.value for s in series("s3_daemon_versions", outdated="true")):
         yield Row(node, "DaemonsOutdated", f"Daemons that wait to be replaced: {count:g}.")
     if count := sum(s.value for s in series("s3_daemons_with_old_keys")):
         yield Row(node, "OldKeysNeeded", f"Daemons that may still need rotated keys: {count:g}.")
+
+
+def not_ready(node: Json) -> Iterator[Finding]:
+    name, ready = node["metadata"]["name"], condition(node, "Ready")
+    if ready and ready["status"] != "True":
+        yield Finding(
+            "NodeNotReady",
+            name,
+            f"Node {name} is not Ready: {ready.get('message', '').rstrip('.')}.",
+            "Check its kubelet. If it is powered off, and only then, free its volumes with "
+            f"`kubectl taint node {name} {_OUT_OF_SERVICE}`.",
+        )
+
+
+def as_finding(row: Row) -> Finding:
+    volumes = f" Volumes: {', '.join(row.volumes)}." if row.volumes else ""
+    evidence = f"On node {row.node}: {row.message}{volumes}"
+    step = f"The node's agent has the details: {explain_command(f'--node {row.node}')}."
+    if row.reason in AGENT_ABSENT:
+        step = "S3 volumes are neither mounted nor removed without it. Check the agent's DaemonSet."
+    elif row.reason in ("DaemonsOutdated", "OldKeysNeeded"):
+        step = f"`kubectl csi-node-agent status --node {row.node}` names them."
+    elif row.reason == "UploadsLost":
+        step = ""  # The row has it, and no agent is left to ask.
+    is_warning = row.reason not in ("NodeDraining", "GateOpen", "DaemonsOutdated")
+    return Finding(row.reason, f"node {row.node}", evidence, step, warning=is_warning)

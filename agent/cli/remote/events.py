@@ -1,11 +1,13 @@
 """Which of a pod's Events are still true. An Event stays for an hour after its cause has gone."""
 
+import re
 from collections.abc import Collection, Iterator
 
 from agent.cli.remote.overview import NodeReport
 from agent.cli.remote.reader import time_of
+from agent.cli.remote.text import age_of
 from agent.diagnosis.causes import awaits_volumes, is_finished, ownership_change, ref_of
-from agent.diagnosis.verdict import HOLDS
+from agent.diagnosis.verdict import HOLDS, explain_command
 from agent.kube.client import Json
 from agent.report.findings import Finding
 
@@ -75,3 +77,30 @@ def worth_showing(events: list[Json]) -> list[Json]:
         or event["involvedObject"]["kind"] != "Pod"
     ]
     return told[-_MOST_SHOWN:]
+
+
+def is_only_about(event: Json, others: list[str], volumes: list[str]) -> bool:
+    """Whether the Event names one of the volumes `others`, and none of `volumes`."""
+    words = set(re.findall(r"[-a-z0-9.]*[a-z0-9]", event.get("message") or ""))
+    return not words.isdisjoint(others) and words.isdisjoint(volumes)
+
+
+def ask_agent(pod: Json) -> str:
+    """The command that asks the agent of the pod's node about it."""
+    ref = ref_of(pod)
+    return explain_command(f"pod/{ref.name} --node {pod['spec']['nodeName']}", ref.namespace)
+
+
+def doubt(pod: Json, events: list[Json], report: NodeReport) -> str:
+    """Why a pod on a node may have a problem that no finding shows, or nothing."""
+    if is_mounting(pod, events):
+        slow = ownership_change(pod, is_certain=False)
+        maybe = f" If it lasts: {slow.message}" if slow else ""
+        return f"Pod {ref_of(pod)} is starting, and nothing has failed yet.{maybe}"
+    warning = next(filter(is_agents_warning, latest_first(events)), None)
+    if warning and not report.is_heard:
+        return (
+            f"Its agent was not heard, and said {age_of(time_of(warning))} ago: "
+            f"{warning.get('message')} To see if that lasts, run {ask_agent(pod)}."
+        )
+    return ""

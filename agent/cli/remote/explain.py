@@ -1,15 +1,15 @@
 """The answer to `explain` with a kubeconfig. Only the object that is named must be readable."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 import click
 
 from agent.cli.remote import events as told
-from agent.cli.remote.attention import FULL, Row, gate_keys
+from agent.cli.remote.attention import AGENT_ABSENT, FULL, Row, as_finding, gate_keys, not_ready
+from agent.cli.remote.late_files import with_late_files
 from agent.cli.remote.overview import NodeReport, node_report, quote_events, with_claims
-from agent.cli.remote.reader import Reader, flag_of, pod_path, time_of
-from agent.cli.remote.text import age_of
+from agent.cli.remote.reader import Reader, flag_of, pod_path
 from agent.cli.target import FORMS, ObjectName
 from agent.controller.address import ANNOTATION, address_of
 from agent.diagnosis import causes
@@ -18,6 +18,7 @@ from agent.diagnosis.signals import drained_by
 from agent.diagnosis.verdict import explain_command, ranked, verdict
 from agent.kube.claims import claim_names
 from agent.kube.client import Json, segment
+from agent.kube.leases import Leases, Purpose
 from agent.report.control import SCHEMA_VERSION
 from agent.report.findings import Finding
 from agent.settings.option import options_of
@@ -26,8 +27,6 @@ from agent.settings.s3 import VolumeSettings
 _MOST_PODS = 10
 _DRIVER_NAME = options_of(VolumeSettings)["driver_name"]
 _MOUNT_ERROR = re.compile(r"mount|volume", re.IGNORECASE)
-_OUT_OF_SERVICE = "node.kubernetes.io/out-of-service=nodeshutdown:NoExecute"
-_AGENT_ABSENT = ("AgentDown", "AgentMissing")
 
 
 def explain(reader: Reader, target: ObjectName) -> Json:
@@ -69,6 +68,8 @@ class _RemoteDraft:
         self._reader = reader
         self._causes = causes.Causes(reader.api, reader.lookup, reader.trying)
         self._reports: dict[str, NodeReport] = {}
+        self._troubles: dict[str, list[Finding]] = {}
+        """What is wrong with a node itself, which matters to its unfinished pods."""
         self.head: Json = dict.fromkeys(("pod", "node", "phase", "scheduler"))
         self.pods: list[Json] = []
         self.volumes: list[Json] = []
@@ -95,17 +96,22 @@ class _RemoteDraft:
         self.findings += self._causes.of_claim(namespace, name)
         self.doubt = "Its pods could not be listed."
         with self._reader.trying("the claim's pods"):
-            pods = sorted(self._causes.users(namespace, name), key=_is_settled)
+            pods = sorted(
+                self._causes.pods_of(namespace, name),
+                key=lambda pod: (_is_settled(pod), causes.is_finished(pod)),
+            )
             self.doubt, self.remark = "", "" if pods else "No pod uses it."
             for pod in pods[:_MOST_PODS]:
                 self._add_pod(pod, [name])
             if len(pods) > _MOST_PODS:
                 self._reader.note_gap(f"{len(pods) - _MOST_PODS} more of its pods", "name one")
+        with self._reader.trying("late staged files"):
+            self._add_late_files(claim)
 
     def about_node(self, node: Json) -> None:
         name = self.head["node"] = node["metadata"]["name"]
         report = self._reports[name] = node_report(self._reader, node)
-        self.findings += _not_ready(node)
+        self.findings += not_ready(node)
         with self._reader.trying("the node's pods"):
             pods = self._reader.items("/api/v1/pods", fieldSelector=f"spec.nodeName={name}")
             unsettled = [pod for pod in pods if _has_volumes(pod) and not _is_settled(pod)]
@@ -121,12 +127,23 @@ class _RemoteDraft:
                 keys = causes.startup_taints(node, self._gate_keys())
                 self.findings.append(causes.node_held(node, keys))
             else:
-                self.findings.append(_of_row(row))
+                self.findings.append(as_finding(row))
         if not report.is_heard:
             self.doubt = f"Its agent was not heard. Try {explain_command(f'--node {name}')}."
         by = drained_by(Node.parse(name, node))
         remarks = [f"It is draining ({by})."] if by else []
         self.remark = " ".join(remarks + [row.message for row in report.rows if row.reason in FULL])
+
+    def _add_late_files(self, claim: Json) -> None:
+        """Adds the nodes that have files of the claim which the bucket lacks, or went with them."""
+        leases = Leases(self._reader.api).all(Purpose.LATE_FILES)
+        mine = [lease for lease in leases if lease.claim.volume == claim["spec"].get("volumeName")]
+        nodes = (self._reader.api.find(f"/api/v1/nodes/{segment(lease.node)}") for lease in mine)
+        uids = {node["metadata"]["name"]: node["metadata"]["uid"] for node in nodes if node}
+        told_of = {finding.reason for finding in self.findings}
+        rows = [row for row in with_late_files([], mine, uids) if row.reason not in told_of]
+        self.rows += rows
+        self.findings += map(as_finding, rows)
 
     def _add_claim(self, namespace: str, name: str, *, with_events: bool) -> None:
         """Adds the claim's volume. A bound claim's Events are read only if `with_events`."""
@@ -160,11 +177,11 @@ class _RemoteDraft:
         self.pods.append({"pod": str(ref), "node": node, "phase": phase})
         others = self._pv_names(pod, set(claim_names(pod)).difference(claims))
         volumes = self._pv_names(pod, claims)
-        events = [e for e in self._events_of(pod) if not _is_only_about(e, others, volumes)]
+        events = [e for e in self._events_of(pod) if not told.is_only_about(e, others, volumes)]
         self.events += events
         if not node:
             self._add_unscheduled(pod, claims)
-        elif not causes.is_finished(pod):
+        else:
             inline = any("csi" in entry for entry in pod["spec"].get("volumes") or ())
             self._add_placed(pod, claims, volumes + ["(inline)"] * inline, events)
 
@@ -184,18 +201,19 @@ class _RemoteDraft:
         ref, node = causes.ref_of(pod), pod["spec"]["nodeName"]
         report, is_mounting = self._report_of(node), told.is_mounting(pod, events)
         found = list(told.current_findings(pod, volumes, events, report))
+        found += () if causes.is_finished(pod) else self._troubles.get(node, ())
         if is_mounting:
             is_multi_attach = any("Multi-Attach" in (e.get("message") or "") for e in events)
             found += self._causes.of_starting_pod(pod, claims, is_multi_attach=is_multi_attach)
         for container, message in causes.container_errors(pod):
             if _MOUNT_ERROR.search(message):
-                step = f"For a subPath, {_ask_agent(pod)} looks at the path."
+                step = f"For a subPath, {told.ask_agent(pod)} looks at the path."
                 evidence = f"Container {container['name']} cannot start: {message.rstrip('.')}."
                 found.append(Finding("ContainerMountFailed", str(ref), evidence, step, ref))
         reasons = {finding.reason for finding in found}
         for row in report.rows:
             mine = [volume for volume in row.volumes if volume in volumes]
-            is_waited_for = row.reason in ("StorageNotReady", *_AGENT_ABSENT) and not _is_settled(
+            is_waited_for = row.reason in ("StorageNotReady", *AGENT_ABSENT) and not _is_settled(
                 pod
             )
             if mine and row.reason == "PublishFailed" and not is_mounting:
@@ -203,9 +221,9 @@ class _RemoteDraft:
             if mine or row.reason in reasons or is_waited_for:
                 self.rows.append(own := Row(node, row.reason, row.message, mine))
                 if is_waited_for or row.reason in ("MountDown", "MountUnresponsive"):
-                    found.append(_of_row(own))
+                    found.append(as_finding(own))
         self.findings += found
-        self.doubt = self.doubt or _doubt(pod, events, report)
+        self.doubt = self.doubt or told.doubt(pod, events, report)
 
     def _report_of(self, name: str) -> NodeReport:
         if name not in self._reports:
@@ -213,7 +231,7 @@ class _RemoteDraft:
             with self._reader.trying(f"node {name} and its agent"):
                 node = self._reader.api.find(f"/api/v1/nodes/{segment(name)}")
                 gone = Finding("NodeGone", name, f"Node {name} is gone.", "Delete its pods.")
-                self.findings += _not_ready(node) if node else [gone]
+                self._troubles[name] = list(not_ready(node)) if node else [gone]
                 if node:
                     self._reports[name] = node_report(self._reader, node)
         return self._reports[name]
@@ -243,54 +261,6 @@ def _has_volumes(pod: Json) -> bool:
 
 def _is_settled(pod: Json) -> bool:
     return pod["status"].get("phase") != "Pending" and not told.is_ending(pod)
-
-
-def _is_only_about(event: Json, others: list[str], volumes: list[str]) -> bool:
-    words = set(re.findall(r"[-a-z0-9.]*[a-z0-9]", event.get("message") or ""))
-    return not words.isdisjoint(others) and words.isdisjoint(volumes)
-
-
-def _ask_agent(pod: Json) -> str:
-    ref = causes.ref_of(pod)
-    return explain_command(f"pod/{ref.name} --node {pod['spec']['nodeName']}", ref.namespace)
-
-
-def _doubt(pod: Json, events: list[Json], report: NodeReport) -> str:
-    """Why a pod on a node may have a problem that no finding shows, or nothing."""
-    if told.is_mounting(pod, events):
-        slow = causes.ownership_change(pod, is_certain=False)
-        maybe = f" If it lasts: {slow.message}" if slow else ""
-        return f"Pod {causes.ref_of(pod)} is starting, and nothing has failed yet.{maybe}"
-    warning = next(filter(told.is_agents_warning, told.latest_first(events)), None)
-    if warning and not report.is_heard:
-        return (
-            f"Its agent was not heard, and said {age_of(time_of(warning))} ago: "
-            f"{warning.get('message')} To see if that lasts, run {_ask_agent(pod)}."
-        )
-    return ""
-
-
-def _not_ready(node: Json) -> Iterator[Finding]:
-    name, ready = node["metadata"]["name"], causes.condition(node, "Ready")
-    if ready and ready["status"] != "True":
-        yield Finding(
-            "NodeNotReady",
-            name,
-            f"Node {name} is not Ready: {ready.get('message', '').rstrip('.')}.",
-            "Check its kubelet. If it is powered off, and only then, free its volumes with "
-            f"`kubectl taint node {name} {_OUT_OF_SERVICE}`.",
-        )
-
-
-def _of_row(row: Row) -> Finding:
-    volumes = f" Volumes: {', '.join(row.volumes)}." if row.volumes else ""
-    step = f"The node's agent has the details: {explain_command(f'--node {row.node}')}."
-    if row.reason in _AGENT_ABSENT:
-        step = "S3 volumes are neither mounted nor removed without it. Check the agent's DaemonSet."
-    elif row.reason in ("DaemonsOutdated", "OldKeysNeeded"):
-        step = f"`kubectl csi-node-agent status --node {row.node}` names them."
-    is_warning = row.reason not in ("NodeDraining", "GateOpen", "DaemonsOutdated")
-    return Finding(row.reason, f"node {row.node}", row.message + volumes, step, warning=is_warning)
 
 
 def _volume(**known: str | None) -> Json:

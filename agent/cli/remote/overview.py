@@ -7,6 +7,7 @@ from agent.cli.remote.attention import FULL, Row, of_metrics, of_node, without_r
 from agent.cli.remote.reader import Reader, name_of, port_of, time_of
 from agent.cli.remote.text import age_of
 from agent.diagnosis.causes import condition
+from agent.kube.claims import claim_names
 from agent.kube.client import ApiError, Json
 from agent.report.control import SCHEMA_VERSION
 
@@ -67,7 +68,9 @@ def overview(reader: Reader) -> Json:
         "schemaVersion": SCHEMA_VERSION,
         "nodes": len(nodes),
         "agents": None if agents is None else len(present),
-        "attention": [row for row in described if row["reason"] not in FULL],
+        "attention": _without_mended_mounts(
+            reader, [row for row in described if row["reason"] not in FULL]
+        ),
         "full": [row for row in described if row["reason"] in FULL],
         "couldNotCheck": reader.gaps,
     }
@@ -180,3 +183,20 @@ def with_claims(reader: Reader, rows: list[Row]) -> list[Json]:
         | {"volumes": [{"volume": v, "claim": claims.get(v)} for v in row.volumes]}
         for row in rows
     ]
+
+
+def _without_mended_mounts(reader: Reader, rows: list[Json]) -> list[Json]:
+    """Metrics name each volume that has ever failed to mount. This keeps those that pods await."""
+    failing = [row for row in rows if row["reason"] == "PublishFailed"]
+    with reader.trying("which mounts still fail"):
+        pods = reader.items("/api/v1/pods", fieldSelector="status.phase=Pending") if failing else ()
+        awaited = {
+            (pod["spec"].get("nodeName"), f"{pod['metadata']['namespace']}/{claim}")
+            for pod in pods
+            for claim in claim_names(pod)
+        }
+        for row in failing:
+            row["volumes"] = [
+                v for v in row["volumes"] if not v["claim"] or (row["node"], v["claim"]) in awaited
+            ]
+    return rows

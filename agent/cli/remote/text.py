@@ -27,6 +27,8 @@ def overview(answer: _Json) -> str:
     troubled, full = (len({row["node"] for row in answer[key]}) for key in ("attention", "full"))
     agents = "unknown" if answer["agents"] is None else answer["agents"]
     counts = f"Nodes: {answer['nodes']}. Agents: {agents}. Nodes that need attention: {troubled}."
+    if troubled:
+        counts += " `kubectl csi-node-agent explain node/NAME` gives the cause and the next step."
     if full:
         counts += f" Nodes with no free slot: {full}; see `kubectl csi-node-agent status --slots`."
     rows = answer["attention"] + answer["full"][: None if is_wide() else _MOST_FULL]
@@ -61,9 +63,13 @@ def _slots(nodes: list[_Json]) -> str:
 
 def explained(answer: _Json) -> str:
     told = " ".join(finding["evidence"] for finding in answer["findings"])
+    # The pod's own status has the scheduler's last word.
+    last = {
+        (e["about"], e["reason"]): e for e in answer["events"] if e["reason"] != "FailedScheduling"
+    }
     events = [
         paragraph(f"{age_of(e['time'])} ago, {e['reason']} on {e['about']}: {e['message']}", "  - ")
-        for e in answer["events"]
+        for e in last.values()
         if (e["message"] or "") not in told + answer["verdict"]["message"]
     ]
     details = (

@@ -95,3 +95,13 @@ def test_slots_across_the_fleet_need_no_agent_and_no_request_for_each_claim(lapt
         ["roomy", "2/110", "disk.csi.test", "1/25", "team/w"],
     ]
     assert len(laptop.server.requests) == 6
+
+
+def test_a_volume_whose_mount_failed_earlier_is_not_listed_with_one_that_fails_now(laptop):
+    counts = [f's3_publish_failures_total{{volume="pv-{name}"}} 3.0' for name in ("now", "earlier")]
+    laptop.node("a", 'findings{reason="PublishFailed"} 1.0', *counts)
+    for name, state in (("now", "waiting"), ("earlier", "running")):
+        laptop.claim(name)
+        laptop.pod(name, name, node="a", state=state)
+    (row,) = laptop.json("status -A")["attention"]
+    assert [volume["claim"] for volume in row["volumes"]] == ["team/now"]

@@ -127,8 +127,8 @@ def test_what_an_agents_metrics_say():
     )
     assert [(r.reason, r.message.split(": ")[-1], r.volumes) for r in of_metrics("a", metrics)] == [
         ("AgentNotReady", "s3-driver.", []),
-        ("UploadsPending", "2 open.", []),
-        ("MountDown", "2 open.", ["(inline)", "one"]),
+        ("UploadsPending", "2.", []),
+        ("MountDown", "2.", ["(inline)", "one"]),
         ("DaemonsOutdated", "3.", []),
         ("OldKeysNeeded", "4.", []),
     ]
@@ -164,9 +164,10 @@ def test_each_silent_node_is_a_row_and_the_rest_are_heard():
         "b AgentDown Pod system/b does not answer: timed out "
         "c AgentDown Pod system/c does not answer: its metrics cannot be read: the agent's "
         "version is not among them "
-        "d VolumeFailing 1 open. Last Event, 1h1m ago, on pod team/job: New\\x1b[2J. "
+        "d VolumeFailing Open findings: 1. Last Event, 1h1m ago, on pod team/job: New\\x1b[2J. "
         "Volumes: v (claim team/c). "
-        "Context c. Nodes: 5. Agents: 5. Nodes that need attention: 4."
+        "Context c. Nodes: 5. Agents: 5. Nodes that need attention: 4. "
+        "`kubectl csi-node-agent explain node/NAME` gives the cause and the next step."
     )
     assert progress == [(done, 5) for done in range(1, 6)]
 

@@ -4,6 +4,9 @@ import itertools
 
 import pytest
 
+from agent.kube.claims import BoundClaim
+from agent.kube.leases import Lease, Purpose
+
 ZONE = "topology.kubernetes.io/zone"
 GATE = "csi-node-agent/not-ready"
 STORE = "Volume pv-data has files that are not in the bucket: the store refuses connections."
@@ -153,3 +156,29 @@ def test_no_claim_is_read_twice(laptop, claim):
     laptop.run("explain team/web")
     paths = [path for path, _ in laptop.server.requests if "persistentvolume" in path]
     assert sorted(paths) == sorted(set(paths))
+
+
+@pytest.mark.parametrize("subject", ["job", "pvc/data"])
+def test_a_finished_pod_whose_files_are_pending_is_not_fine(laptop, claim, subject):
+    laptop.node("a", 'findings{reason="UploadsPending"} 1.0')
+    job = laptop.pod("job", "data", node="a", state="terminated")
+    job["status"]["phase"] = "Succeeded"
+    laptop.event(job, "UploadsPending", STORE)
+    has(laptop.first_line(f"explain {subject}"), "has a problem", "the store refuses connections")
+
+
+def test_a_claim_whose_files_went_with_a_node_is_not_fine(laptop, claim):
+    bound = BoundClaim("team", "data", "uid-data", "pv-data", "uid-pv-data")
+    lease = Lease(Purpose.LATE_FILES, bound, "gone", "uid-gone", uid="1").as_json()
+    lease["spec"]["acquireTime"] = "2020-01-01T00:00:00.000000Z"
+    laptop.server.objects.append(("leases", lease))
+    has(laptop.first_line("explain pvc/data"), "UploadsLost", "gone", "Check the bucket")
+
+
+def test_the_scheduler_is_quoted_once_and_an_event_that_repeats_too(laptop, claim):
+    web = laptop.pod("web", "data", scheduler="Insufficient cpu.")
+    for attempt in range(3):
+        laptop.event(web, "FailedScheduling", f"Insufficient cpu {attempt}.", by="scheduler")
+        laptop.event(web, "Unhealthy", f"Probe {attempt}.", by="kubelet")
+    said = laptop.run("explain web").output
+    assert (said.count("Insufficient cpu"), said.count("Probe")) == (1, 1)
