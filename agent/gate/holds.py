@@ -67,6 +67,9 @@ class Holds:
         self._joined_at: float | None = None
         """When the agent first saw a taint that it had not added itself."""
         self._arrived: set[str] = set()
+        """The found drivers that have registered at some time."""
+        self._awaited: set[tuple[str, Fault]] = set()
+        """What has held the node. Only that can be reported as having timed out."""
         self._own_missing_since: float | None = None
         self._states: dict[str, Signs | Restart] = {}
         self._last_found: dict[str, Found] = {}
@@ -82,8 +85,8 @@ class Holds:
         found = self._names.name(plugins, entries.keys() - self._registered_by_agent)
         if not self._discover:
             found = {name: plugin for name, plugin in found.items() if name in self._required}
-        outlook.found = sorted((found.keys() & entries.keys()) - self._required)
-        self._arrived.update(outlook.found)
+        self._arrived |= (found.keys() & entries.keys()) - self._required
+        outlook.found = sorted(self._arrived & entries.keys())
 
         self._check_own_csidriver(outlook, now)
         if (since := self._joined_at) is not None:
@@ -98,6 +101,7 @@ class Holds:
         for name, restart in self._follow_restarts(found, entries, now).items():
             has_pod = name in found and bool(found[name].pods)
             self._await_restart(outlook, name, restart, node, now, has_pod)
+        self._awaited.update((hold.driver, hold.fault) for hold in outlook.holds)
         self._survey.follow(outlook.without_pod)
         return outlook
 
@@ -131,6 +135,8 @@ class Holds:
             return
         if waits:
             outlook.holds.append(Hold(name, Fault.STARTING, detail, _READ_ITS_LOGS, since))
+        elif (name, Fault.STARTING) not in self._awaited:
+            return
         elif now >= since + self._timeout:
             outlook.findings.append(self._timed_out(name, detail))
         if plugin.daemonset and not plugin.pods:
@@ -150,6 +156,8 @@ class Holds:
         """Without a CSIDriver, Kubernetes waits for an attacher. An old driver may have one."""
         if name == self._own_driver or not self._lacks_csidriver(name):
             return
+        if not (waits or (name, Fault.NO_CSIDRIVER) in self._awaited):
+            return  # Or deleting one object would make every node list VolumeAttachments.
         attachers = self._survey.attachers()
         if attachers and name in attachers:
             return
