@@ -152,6 +152,7 @@ def arriving_pods(lab, claim):
         arrivals.result()
 
 
+@pytest.mark.timeout(400 + 30 * ROLLOUTS)
 def test_rollouts_of_a_driver_that_nobody_listed_never_overfill_the_node(lab):
     name = "rolled.test"
     daemonset = sidecars.daemonset(lab, name, limit=2)
