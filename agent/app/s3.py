@@ -71,7 +71,9 @@ def start(context: Context) -> OwnDriver | None:
     low_memory = LowMemory(pool, cgroups)
     traffic = Monitor(pool, findings, s3.metrics_port or 0, s3.probe_interval)
     metrics = Metrics(context.registry, pool, budget, traffic)
-    runner = Runner(layout, cgroups, s3.mount_timeout, s3.ca_bundle, hold=life.hold > 0)
+    runner = Runner(
+        layout, cgroups, s3.mount_timeout, s3.ca_bundle, volumes.policy, hold=life.hold > 0
+    )
     runner.explain_kill = low_memory.explain_kill
     runner.reporting = traffic.reporting
     prober = Prober(pool.helper_cgroups)

@@ -50,6 +50,7 @@ _FSCONFIG_SET_FLAG, _FSCONFIG_SET_STRING = 0, 1
 _FSCONFIG_CMD_CREATE, _FSCONFIG_CMD_RECONFIGURE = 6, 7
 _FSPICK_CLOEXEC_NOFOLLOW = 0x3
 _MOUNT_ATTR_NOATIME = 0x10
+_PROT_READ, _MAP_PRIVATE, _MADV_RANDOM = 1, 2, 1
 _HANDLE_BYTES = 128
 _OPEN_TREE_CLONE = 0x1
 _MOVE_MOUNT_F_EMPTY_PATH = 0x4
@@ -206,6 +207,25 @@ def file_handle(fd: int) -> bytes:
 def open_handle(handle: bytes) -> int:
     """An O_PATH descriptor for that file, on the mount of the working directory."""
     return _call("open_by_handle_at", None, AT_FDCWD, handle, os.O_PATH | os.O_CLOEXEC)
+
+
+def map_without_readahead(fd: int, length: int) -> int:
+    """Map a file for reading, and return the address, which Python's `mmap` does not show."""
+    _libc.mmap.restype = ctypes.c_long
+    address = _call("mmap", None, 0, length, _PROT_READ, _MAP_PRIVATE, fd, 0)
+    _call("madvise", None, address, length, _MADV_RANDOM)
+    return address
+
+
+def resident_pages(address: int, length: int) -> bytes:
+    """A byte for each page of a mapping, whose lowest bit says whether the kernel has its data."""
+    pages = ctypes.create_string_buffer(-(-length // os.sysconf("SC_PAGESIZE")))
+    _call("mincore", None, address, length, pages)
+    return pages.raw
+
+
+def unmap(address: int, length: int) -> None:
+    _call("munmap", None, address, length)
 
 
 def rename(folder: int, old: str, new: str, flags: int) -> None:

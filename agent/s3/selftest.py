@@ -4,6 +4,8 @@ SELinux, AppArmor or seccomp can refuse a privileged pod one thing and allow the
 test the first pod to mount would find out, after the gate had opened the node.
 """
 
+import errno
+import os
 import signal
 import subprocess
 import time
@@ -26,7 +28,7 @@ from agent.s3.model import DAEMON_UID, FUSE_FD
 log = Log(__name__)
 
 _DEADLINE = 20.0
-_RETRY_AFTER = 6.0
+_RETRY_AFTER, _RETRY_UNCHECKED_AFTER = 6.0, 30.0
 _LIMITS = Limits(memory=256 * MIB)
 _STEPS = {
     "cgroup": "making or joining a cgroup",
@@ -40,6 +42,8 @@ _ADVICE = (
     "Look for a denial in the node's audit log, and set the chart's seLinuxOptions or exempt the "
     "pod from the node's AppArmor or seccomp profile."
 )
+_NO_MEMORY = (os.strerror(errno.ENOMEM), "MemoryError")
+_BUDGET_ADVICE = "The node's daemons may have used up their memory. Raise --mount-budget."
 # Volumes still mount without these steps, so the node is fit.
 _FINDINGS = {
     "namespace": Finding(
@@ -55,7 +59,7 @@ _FINDINGS = {
     "guard": Finding(
         "RenameGuardFailed",
         "node",
-        "A rename can destroy data on a store that is not AWS's",
+        "Writable volumes are refused on a store that is not AWS's",
         "Use the release of mount-s3 that the agent's own image has.",
     ),
 }
@@ -64,6 +68,8 @@ _FINDINGS = {
 class _Denial(NamedTuple):
     step: str
     error: str
+    no_memory: bool = False
+    """The step lacked memory, so it says nothing of what the node allows."""
 
     def __str__(self) -> str:
         return f"the self-test failed at {_STEPS[self.step]}: {self.error.rstrip('.')}."
@@ -79,17 +85,22 @@ class SelfTest:
         self._due = 0.0
 
     def problem(self, copy: Copy) -> str | None:
-        """Why no daemon can start on this node. The test is repeated only while it says so."""
-        if time.monotonic() >= self._due:
-            denials = self._run(copy)
-            fatal = (denial for denial in denials if denial.step not in _FINDINGS)
-            denial = min(fatal, key=lambda denial: list(_STEPS).index(denial.step), default=None)
-            if not denial:
-                self._findings.set("s3/selftest", map(_finding, denials))
-                passed = all(other.step != "guard" for other in denials)
-                note_guard_test(self._layout, copy.digest, passed=passed)
-            self._problem = f"{denial} {_ADVICE}" if denial else None
-            self._due = time.monotonic() + _RETRY_AFTER if denial else float("inf")
+        """Why no daemon can start on this node. The test is repeated until it has a verdict."""
+        if time.monotonic() < self._due:
+            return self._problem
+        denials = self._run(copy)
+        fatal = (denial for denial in denials if denial.step not in _FINDINGS)
+        if first := min(fatal, key=lambda denial: list(_STEPS).index(denial.step), default=None):
+            self._problem = f"{first} {_BUDGET_ADVICE if first.no_memory else _ADVICE}"
+            self._due = time.monotonic() + _RETRY_AFTER
+        elif any(denial.no_memory for denial in denials):
+            log.warning("the self-test lacked memory within --mount-budget, and will be repeated")
+            self._problem, self._due = None, time.monotonic() + _RETRY_UNCHECKED_AFTER
+        else:
+            self._findings.set("s3/selftest", map(_finding, denials))
+            passed = all(denial.step != "guard" for denial in denials)
+            note_guard_test(self._layout, copy.digest, passed=passed)
+            self._problem, self._due = None, float("inf")
         return self._problem
 
     def _run(self, copy: Copy) -> list[_Denial]:
@@ -99,7 +110,7 @@ class SelfTest:
             try:
                 folders = self._cgroups.create(self._cgroup, _LIMITS)
             except OSError as error:
-                return [_Denial("cgroup", str(error))]
+                return [_Denial("cgroup", str(error), error.errno == errno.ENOMEM)]
             folder, launch = str(self._layout.root), self._version_job(copy, folders)
             job = SelfTestJob(cgroups=folders, folder=folder, uid=DAEMON_UID)
             steps, backend = _start("selftest", job, undo), _start("launcher", launch, undo)
@@ -112,7 +123,11 @@ class SelfTest:
                 denials.append(_Denial("backend", lines[-1].removeprefix("Error: ")))
             if guard and (lines := _failure(guard, deadline)) is not None:
                 denials.append(_Denial("guard", lines[-1].strip()))
-        return denials
+            killed = self._cgroups.oom_kills(self._cgroup) > 0
+        return [
+            denial._replace(no_memory=killed or any(sign in denial.error for sign in _NO_MEMORY))
+            for denial in denials
+        ]
 
     def _version_job(self, copy: Copy, cgroups: list[str]) -> LaunchJob:
         """Has the launcher start the copy as it would a daemon, only to print its version."""

@@ -11,7 +11,7 @@ from agent.linux.cgroups import Cgroups
 from agent.linux.files import remove_tree
 from agent.linux.mountinfo import read_mountinfo
 from agent.s3.daemons.collector import ids_on_node
-from agent.s3.daemons.removal import destroy
+from agent.s3.daemons.removal import destroy, end_unfinished_starts
 from agent.s3.daemons.users import sources_under, users_of
 from agent.s3.layout import Layout
 from agent.s3.staged.autoscalers import annotate
@@ -47,6 +47,7 @@ def remove_everything(kubelet_dir: Path, driver_name: str, cache_dir: Path | Non
     if is_listening(layout.socket):
         raise InUse(f"a live plugin still serves {layout.socket}. Stop it first.")
     for daemon_id in ids_on_node(layout, cgroups):
+        end_unfinished_starts(layout.daemon(daemon_id), cgroups)
         destroy(layout.daemon(daemon_id), cgroups)
     cgroups.remove(layout.helper_cgroup)
     cgroups.remove(layout.holder_cgroup)

@@ -5,7 +5,9 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,7 +19,7 @@ from agent.linux.cgroups import Cgroups
 from agent.linux.processes import Process
 from agent.report.control import ControlError, ask
 from agent.s3 import uninstall
-from hack.lab.bare_node import DRIVER, is_running, other_build, refusal, until
+from hack.lab.bare_node import DRIVER, PROGRAM, is_running, other_build, refusal, until
 
 
 class Countdown:
@@ -169,6 +171,22 @@ def test_a_full_disk_stops_neither_adoption_nor_a_heal_nor_unpublish(node):
     pod.publish()
     pod.unpublish()
     assert node.leftovers() == []
+
+
+def test_a_daemon_that_was_still_starting_goes_at_once_with_the_next_agent(node):
+    def daemon_processes():
+        cgroups = Cgroups(None)
+        pids = (pid for name in cgroups.names() for pid in cgroups.pids(name))
+        return [pid for pid in pids if os.readlink(f"/proc/{pid}/exe").endswith(PROGRAM)]
+
+    with socket.create_server(("127.0.0.1", 0)) as silent, ThreadPoolExecutor() as threads:
+        pod = node.start().pod(None, f"endpoint-url=http://127.0.0.1:{silent.getsockname()[1]}")
+        threads.submit(pod.publish)
+        starting = until(daemon_processes, "the daemon to be started")
+        node.restart()
+        until(lambda: not any(map(is_running, starting)), "the daemon to end", timeout=15)
+        node.wait_for_leftovers()
+    assert not node.findings("MountUnmanaged")
 
 
 def test_a_pid_that_now_belongs_to_someone_else_is_never_signalled(node):

@@ -2,13 +2,14 @@
 
 import ctypes
 import errno
+import itertools
 import mmap
 import os
 import signal
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
@@ -129,6 +130,35 @@ def test_an_object_that_has_changed_is_stale_and_never_mixed(node, minio, change
         pod.kill_daemon()
         with pytest.raises(OSError, match=STALE):
             os.pread(file.fileno(), 10, SIZE - 10)
+
+
+@pytest.mark.parametrize("opened", ["before-the-crash", "through-the-relay"])
+def test_an_overwrite_of_the_same_size_in_the_same_second_is_never_mixed(node, minio, opened):
+    pod = node.start().pod(read_only=True).publish()
+
+    def put(name, byte):
+        """Returns the object's time. rclone takes that from the metadata."""
+        body, metadata = byte * SIZE, {"mtime": "1700000000"}
+        minio.s3.put_object(Bucket=pod.bucket, Key=name, Body=body, Metadata=metadata)
+        return minio.s3.head_object(Bucket=pod.bucket, Key=name)["LastModified"]
+
+    def read_and_overwrite():
+        """An open file that has given its old bytes, or None if a second has ended meanwhile."""
+        name = next(names)
+        before = put(name, b"o")
+        fd = os.open(name, os.O_RDONLY, dir_fd=folder)
+        opened_files.callback(os.close, fd)
+        assert os.read(fd, 10) == b"o" * 10
+        return fd if put(name, b"n") == before else None
+
+    names = map(str, itertools.count())
+    with open_folder(pod.target) as folder, ExitStack() as opened_files:
+        if opened == "through-the-relay":
+            pod.kill_daemon()
+        fd = until(read_and_overwrite, "two uploads within one second")
+        pod.kill_daemon()
+        with pytest.raises(OSError, match=STALE):
+            os.pread(fd, 10, SIZE - 10)
 
 
 def test_what_the_dead_daemon_took_from_a_writer_is_never_confirmed(node, minio):

@@ -86,33 +86,55 @@ def test_every_rename_is_refused_even_if_a_store_that_fails_its_trial_is_declare
     assert not pod.daemon["outdated"]
 
 
-def test_an_earlier_releases_mount_keeps_running_and_is_warned_until_it_is_replaced(node, sink):
+def test_an_earlier_releases_unguarded_daemon_is_replaced_unasked(node, sink):
     start_credulous(node, wrapper=released.wrapper("0.2.0"))
     pod = node.pod(None, "incremental-upload").publish()
-    node.restart()
-    pod.publish().kill_daemon()
-    until(lambda: len(warnings(sink, pod)) == 2)
-    assert not is_guarded(pod.publish())
+    node.restart(*node.flags, "--replace-outdated=never")
+    until(lambda: pod.daemon["replacements"], "the replacement", timeout=20)
+    assert is_guarded(pod.publish())
+    with open(f"/proc/{pod.daemon['pid']}/cmdline") as arguments:
+        assert "incremental-upload" not in arguments.read()
     assert not [event for event in sink.events if event["reason"] == "VolumeNotRefreshed"]
     code, message = refusal(node.pod(pod.bucket, "incremental-upload").publish)
     assert (code, "storeSupports: append" in message) == ("INVALID_ARGUMENT", True)
 
-    ask(node.control, "replace", outdated=True)
-    assert is_guarded(pod)
-    with open(f"/proc/{pod.daemon['pid']}/cmdline") as arguments:
-        assert "incremental-upload" not in arguments.read()
+
+def assert_that_only_writers_are_refused(node):
+    code, message = refusal(node.pod().publish)
+    assert (code, "no working rename guard" in message) == ("FAILED_PRECONDITION", True)
+    assert node.leftovers() == []
+    node.pod(read_only=True).publish()
 
 
-def test_a_guard_that_does_not_work_with_the_program_is_reported(node, sink):
+def test_a_guard_that_does_not_work_with_the_program_refuses_writable_volumes(node):
     start_credulous(node, defines=["-DRAW"])
     (finding,) = node.findings("RenameGuardFailed")
     assert "the rename went through" in finding["evidence"]
-    pod = node.pod().publish()
-    assert "no working rename guard" in until(lambda: warnings(sink, pod))[0]
+    assert_that_only_writers_are_refused(node)
 
 
-def test_an_agent_that_was_built_without_the_guard_refuses_the_pod(node):
+def without_the_guard(node):
     ignored = shutil.ignore_patterns(os.path.basename(GUARD))
     shutil.copytree(REPO / "agent", node.folder / "built/agent", ignore=ignored)
-    start_credulous(node, wrapper=("env", f"--chdir={node.folder / 'built'}"))
+    return "env", f"--chdir={node.folder / 'built'}"
+
+
+def test_an_agent_that_was_built_without_the_guard_refuses_writable_volumes(node):
+    start_credulous(node, wrapper=without_the_guard(node))
+    assert_that_only_writers_are_refused(node)
     assert "no working rename guard" in refusal(node.pod(storeSupports="rename").publish)[1]
+
+
+def test_an_agent_without_the_guard_keeps_running_mounts_as_they_are(node, sink):
+    start_credulous(node, wrapper=released.wrapper("0.2.0"))
+    unguarded = node.pod(volume="unguarded").publish()
+    node.restart(wrapper=released.wrapper("0.3.0"))
+    guarded = node.pod().publish()
+    node.restart(wrapper=without_the_guard(node))
+    (result,) = ask(node.control, "replace", volumes=[guarded.publish().daemon["volume"]])[
+        "daemons"
+    ]
+    assert "no working rename guard" in result["problem"]
+    assert is_guarded(guarded)
+    unguarded.publish().kill_daemon()
+    assert "no working rename guard" in until(lambda: warnings(sink, unguarded))[0]

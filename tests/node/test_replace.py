@@ -13,7 +13,7 @@ from agent.linux.mounts import closing
 from agent.report.control import ControlError, ask
 from agent.s3.recovery.remount import SETTLE_SECONDS
 from hack.lab import readers, released
-from hack.lab.bare_node import PROGRAM, is_running, other_build, until, with_keys
+from hack.lab.bare_node import BACKEND, PROGRAM, is_running, other_build, until, with_keys
 from hack.lab.certificates import issue
 from hack.lab.readers import Readers, content
 
@@ -183,7 +183,8 @@ def test_the_last_releases_live_daemons_are_adopted_healed_and_replaced(node, mi
         running.wait_for_calls()
         assert running.problems() == []
     assert with_secret.reads_seed()
-    assert with_secret.daemon["replacements"] == 0
+    is_unguarded = BACKEND == "mountpoint"  # Otherwise a writable volume keeps its daemon.
+    assert with_secret.daemon["replacements"] == is_unguarded
     pod.unpublish()
     with_secret.unpublish()
     assert node.leftovers() == []

@@ -111,8 +111,8 @@ def node_of_handle(handle: bytes) -> tuple[int, int]:
     return high << 32 | low, generation
 
 
-def handle_of_node(node: int) -> bytes:
-    return struct.pack("<5I", 12, _HANDLE_TYPE, node >> 32, node & 0xFFFFFFFF, 0)
+def handle_of_node(node: int, generation: int = 0) -> bytes:
+    return struct.pack("<5I", 12, _HANDLE_TYPE, node >> 32, node & 0xFFFFFFFF, generation)
 
 
 def init_out(readahead: int, flags: int, largest_write: int) -> bytes:

@@ -9,12 +9,14 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from agent.helpers.fuse import wire
+from agent.helpers.relay.samples import Sample
 from agent.helpers.relay.upstream import Descriptor, Upstream
 from agent.linux import syscalls as linux
 from agent.linux.mountinfo import is_within
 
 FIRST_OWN = 1 << 48
 """Node IDs and handles from here on are the relay's. The dead daemon's count up from 1."""
+_MOST_SAMPLES = 3
 
 
 def stale() -> OSError:
@@ -39,6 +41,8 @@ class Node:
         self.unlinked = False
         self.overwritten = False
         """Through this relay. Size and time alone may not show it."""
+        self.samples: list[Sample] = []
+        """Of the bytes that its readers have had: the first few reads, and the latest."""
 
     @property
     def relative(self) -> str:
@@ -187,23 +191,30 @@ class Reader:
             raise stale() from None
         if not self._wanted.describe_the_same(os.fstat(file.fd)):
             raise stale()
+        for sample in self._node.samples:
+            if Sample.of(sample.offset, _read_all(file, sample.offset, sample.length)) != sample:
+                raise stale()
         self._open = root, file
         return file
 
     def _read(self, root: Descriptor, offset: int, size: int) -> bytes:
-        """Read all that was asked for, up to the file's end.
-
-        The kernel would take a short read for the end, and pad a mapping with zeros.
-        """
-        file, wanted = self._file(root), max(0, min(size, self._wanted.size - offset))
-        data = os.pread(file.fd, wanted, offset)
-        while len(data) < wanted:
-            if not (more := os.pread(file.fd, wanted - len(data), offset + len(data))):
-                raise stale()
-            data += more
-        if self._node.overwritten:
+        node = self._node
+        data = _read_all(self._file(root), offset, max(0, min(size, self._wanted.size - offset)))
+        if node.overwritten:
             raise stale()
+        if data and not node.writers:
+            node.samples = [*node.samples[: _MOST_SAMPLES - 1], Sample.of(offset, data)]
         return data
+
+
+def _read_all(file: Descriptor, offset: int, size: int) -> bytes:
+    """The kernel would take a short read for the file's end, and pad a mapping with zeros."""
+    data = os.pread(file.fd, size, offset)
+    while len(data) < size:
+        if not (more := os.pread(file.fd, size - len(data), offset + len(data))):
+            raise stale()
+        data += more
+    return data
 
 
 class Listing(Reader):

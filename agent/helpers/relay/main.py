@@ -8,6 +8,7 @@ mounts arrive there too. It outlives the agent's image, so it imports nothing af
 import _socket
 import errno
 import marshal
+import mmap
 import os
 import select
 import signal
@@ -15,19 +16,20 @@ import struct
 import sys
 import threading
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from agent.helpers import join_cgroups, read_job
 from agent.helpers.fuse import wire
 from agent.helpers.fuse.access import Owner
-from agent.helpers.fuse.requests import Flush, GetAttributes, Release, Request
+from agent.helpers.fuse.requests import Flush, GetAttributes, Open, Release, Request
 from agent.helpers.fuse.serving import Disconnected, RequestReader, Server, respond
 from agent.helpers.jobs import RelayJob, RelayStart
 from agent.helpers.relay import report
-from agent.helpers.relay.files import Node, Nodes
+from agent.helpers.relay.files import FIRST_OWN, Node, Nodes
 from agent.helpers.relay.operations import Operations
 from agent.helpers.relay.report import Loss
-from agent.helpers.relay.survey import cached_attributes, survey
+from agent.helpers.relay.samples import Sample
+from agent.helpers.relay.survey import Survey, cached_attributes, survey
 from agent.helpers.relay.toll import Toll
 from agent.helpers.relay.upstream import Upstream
 from agent.linux import confine, mounts
@@ -46,7 +48,7 @@ def main() -> None:
     join_cgroups(job["cgroups"])
     with mounts.closing(os.open(job["source"], os.O_PATH)) as source:
         root = cached_attributes(source)
-    surveyor = _Surveyor(job)
+    surveyor = _Surveyor(job, root)
     listener = _socket.socket(fileno=job["socket"])
     fuse = os.open("/dev/fuse", os.O_RDWR)
     lost, writing = (report.create(job["source"] + end) for end in (report.LOST, report.WRITING))
@@ -67,7 +69,7 @@ def main() -> None:
     wire.clone(fuse, inherited)
     resent = wire.resend(inherited)
     try:
-        found, early, first_id = surveyor.finish(fuse, root, covered)
+        found, early, first_id = surveyor.finish(fuse, covered)
     except Disconnected:
         os._exit(0)
     signal.setitimer(signal.ITIMER_REAL, 0)
@@ -78,6 +80,8 @@ def main() -> None:
 
     note_writers([])
     known = [Node(n, g, path, wire.Attributes(*rest)) for n, g, path, rest in found["nodes"]]
+    for node in known:
+        node.samples = [Sample(*each) for each in found["samples"].get(node.number, ())]
     nodes = Nodes([Node(wire.ROOT, 0, "/", root), *known], covered)
     upstream = Upstream(mount, job["patience"])
     owner = Owner(*job["owner"]) if job["owner"] else None
@@ -126,7 +130,14 @@ def _receive(listener: _socket.socket) -> tuple[_socket.socket, list[int]]:
 class _Surveyor:
     """The child that runs `survey`. It is forked before the relay has the FUSE descriptor."""
 
-    def __init__(self, job: RelayJob) -> None:
+    def __init__(self, job: RelayJob, root: wire.Attributes) -> None:
+        answer = wire.attr_out(root, seconds=0)
+        self._attributes = mmap.mmap(-1, len(answer))
+        """The answer to the child's GETATTR, in memory that both share.
+
+        It first asks only whether it may enter folders, and those all have the root's mode.
+        """
+        self._attributes[:] = answer
         (go, self._go), (self._result, result) = os.pipe(), os.pipe()
         self._pid = os.fork()
         for fd in (go, result) if self._pid else (self._go, self._result, job["socket"], 0):
@@ -141,6 +152,9 @@ class _Surveyor:
                 covered, closed[:] = marshal.load(file)  # EOFError, if the relay is called off.
             return list(covered)
 
+        def announce(attributes: wire.Attributes) -> None:
+            self._attributes[:] = wire.attr_out(attributes, seconds=0)
+
         try:
             found = survey(
                 job["source"],
@@ -149,21 +163,17 @@ class _Surveyor:
                 wait_for_relay,
                 closed,
                 job["patience"],
+                announce,
             )
             with open(result, "wb") as file:
-                marshal.dump(found, file)
+                marshal.dump(dict(found), file)
         except OSError as error:
             print(f"Error: the relay's survey failed: {error}", file=sys.stderr, flush=True)
         finally:
             os._exit(0)
 
-    def finish(
-        self, fuse: int, folder: wire.Attributes, covered: list[str]
-    ) -> tuple[Any, list[Request], int]:
-        """Returns the survey, the requests that came meanwhile, and the lowest request ID seen.
-
-        The child only asks whether it may enter folders, and those all have the root's mode.
-        """
+    def finish(self, fuse: int, covered: list[str]) -> tuple[Survey, list[Request], int]:
+        """Returns the survey, the requests that came meanwhile, and the lowest request ID seen."""
         os.set_blocking(fuse, False)
         reader = RequestReader(fuse, _LARGEST_WRITE)
         early = list(iter(lambda: reader.read(copy=True), None))
@@ -180,13 +190,17 @@ class _Surveyor:
                 if request.pid != self._pid:
                     early.append(request)
                 elif isinstance(request, GetAttributes):
-                    wire.reply(fuse, request.unique, wire.attr_out(folder, seconds=0))
+                    wire.reply(fuse, request.unique, self._attributes[:])
+                elif isinstance(request, Open):  # To sample the cached pages, which must stay.
+                    wire.reply(fuse, request.unique, wire.open_out(FIRST_OWN - 1, keep_pages=True))
+                elif isinstance(request, Flush | Release):  # ENOSYS would end all callers' flushes.
+                    wire.reply(fuse, request.unique)
                 else:
                     wire.reply(fuse, request.unique, error=errno.ENOSYS)
         for request in early:
             request.early = True
         os.set_blocking(fuse, True)
         os.waitpid(self._pid, 0)
-        failed = {"nodes": [], "writers": True, "losses": [("", "", False)], "closed": {}}
+        failed = Survey(nodes=[], samples={}, writers=True, losses=[("", "", False)], closed={})
         found = marshal.loads(data) if data else failed
         return found, early, min((n for n in ids if n and n % 2 == 0), default=0)

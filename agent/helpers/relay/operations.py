@@ -226,7 +226,10 @@ class Operations:
             if self._writers.pop(handle, None):
                 self._on_writers(list(self._writers.values()))
             elif file and handle >= FIRST_OWN and request.node in self._nodes:
-                self._nodes.get(request.node).readers -= 1
+                node = self._nodes.get(request.node)
+                node.readers -= 1
+                if not node.readers:  # The kernel drops its pages at the next open.
+                    node.samples = []
         if isinstance(file, Writer):
             file.release()
         return b""

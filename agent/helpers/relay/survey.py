@@ -9,19 +9,36 @@ This runs in a child of the relay, with root's privileges and without the FUSE d
 import os
 import stat
 import threading
+import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypedDict
 
 from agent.helpers.fuse import wire
 from agent.helpers.relay.report import Loss
+from agent.helpers.relay.samples import cached_samples
 from agent.linux import syscalls as linux
 from agent.linux.mounts import attach_in_scratch, closing, device_of, fd_path
 from agent.linux.openfiles import Search
 from agent.linux.writes import has_writers
 
 _IDS_TO_TRY = 20_000
+_MOST_SAMPLED, _LONGEST_SAMPLE = 32 << 20, 512 << 10
 _CACHED = linux.AT_EMPTY_PATH | linux.AT_STATX_DONT_SYNC
+
+
+class Survey(TypedDict):
+    """What the survey found. It travels by marshal, so it has only plain tuples."""
+
+    nodes: list[tuple[int, int, str, tuple[int, ...]]]
+    """Each node's ID, generation, path and `wire.Attributes`."""
+    samples: dict[int, list[tuple[Any, ...]]]
+    """By node, the `Sample`s of what its readers have had."""
+    writers: bool
+    """Whether any file was open for writing."""
+    losses: list[tuple[Any, ...]]
+    closed: dict[int, tuple[Any, ...]]
+    """By node, the `Loss` that a file would be if a writer was closing it."""
 
 
 def cached_attributes(fd: int) -> wire.Attributes:
@@ -35,16 +52,16 @@ def survey(
     pods: Collection[str],
     read_only: bool,
     wait_for_relay: Callable[[], list[str]],
-    closed: Collection[tuple[int, int]] = (),
-    patience: float = float("inf"),
-) -> dict[str, Any]:
+    closed: Collection[tuple[int, int]],
+    patience: float,
+    announce: Callable[[wire.Attributes], None],
+) -> Survey:
     """Find what processes hold on the dead mount, well within `patience` seconds.
 
-    Returns `nodes`, as (ID, generation, path, attributes), whether there are `writers`, the
-    `losses`, and by node, what a file that is `closed` would be as a loss. The first look
-    overlaps the new daemon's start. The second finds the files whose `open` the daemon had answered
-    but that were not yet in their process's table. `wait_for_relay` comes between the two. It
-    returns the paths that inner mounts cover, and fills `closed` with pairs of node and thread.
+    The first look overlaps the new daemon's start. The second finds the files whose `open` the
+    daemon had answered but that were not yet in their process's table. `wait_for_relay` comes
+    between the two. It returns the paths that inner mounts cover, and fills `closed` with pairs of
+    node and thread. `announce` gives the relay the attributes of a file that is about to be opened.
     """
     with closing(os.open(source, os.O_PATH)) as root:
         search = Search(device_of(root), pods, other_pods=True)
@@ -75,10 +92,32 @@ def survey(
         _find_mount_points(set(covered), prefix, nodes)
     return {
         "nodes": list(nodes.values()),
+        "samples": _sample(nodes, announce, patience / 20),
         "writers": writers,
         "losses": list(map(tuple, losses)),
         "closed": {node: tuple(loss) for node, loss in by_node.items()},
     }
+
+
+def _sample(
+    nodes: dict[int, tuple[Any, ...]], announce: Callable[[wire.Attributes], None], seconds: float
+) -> dict[int, list[tuple[Any, ...]]]:
+    """Sample what the kernel has cached of each open file, for at most `seconds`."""
+    known = ((n, generation, wire.Attributes(*rest)) for n, generation, _, rest in nodes.values())
+    files = [each for each in known if stat.S_ISREG(each[2].mode) and each[2].size]
+    deadline, samples = time.monotonic() + seconds, {}
+    for node, generation, attributes in files:
+        if time.monotonic() > deadline:
+            break
+        announce(attributes)
+        most = min(_LONGEST_SAMPLE, _MOST_SAMPLED // len(files) // 2)
+        with (
+            suppress(OSError),
+            closing(linux.open_handle(wire.handle_of_node(node, generation))) as path,
+            closing(os.open(fd_path(path), os.O_RDONLY)) as fd,
+        ):
+            samples[node] = [tuple(each) for each in cached_samples(fd, attributes.size, most)]
+    return samples
 
 
 def _name(handle: bytes, prefix: str) -> str:

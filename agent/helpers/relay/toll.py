@@ -2,10 +2,10 @@
 
 import threading
 from collections.abc import Container
-from typing import Any
 
 from agent.helpers.fuse.requests import Flush, Release, Request
 from agent.helpers.relay.report import Loss
+from agent.helpers.relay.survey import Survey
 
 _RELEASE_SECONDS = 0.5
 
@@ -17,9 +17,7 @@ class Toll:
     was opened. A writer's RELEASE among them is an upload that goes on after its `close`.
     """
 
-    def __init__(
-        self, survey: dict[str, Any], early: list[Request], readable: Container[int]
-    ) -> None:
+    def __init__(self, survey: Survey, early: list[Request], readable: Container[int]) -> None:
         self._survey = survey
         self._readable = readable
         self._written = {r.node for r in early if isinstance(r, Release) and r.was_writer}

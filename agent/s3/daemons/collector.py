@@ -22,7 +22,13 @@ from agent.s3.daemons import copies
 from agent.s3.daemons.daemon import Daemon, State
 from agent.s3.daemons.lifecycle import Step
 from agent.s3.daemons.pool import Pool
-from agent.s3.daemons.removal import destroy, remove_source, remove_unit, units_of
+from agent.s3.daemons.removal import (
+    destroy,
+    end_unfinished_starts,
+    remove_source,
+    remove_unit,
+    units_of,
+)
 from agent.s3.daemons.run import Role, Run
 from agent.s3.daemons.runner import Runner
 from agent.s3.daemons.users import is_used, sources_of, sources_under, unexplained_targets, users_of
@@ -115,6 +121,7 @@ class Collector:
             if in_use or lingers or uploads or any(map(mounts.exists, record.targets)):
                 self._adopt(folder, record)
                 return None
+        end_unfinished_starts(folder, self._cgroups)
         if remove:
             destroy(folder, self._cgroups)
             log.info("removed what was left of a daemon", daemon=folder.id)
@@ -164,6 +171,9 @@ class Collector:
         return units_of(daemon.folder, self._cgroups) - known
 
     def _tidy(self, daemon: Daemon, units: set[str]) -> None:
+        if daemon.state is State.STOPPING:
+            self._pool.retry_removal(daemon)
+            return
         if daemon.state is State.STARTING or self._pool.ask_to_retire(daemon):
             return
         if any(unit != daemon.id and daemon_of_unit(unit) == daemon.id for unit in units):

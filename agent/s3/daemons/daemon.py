@@ -167,9 +167,12 @@ class Daemon:
 
         The caller mounts the run's source inside the block. An error undoes it all. It waits for a
         first start, and briefly for a heal. Raises NotServing.
+
+        The supervisor may wait for the block, so that must not wait for a disk or a store.
         """
         with self._guard:
             self._guard.wait_for(lambda: self.state is not State.STARTING, _WAIT_FOR_START)
+        with self._known_to_staging_folder(path, target), self._guard:
             if self.quick_deaths <= 1:
                 self._guard.wait_for(self._is_not_healing, _WAIT_FOR_HEAL)
             run = self.live_run()
@@ -184,6 +187,21 @@ class Daemon:
                 if not was_member:
                     self.detach(path)
                 raise
+
+    @contextmanager
+    def _known_to_staging_folder(self, path: str, target: Target) -> Iterator[None]:
+        """Note a target on the disk before it is mounted, and remove the note after an error."""
+        if self.state in (State.STARTING, State.STOPPING):
+            raise NotServing
+        folder = self.staged if self.staged and not self.staged.has_target(path) else None
+        if folder:
+            folder.add_target(path, target.pod)
+        try:
+            yield
+        except BaseException:
+            if folder:
+                folder.remove_target(path)
+            raise
 
     def expect_target(self) -> None:
         self.expects_target = True
@@ -219,17 +237,19 @@ class Daemon:
     def began(self, run: Run, **changes: Any) -> None:
         """Make `run` the serving run. The one that served before drains, or waits for a relay."""
         with self._guard:
-            before = self.run
-            if before:
-                before.role, before.started = Role.DRAINING, time.monotonic()
-            self._set_runs(
-                (*self.earlier, before) if before else self.earlier,
+            before, now = self.run, time.monotonic()
+            draining = [_stored(before, Role.DRAINING)] if before else []
+            self.save(  # First, so that nothing has changed if it fails.
+                earlier=[*_all_stored(self.earlier), *draining],
                 process=run.process.id,
                 generation=run.generation,
                 unit=run.unit,
                 **changes,
             )
-            self.run, self.idle_since = run, time.monotonic()
+            if before:
+                before.role, before.started = Role.DRAINING, now
+                self.earlier = (*self.earlier, before)
+            self.run, self.idle_since = run, now
             self._move(Change.SERVED)
 
     def saw_exit(self, run: Run, hold: float) -> None:
@@ -378,16 +398,9 @@ class Daemon:
         for give_up in self._interrupts:
             give_up()
 
-    def _set_runs(self, earlier: tuple[Run, ...], **changes: Any) -> None:
-        stored = [
-            Earlier(
-                run.role.value, run.generation, run.device, run.process.id, run.unit, run.recipe
-            )
-            for run in earlier
-            if run.role is not Role.WAITING  # The held descriptor goes with this agent.
-        ]
-        if changes or stored != self.record.earlier:
-            self.save(earlier=stored, **changes)
+    def _set_runs(self, earlier: tuple[Run, ...]) -> None:
+        if (stored := _all_stored(earlier)) != self.record.earlier:
+            self.save(earlier=stored)
         self.earlier = earlier
 
     # What is learnt about one run. `Run` says what each means.
@@ -505,6 +518,15 @@ class Daemon:
     def pods(self) -> list[PodRef | None]:
         """Where Events about it go. None, the Node, stands for pods that kubelet did not name."""
         return list(dict.fromkeys(target.pod for target in self.record.targets.values()))
+
+
+def _stored(run: Run, role: Role) -> Earlier:
+    return Earlier(role.value, run.generation, run.device, run.process.id, run.unit, run.recipe)
+
+
+def _all_stored(runs: tuple[Run, ...]) -> list[Earlier]:
+    """A waiting run is left out, since the descriptor that holds it goes with this agent."""
+    return [_stored(run, run.role) for run in runs if run.role is not Role.WAITING]
 
 
 def _credentials_id(path: str) -> str:

@@ -157,6 +157,11 @@ class Pool:
             return None
         return self._ask_for_removal(daemon)
 
+    def retry_removal(self, daemon: Daemon) -> None:
+        """Ask again for a stopping daemon's removal, unless that is under way."""
+        if not self.work.has_work(daemon):
+            self._ask_for_removal(daemon)
+
     def _ask_for_removal(self, daemon: Daemon) -> Future[None]:
         retire = partial(self.retire, daemon)
         return self.work.ask(daemon, Step.RETIRE, retire, lambda: Urgency.AWAITED)
@@ -169,6 +174,12 @@ class Pool:
         if daemon.id not in self._daemons:
             return
         daemon.stop(failure)
+        try:
+            self._remove(daemon)
+        except Exception:  # Often nobody waits for the result.
+            log.exception("a daemon's removal failed, and will be tried again", daemon=daemon.id)
+
+    def _remove(self, daemon: Daemon) -> None:
         read_log = partial(daemon.output.forward, to_the_end=True)
         writable = [] if daemon.record.recipe.read_only else _live_sources(daemon)
         awaited = False

@@ -14,6 +14,7 @@ from agent.linux.files import remove_tree
 from agent.linux.processes import Process
 from agent.linux.writes import may_be_writing
 from agent.s3.layout import DaemonFolder, daemon_of_unit
+from agent.s3.stored import Unreadable, read_record
 
 log = Log(__name__)
 
@@ -40,6 +41,22 @@ def remove_unit(folder: DaemonFolder, cgroups: Cgroups, unit: str) -> None:
     """Kill what runs in one of the daemon's cgroups, and remove that cgroup and its cache."""
     cgroups.remove(unit)
     remove_tree(folder.cache_of(unit))
+
+
+def end_unfinished_starts(folder: DaemonFolder, cgroups: Cgroups) -> None:
+    """Kill the processes that an earlier agent was still starting. Never call it during a start.
+
+    A process is recorded once it answers, and only then gets a pod, so these have no writer. Until
+    they go, every call on their sources hangs.
+    """
+    with suppress(FileNotFoundError, Unreadable):
+        record = read_record(folder.record)
+        recorded = {run.unit: run.process for run in record.earlier}
+        if record.process:
+            recorded[record.unit or folder.id] = record.process
+        for unit in units_of(folder, cgroups):
+            if unit not in recorded or not Process.adopt(recorded[unit]):
+                cgroups.kill(unit)
 
 
 def await_uploads(folder: DaemonFolder, cgroups: Cgroups, sources: Collection[str]) -> bool:

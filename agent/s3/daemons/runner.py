@@ -27,7 +27,7 @@ from agent.s3.daemons.daemon import Daemon, Run, State
 from agent.s3.daemons.etc import ETC_DIR, guess_trust, read_trust, write_etc
 from agent.s3.daemons.output import LOG_BYTES
 from agent.s3.daemons.removal import remove_source, remove_unit
-from agent.s3.daemons.safeguards import after_trial, can_witness, untried, witnessing
+from agent.s3.daemons.safeguards import after_trial, can_witness, lacks_guard, untried, witnessing
 from agent.s3.layout import Layout
 from agent.s3.model import (
     CACHE_DIR,
@@ -36,6 +36,7 @@ from agent.s3.model import (
     FUSE_FD,
     UNSTORED_DIR,
     Command,
+    Policy,
     Reporting,
     VolumeError,
 )
@@ -47,6 +48,10 @@ log = Log(__name__)
 
 _STATE_BYTES = 16 << 20
 _EXIT_SECONDS = 3.0
+_NO_GUARD = (
+    "a rename could destroy a file on this store, as the agent has no working rename guard. Use "
+    "the agent's own image, install it where there is a C compiler, or make the volume read-only"
+)
 # The fields of a record that a new process brings with it.
 _OF_A_RUN = ("key", "recipe", "release", "preflight", "oom_kills", "trust")
 
@@ -65,6 +70,7 @@ class Runner:
         cgroups: Cgroups,
         timeout: float,
         extra_ca: Path | None,
+        policy: Policy,
         *,
         hold: bool = True,
     ) -> None:
@@ -72,6 +78,7 @@ class Runner:
         self._cgroups = cgroups
         self._timeout = timeout
         self._extra_ca = extra_ca
+        self._policy = policy
         self._hold = hold
         self.explain_kill: Callable[[Daemon, Record], str | None] = lambda *_: None
         """Why the kernel killed a process that was within its own limit."""
@@ -115,6 +122,11 @@ class Runner:
         `on_slow` is told what the store does if the start is overdue but may yet succeed.
         """
         generation, record = daemon.next_generation(), successor or daemon.record
+        is_heal = not successor and daemon.state is not State.STARTING
+        if not is_heal and lacks_guard(
+            record.recipe, self._policy, daemon.folder.copy(record.recipe.copy)
+        ):
+            raise StartError(_NO_GUARD)
         unit = f"{daemon.id}.{generation}" if successor else record.unit or daemon.id
         source = daemon.folder.source(generation)
         try:

@@ -83,22 +83,21 @@ def failed_trials(recipe: Recipe) -> Iterator[str]:
 
 
 def dangers(recipe: Recipe, policy: Policy, copy_folder: Path) -> Iterator[str]:
-    """How a program could destroy data through this daemon, in words for its pods."""
-    cure = "Restart the pod, or ask the operator to run `csi-node-agent replace --outdated`"
-    is_guarded = _PRELOAD in recipe.environment and guard_works(copy_folder)
-    if _must_not(RENAME, recipe, policy) and not is_guarded:
-        yield (
-            "renaming a file can report success and leave an empty one, as its daemon has no "
-            f"working rename guard. {cure}. If this warning stays, the agent was built without "
-            "a C compiler, or its self-test of the guard has failed"
-        )
+    """How a program could destroy data through this daemon, in words for its pods.
+
+    No new daemon starts with one of these, and a running one is replaced as soon as it can be.
+    """
+    if lacks_guard(recipe, policy, copy_folder):
+        yield "a rename can leave an empty file, as its daemon has no working rename guard"
     if declared := [a for a in untried(recipe) if not _must_not(a, recipe, policy)]:
-        yield f"its store is declared to {' and to '.join(declared)}, but was never tried. {cure}"
+        yield f"its store is declared to {' and to '.join(declared)}, but was never tried"
     if _must_not(APPEND, recipe, policy) and _APPENDS in recipe.argv:
-        yield (
-            "with incremental-upload, its store may keep only the last piece of a file. Remove "
-            f"that mount option, or declare storeSupports: append if that is true. {cure}"
-        )
+        yield "with incremental-upload, its store may keep only the last piece of a file"
+
+
+def lacks_guard(recipe: Recipe, policy: Policy, copy_folder: Path) -> bool:
+    is_guarded = _PRELOAD in recipe.environment and guard_works(copy_folder)
+    return _must_not(RENAME, recipe, policy) and not is_guarded
 
 
 def _must_not(action: str, recipe: Recipe, policy: Policy) -> bool:

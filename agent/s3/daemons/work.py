@@ -63,6 +63,11 @@ class WorkQueue:
             self._changed()
         return request.result
 
+    def has_work(self, daemon: Daemon) -> bool:
+        """Whether one of the daemon's steps runs, or has been asked for."""
+        with self._lock:
+            return daemon in self._running or bool(self._asked.get(daemon))
+
     def dispatch(self) -> bool:
         """Start what may start. Returns whether anything waits, and so needs another call soon."""
         with self._lock:

@@ -92,8 +92,6 @@ class Joiner:
                             owner = None
                             continue
                         daemon.remember(path, plan.request)
-                        if daemon.staged:
-                            daemon.staged.add_target(path, target.pod)
                         yield daemon, run
                         return
                 except BaseException:

@@ -195,7 +195,8 @@ class Publisher:
         record = daemon.record
         copy = daemon.folder.copy(record.recipe.copy)
         for danger in dangers(record.recipe, self._planner.policy, copy):
-            self._events.warning("WritesUnguarded", f"Volume {record.volume}: {danger}.", pod)
+            message = f"Volume {record.volume}: {danger}. The agent tries to replace that daemon."
+            self._events.warning("WritesUnguarded", message, pod)
 
     def _tell_of_slow_start(self, volume: str, pod: PodRef | None, why: str) -> None:
         message = f"Volume {volume} is not mounted yet: {why}. The agent keeps waiting."

@@ -1,10 +1,12 @@
 """Whether a daemon is outdated, whether that is acted on unasked, and what would succeed it."""
 
 import math
+import re
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -16,14 +18,15 @@ from agent.s3.daemons.daemon import Daemon
 from agent.s3.daemons.etc import digest, read_trust
 from agent.s3.daemons.planning import Plan, Planner, stamped
 from agent.s3.daemons.run import Role
-from agent.s3.daemons.safeguards import safeguarded
-from agent.s3.model import IdentityUnavailable, VolumeError
+from agent.s3.daemons.safeguards import dangers, safeguarded
+from agent.s3.model import IdentityUnavailable, Policy, VolumeError
 from agent.s3.replace.swap import NotReplaced
 from agent.s3.stored import Record, Trust
 from agent.s3.volume import Authentication, parse_volume
 
 _KEYS_CACHED = 15 * 60 + 30
 """With time for the requests that were signed just before."""
+_WHOLE_LISTINGS_FROM = (1, 25)
 
 
 class Cause(Enum):
@@ -33,6 +36,8 @@ class Cause(Enum):
     """It may go on working for as long as the store takes the old ones."""
     TRUST = auto()
     """Its role, its kind of identity or its certificates have changed."""
+    UNSAFE = auto()
+    """It can give wrong results, destroy data or use an identity that is not its own."""
 
 
 @dataclass(frozen=True)
@@ -50,10 +55,10 @@ def is_replaced_unasked(
 ) -> bool:
     """Whether an outdated daemon is replaced without a request.
 
-    `policy` is --replace-outdated. It does not keep a daemon on a withdrawn identity.
+    `policy` is --replace-outdated. It keeps no unsafe daemon, and none on a withdrawn identity.
     `keeps_folders` says that its empty folders are in the store, so new keys cost a writer nothing.
     """
-    if cause is Cause.TRUST or (cause is Cause.KEYS and refused):
+    if cause in (Cause.TRUST, Cause.UNSAFE) or (cause is Cause.KEYS and refused):
         return True
     harmless = read_only or (cause is Cause.KEYS and keeps_folders)
     return policy == "all" or (policy == "read-only" and harmless)
@@ -70,6 +75,29 @@ def by_files(then: Trust | None, now: Trust) -> Outdated | None:
     if then.keys != now.keys:
         return Outdated(Cause.KEYS, "its keys have changed", towards=now)
     return None
+
+
+def unsafe(record: Record, copy_folder: Path, current: Copy, policy: Policy) -> Iterator[Outdated]:
+    """Each way in which a running daemon can give wrong results, and a successor would not.
+
+    `copy_folder` is the daemon's own copy of its backend. When a release mends such a fault in
+    daemons, add it here, and those that earlier releases started are replaced unasked.
+    """
+    recipe = record.recipe
+    for danger in dangers(recipe, policy, copy_folder):
+        yield Outdated(Cause.UNSAFE, danger)
+    is_mended = _numbers(recipe.version) < _WHOLE_LISTINGS_FROM <= _numbers(current.version)
+    if recipe.backend == current.backend == "mountpoint" and is_mended:
+        words = f"mount-s3 {recipe.version} can cut a listing short"
+        # A read-only volume is due a newly planned daemon anyway, and one replacement is enough.
+        yield Outdated(Cause.UNSAFE, words, needs_plan=recipe.read_only)
+    if not record.release and "AWS_ROLE_ARN" in recipe.environment:
+        words = "a daemon of release 0.1.0 can fall back to the node's role"
+        yield Outdated(Cause.UNSAFE, words, needs_plan=True)
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)))
 
 
 def by_release(record: Record, copy: Copy | None) -> Outdated | None:
@@ -143,7 +171,7 @@ class Assessor:
         self._trust = trust
 
     def takes_no_new_pod(self, daemon: Daemon) -> bool:
-        return bool(daemon.outdated or self._by_recipe(daemon.record))
+        return bool(daemon.outdated or self._by_fault(daemon) or self._by_recipe(daemon.record))
 
     def assess(self, daemon: Daemon) -> Outdated | None:
         """The most pressing reason why a daemon is outdated, or None. It asks no server."""
@@ -154,7 +182,14 @@ class Assessor:
             then = replace(then, keys=now.keys)
             daemon.set_identity(_without_identity(daemon.record.key), then)
         outdated = by_files(then, now) or self._by_identity(daemon, now)
-        return outdated or self._by_recipe(daemon.record)
+        if outdated and outdated.cause is Cause.TRUST:
+            return outdated
+        return self._by_fault(daemon) or outdated or self._by_recipe(daemon.record)
+
+    def _by_fault(self, daemon: Daemon) -> Outdated | None:
+        record, current = daemon.record, self._copy_for(daemon.record)
+        own = daemon.folder.copy(record.recipe.copy)
+        return next(unsafe(record, own, current, self._planner.policy), None) if current else None
 
     def _copy_for(self, record: Record) -> Copy | None:
         return self._staged_copy() if record.recipe.staging else self._copy()

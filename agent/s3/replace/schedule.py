@@ -29,6 +29,7 @@ _IDLE, _BUSY = 60.0, 1.0
 _PROBE_AFTER = (0, 10, 20)
 _FIRST_RETRY, _LONGEST_RETRY = 10.0, 600.0
 _WAIT_FOR_PUBLISH = 120.0
+_AFTER_A_FAILURE = "The agent tries again. Check the new keys, role or certificates, and the store."
 
 
 @dataclass
@@ -157,8 +158,12 @@ class Schedule:
         try:
             asked.result()
             self._after_replacement(daemon)
-            if case.outdated.cause is Cause.RELEASE and daemon.outdated == case.outdated.words:
+            cause = case.outdated.cause
+            if cause in (Cause.RELEASE, Cause.UNSAFE) and daemon.outdated == case.outdated.words:
                 case.retry_at = float("inf")  # Another would not cure it either.
+                if cause is Cause.UNSAFE:
+                    why = "its PV or its defaults have changed since it was mounted"
+                    self._report(daemon, case.outdated, why, "Restart the pod.")
             else:
                 self._cases.pop(daemon.id, None)
         except Exception as error:
@@ -167,16 +172,15 @@ class Schedule:
             delay = min(_FIRST_RETRY * 2 ** min(case.failures, 10), _LONGEST_RETRY)
             case.retry_at, case.failures = time.monotonic() + delay, case.failures + 1
             if not asked.cancelled():
-                self._report(daemon, case.outdated, error)
+                self._report(daemon, case.outdated, str(error), _AFTER_A_FAILURE)
         finally:
             self._assessed.pop(daemon.id, None)
             del self._asked[daemon.id]
             self.loop.wake()
 
-    def _report(self, daemon: Daemon, outdated: Outdated, error: Exception) -> None:
+    def _report(self, daemon: Daemon, outdated: Outdated, why: str, step: str) -> None:
         volume = daemon.record.volume
-        evidence = f"Volume {volume} keeps its daemon although {outdated.words}: {error}."
-        step = "The agent tries again. Check the new keys, role or certificates, and the store."
+        evidence = f"Volume {volume} keeps its daemon although {outdated.words}: {why}."
         found = [Finding("ReplacementFailed", volume, evidence, step, pod) for pod in daemon.pods()]
         self._findings.set(f"s3/replace/{daemon.id}", found if daemon in self._serving() else ())
 

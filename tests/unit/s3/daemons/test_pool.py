@@ -4,9 +4,14 @@ import gc
 import weakref
 from unittest.mock import Mock
 
+import pytest
+
 from agent.s3.capacity.budget import NO_LIMIT, Budget
 from agent.s3.daemons import pool
+from agent.s3.daemons.collector import Collector
 from agent.s3.daemons.daemon import State
+from agent.s3.daemons.run import Role
+from agent.s3.layout import Layout
 from hack.lab.waiting import wait_until
 from tests.support.fake_daemons import new_daemon, start
 
@@ -53,3 +58,29 @@ def test_a_removed_daemon_is_freed_without_the_garbage_collector(tmp_path, monke
     remembered = weakref.ref(daemon)
     del daemon
     wait_until(lambda: remembered() is None, timeout=5)
+
+
+def test_a_fault_in_a_removal_is_logged_and_the_collector_tries_again(
+    tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr(pool, "await_uploads", Mock(side_effect=[RuntimeError("a fault"), True]))
+    monkeypatch.setattr(pool, "destroy", Mock())
+    daemons, daemon = pool.Pool(Mock(), Mock(), Mock(), BUDGET), new_daemon(tmp_path / "daemon")
+    start(daemon)
+    daemons.add(daemon)
+    daemons.ask_to_retire(daemon).exception()
+    assert (daemon.state, "a fault" in caplog.text) == (State.STOPPING, True)
+
+    collector = Collector(Layout(tmp_path, "driver"), daemons, Mock(), Mock(names=set), Mock())
+    wait_until(lambda: collector.collect() or not daemons.all(), timeout=5)
+
+
+def test_a_new_run_that_cannot_be_recorded_changes_nothing(tmp_path):
+    daemon = new_daemon(tmp_path / "daemon")
+    serving = start(daemon)
+    before = daemon.record, serving.started
+    daemon.folder.record = tmp_path / "absent/record.json"
+    with pytest.raises(FileNotFoundError):
+        start(daemon)
+    assert (daemon.runs(), serving.role) == ([serving], Role.SERVING)
+    assert (daemon.record, serving.started) == before

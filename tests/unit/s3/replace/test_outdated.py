@@ -12,6 +12,7 @@ from agent import __version__
 from agent.s3.credentials import CredentialFolder, Credentials
 from agent.s3.daemons.copies import Copy
 from agent.s3.daemons.etc import read_trust
+from agent.s3.model import Policy
 from agent.s3.replace.outdated import (
     Assessor,
     Cause,
@@ -70,6 +71,29 @@ def test_another_backend_build_or_release_is_outdated():
         "the agent has 9.9" in by_release(current, dataclasses.replace(copy, version="9.9")).words
     )
     assert "another build" in by_release(current, dataclasses.replace(copy, digest="other")).words
+
+
+@pytest.mark.parametrize(
+    ("release", "version", "environment", "words"),
+    [
+        pytest.param("0.2.0", "1.24.0", {}, "cut a listing short", id="an-old-mount-s3"),
+        pytest.param("", "1.25.0", {"AWS_ROLE_ARN": "r"}, "the node's role", id="a-role-of-0.1.0"),
+        pytest.param("0.2.0", "1.25.0", {"AWS_ROLE_ARN": "r"}, "", id="merely-old"),
+    ],
+)
+def test_a_daemon_that_can_give_wrong_results_is_replaced_whatever_the_policy(
+    tmp_path, release, version, environment, words
+):
+    daemon, _ = rotating(tmp_path)
+    recipe = replace(RECORD.recipe, version=version, environment=environment)
+    daemon.save(recipe=recipe, release=release)
+    copy = Copy("mountpoint", "digest", "", "1.25.0", "")
+    planner, trust = SimpleNamespace(policy=Policy()), daemon.record.trust
+    outdated = Assessor(planner, lambda: copy, lambda _: trust, set).assess(daemon)
+    assert words in outdated.words
+    assert is_replaced_unasked(outdated.cause, "never", read_only=False, refused=False) == bool(
+        words
+    )
 
 
 def keys(text):

@@ -1,0 +1,38 @@
+"""Joining a pod to a daemon that runs."""
+
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import MagicMock, Mock
+
+import pytest
+
+from agent.s3.publish.joining import Joiner
+from agent.s3.stored import Target
+from tests.support.fake_daemons import new_daemon, start
+
+
+def join(daemon):
+    joiner = Joiner(Mock(find=lambda *_: daemon), Mock(), Mock(), Mock(), MagicMock())
+    return joiner.join(MagicMock(), "target", Target("uid", None, False), None)
+
+
+@pytest.fixture
+def daemon(tmp_path):
+    daemon = new_daemon(tmp_path / "daemon")
+    start(daemon)
+    daemon.staged = Mock(has_target=lambda _: False)
+    return daemon
+
+
+def test_a_slow_disk_under_a_staging_folder_does_not_hold_up_the_supervisor(daemon):
+    with ThreadPoolExecutor() as supervisor:
+        daemon.staged.add_target = lambda *_: supervisor.submit(daemon.set_responsive, True).result(
+            2
+        )
+        with join(daemon):
+            assert list(daemon.record.targets) == ["target"]
+
+
+def test_a_failed_mount_leaves_no_pod_in_the_staging_folder(daemon):
+    with pytest.raises(PermissionError), join(daemon):
+        raise PermissionError
+    daemon.staged.remove_target.assert_called_once_with("target")
