@@ -17,8 +17,8 @@ from agent.cli.options import with_settings
 from agent.s3.backends import BACKENDS, STAGED
 from agent.s3.capacity.budget import LEAST_DEFAULT_LIMIT, cuts, fit
 from agent.s3.capacity.buffers import Crowd
+from agent.s3.credentials.lookups import STAGE_SECRET_ONLY, depends_on_reference
 from agent.s3.credentials.redaction import redact
-from agent.s3.credentials.references import STAGE_SECRET_ONLY, depends_on_reference
 from agent.s3.model import AWS_DRIVER, VolumeError
 from agent.s3.volume import Authentication, Volume, parse_volume, values
 from agent.s3.volume.stores import check_appends

@@ -114,7 +114,7 @@ class ControllerService:
 
     @contextmanager
     def _among_few(self) -> Iterator[None]:
-        """A deletion outlives a call that times out, so the caller's own limit bounds nothing."""
+        """Limit how many deletions run at once. A deletion goes on after its call has timed out."""
         if not self._deletions.acquire(blocking=False):
             message = f"{_MOST_DELETIONS} other folders are being deleted; this one's turn is later"
             raise CsiError(Code.ABORTED, message)

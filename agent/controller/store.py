@@ -88,13 +88,13 @@ def _own_keys() -> sources.Keys | None:
 
 
 class Stores:
-    def __init__(self, ca_bundle: Path | None, proxy: Mapping[str, str] | None = None) -> None:
+    def __init__(self, ca_bundle: Path | None, proxy: Mapping[str, str]) -> None:
         """`proxy` is the cluster's HTTPS_PROXY and NO_PROXY."""
         self._trusted = ca_bundle.read_text() if ca_bundle else ""
         self._for_life = ExitStack()
         trust = self._for_life.enter_context(self._trust(""))
         # One session, since each loads the S3 model anew. It is not safe for threads.
-        self._session = _own_session(proxy or {}, trust)
+        self._session = _own_session(proxy, trust)
         self._lock = threading.Lock()
 
     @contextmanager

@@ -8,7 +8,8 @@ from pathlib import Path
 from agent.base.units import MIB, parse_bytes
 from agent.s3.capacity.budget import NO_LIMIT
 from agent.s3.model import Policy, VolumeError
-from agent.s3.volume.defaults import parse_defaults, parse_proxy
+from agent.s3.volume.defaults import parse_defaults
+from agent.s3.volume.proxies import parse_proxy
 from agent.s3.volume.stores import declaration
 from agent.s3.volume.types import Option
 from agent.s3.volume.values import url

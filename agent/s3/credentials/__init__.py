@@ -2,8 +2,7 @@
 
 from agent.s3.credentials.folder import CredentialFolder
 from agent.s3.credentials.identities import Identities
-from agent.s3.credentials.references import SecretReferences
-from agent.s3.credentials.roles import ServiceAccountRoles
+from agent.s3.credentials.lookups import SecretReferences, ServiceAccountRoles
 from agent.s3.credentials.types import Credentials, Identity
 
 __all__ = [

@@ -46,7 +46,7 @@ class Identities:
         self,
         environ: Mapping[str, str],
         role_of: Callable[[str, str], str | None],
-        node: Callable[[], Mapping[str, Any] | None] = lambda: None,
+        node: Callable[[], Mapping[str, Any] | None],
     ) -> None:
         self._environ = {name: value.strip() for name, value in environ.items() if value.strip()}
         self._role_of = role_of
@@ -135,7 +135,7 @@ class Identities:
                 base = self._driver_provider(files)
         if not volume.role_arn:
             return base
-        # mount-s3 would ask all the same: a profile's source does not obey the variable.
+        # mount-s3 would ask instance metadata anyway: a profile's source ignores the variable.
         if base is providers.INSTANCE_PROFILE and metadata_is_off(self._environ):
             raise VolumeError(
                 "attribute roleArn needs an identity to assume the role from, but the driver has "
@@ -207,9 +207,9 @@ class Identities:
     def _learns_from_metadata(self, volume: Volume) -> bool:
         """Whether the daemon may ask for the node's region and bandwidth.
 
-        Its provider keeps it from the node's role. Passing the region would not do: mount-s3
-        follows a bucket to another region only from one that it has found for itself. Off EC2 the
-        question only delays the start, and another vendor's store has regions of its own.
+        The daemon's provider still keeps it from the node's role. Passing the region would not do,
+        as mount-s3 follows a bucket to another region only if it found the first one itself. Off
+        EC2, asking only delays the start, and another vendor's store has regions of its own.
         """
         store = volume.value("endpoint-url")
         return is_ec2(self._node()) and (not store or values.is_aws(store))

@@ -2,7 +2,7 @@
 
 Left to itself, mount-s3 tries each provider in turn and ends at the node's role. So keys and roles
 are put in a profile, and `--profile` limits mount-s3 to that. EKS Pod Identity fits no profile,
-but mount-s3 uses its endpoint in place of instance metadata, and never as well.
+but mount-s3 never asks instance metadata once it has that endpoint.
 """
 
 import hashlib

@@ -51,7 +51,8 @@ class Keys:
         ]
         if self.session_token:
             lines.append(f"aws_session_token = {self.session_token}")
-        # After a space, # and ; start a comment. Other spaces stay: this text identifies a daemon.
+        # After a space, # and ; would start a comment. The other spaces must stay, because this
+        # text is part of the key by which running daemons are found.
         text = re.sub("= (?=[#;])", "=", "\n".join(lines))
         return {KEYS_FILE: text + "\n", CONFIG_FILE: f"[{PROFILE}]\n"}
 

@@ -17,7 +17,7 @@ CA_FILE = "ca.crt"
 @dataclass(frozen=True)
 class Credentials:
     owner: str
-    """`driver`, `secret`, `anonymous` or `pod/NAMESPACE/ACCOUNT`. A daemon's never changes."""
+    """`driver`, `secret`, `anonymous` or `pod/NAMESPACE/ACCOUNT`. A daemon keeps its owner."""
     files: Mapping[str, str] = field(repr=False)
     secrets: tuple[str, ...] = field(repr=False)
     """The values in `files` that no message may show."""
@@ -34,11 +34,11 @@ class Identity(Credentials):
     """Equal for identities that may share a daemon."""
     environment: Mapping[str, str]
     """Points at the files, and holds no secret."""
-    profiles: Mapping[str, str] = field(default_factory=dict)
+    profiles: Mapping[str, str]
     """More files that `environment` points at. They name roles, and do not rotate."""
-    provider: str = ""
+    provider: str
     """Where the credentials come from, in words for an error message."""
-    sts_beside_proxy: bool = False
+    sts_beside_proxy: bool
     """Whether the daemon needs STS and has a proxy."""
 
     def explain(self, failure: str) -> str:

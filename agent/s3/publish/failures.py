@@ -22,7 +22,7 @@ class PublishFailures:
         self._by_path: dict[str, Finding] = {}
 
     def record(
-        self, path: str, volume: str, pod: PodRef | None, error: Exception, *, inline: bool = False
+        self, path: str, volume: str, pod: PodRef | None, error: Exception, *, inline: bool
     ) -> None:
         if pod is None:
             return
@@ -46,7 +46,7 @@ class PublishFailures:
                 self._post()
 
     def keep_only(self, pods: Iterable[Json]) -> None:
-        """Forgets the errors of pods that have ended. After a final one, no unpublish comes."""
+        """Forgets the errors of pods that have ended. No unpublish follows a final error."""
         over = ("Succeeded", "Failed")
         uids = {pod["metadata"]["uid"] for pod in pods if pod["status"].get("phase") not in over}
         with self._lock:

@@ -86,7 +86,7 @@ class Inquiry:
         store, is_plain, proxy = self._store, self._store.url.scheme == "http", None
         if store.proxy:
             proxy = urlsplit(store.proxy if "://" in store.proxy else f"//{store.proxy}")
-        if proxy and proxy.scheme == "https":  # One that itself wants TLS is not looked into.
+        if proxy and proxy.scheme == "https":  # No tunnel is tried through a TLS proxy.
             self._connect(None, proxy).close()
             return self._waits("is behind a proxy that takes connections")
         tls = None if is_plain else _context(store.trust.read_bytes())
@@ -170,7 +170,7 @@ def _connection(
 @functools.lru_cache(maxsize=3)  # Loading a system's bundle takes as long as starting a daemon.
 def _context(trusted: bytes) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # As in mount-s3: any of them will do.
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # mount-s3 needs no root either.
     if trusted.strip():
         context.load_verify_locations(cadata=trusted.decode("ascii", "ignore"))
     return context

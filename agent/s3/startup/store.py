@@ -18,7 +18,7 @@ from agent.s3.volume import values
 from agent.s3.volume.proxies import proxy_for
 
 ABSENT_NAME = ".csi-node-agent-preflight"
-"""Looked for below the volume's prefix: its rights reach there, and there is nothing to list."""
+"""A name that no object has. It is looked for below the prefix, where the volume has rights."""
 
 _PUBLIC_REGION = re.compile(r"(?:us|us-gov|eu|ap|sa|ca|me|af|il|mx|cn)-[a-z]+-[0-9]+")
 _EMPTY_SHA256 = hashlib.sha256().hexdigest()
@@ -97,7 +97,10 @@ def store_of(
 
 
 def _goes_in_host(bucket: str, endpoint: SplitResult) -> bool:
-    """A dotted name does only on http://, where no certificate has to cover it."""
+    """Whether the bucket is part of the host name.
+
+    A bucket with a dot is so only on http://, where no certificate has to cover the name.
+    """
     if endpoint.scheme == "http" and not re.fullmatch(r"(?:[0-9]{1,3}\.){3}[0-9]{1,3}", bucket):
         bucket = re.sub(r"\.(?=[a-z0-9])", "-", bucket)
     is_address = re.fullmatch(r"[0-9.]+|.*:.*", endpoint.hostname or "")

@@ -92,7 +92,10 @@ def checked(attributes: Mapping[str, str], name: str, check: values.Check) -> st
 
 
 def read_staging(attributes: Mapping[str, str], most: int | None) -> int:
-    """How much the volume may stage, or 0 if its writes are direct. `most` binds an inline one."""
+    """How much the volume may stage, or 0 if its writes are direct.
+
+    `most` is the operator's limit for an inline volume, and None for a PV.
+    """
     size = _bytes(attributes, "stagingSize", MIB)
     if checked(attributes, "writeMode", values.one_of("direct", "staged")) != "staged":
         if size:
@@ -199,7 +202,7 @@ def _cache(
             f"mount option max-cache-size ({max_cache_mib} MiB) is more than attribute "
             f"{size_name} ({format_bytes(room)})"
         )
-        if kind != "ephemeral":  # That has a request, which is no limit.
+        if kind != "ephemeral":  # An ephemeral cache's size is only a request.
             raise VolumeError(f"{excess}; lower it or leave it out")
         warnings.append(f"{excess}, so the cache keeps to the attribute")
     return medium, room, warnings

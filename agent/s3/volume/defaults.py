@@ -1,8 +1,6 @@
-"""The cluster's default mount options and proxy, and which of them a volume gets."""
+"""The cluster's default mount options, and which of them a volume gets."""
 
-import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from urllib.parse import urlsplit
 
 from agent.s3.model import Policy, VolumeError
 from agent.s3.volume import catalog
@@ -16,7 +14,7 @@ TUNING = frozenset(
 )
 """Defaults that stay out of a volume's key, so that a change can reach its running daemon.
 
-Any other could move a running pod's files to another store, or change who may do what to them.
+Any other default could move a running pod's files to another store, or change the rights to them.
 """
 
 NOT_FOR_STAGED = TUNING - {"metadata-ttl", "aws-max-attempts", "debug"} | {"cache"}
@@ -29,7 +27,6 @@ _NEVER = {
 _EXCLUSIVE = (*catalog.CONFLICTS, ("allow-other", "allow-root"))
 _OF_FS_GROUP = ("gid", "dir-mode", "file-mode", "allow-root")
 _CACHE_SIZES = ("cacheEmptyDirSizeLimit", "cacheEphemeralStorageResourceRequest")
-_PROXY = re.compile(r"(?i)(?:(https?)://)?((?:[^\s/@]+@)?[\w.\[\]:-]+)/?")
 
 
 def parse_defaults(entries: Sequence[str], allowed: frozenset[str]) -> tuple[Option, ...]:
@@ -55,18 +52,6 @@ def _rejoined(entries: Sequence[str]) -> Iterator[str]:
         rule = catalog.RULES.get(entry.removeprefix("--"))
         is_value = rest and rest[0].removeprefix("--").partition("=")[0] not in catalog.RULES
         yield f"{entry}={rest.pop(0)}" if rule and rule.check and is_value else entry
-
-
-def parse_proxy(typed: str) -> str:
-    """The proxy's URL with its scheme and its port, without which mount-s3 cannot use it."""
-    try:
-        if match := _PROXY.fullmatch(typed):
-            url = urlsplit(f"{match[1] or 'http'}://{match[2]}")
-            usual = "" if url.port else ":443" if url.scheme == "https" else ":80"
-            return url.geturl() + usual
-    except ValueError:
-        pass
-    raise ValueError("write an HTTP proxy like http://proxy.example.com:3128")
 
 
 def default_options(
@@ -101,10 +86,3 @@ def default_options(
     if "part-size" in given and own.keys() & halves:  # It still holds for the other direction.
         chosen += [(name, given["part-size"]) for name in halves - own.keys()]
     return chosen
-
-
-def default_proxy(policy: Policy, own: Mapping[str, str], *, declined: bool) -> dict[str, str]:
-    """The variables to add to a volume's `own`. One that names its proxy has `declined` both."""
-    if declined or own.get("NO_PROXY") == "*":
-        return {}
-    return {name: value for name, value in policy.default_proxy if name not in own}

@@ -17,10 +17,10 @@ from agent.s3.volume.attributes import (
     read_resources,
     read_staging,
 )
-from agent.s3.volume.defaults import NOT_FOR_STAGED, TUNING, default_options, default_proxy
+from agent.s3.volume.defaults import NOT_FOR_STAGED, TUNING, default_options
 from agent.s3.volume.options import check_together, parse_options, swallowed_by, switched_off
 from agent.s3.volume.ownership import with_ownership
-from agent.s3.volume.proxies import proxy_for
+from agent.s3.volume.proxies import default_proxy, proxy_for
 from agent.s3.volume.secret_settings import secret_options, settings_in
 from agent.s3.volume.stores import declaration
 from agent.s3.volume.strays import (
@@ -183,7 +183,7 @@ def _key(
 def _added_to_key(
     options: list[Option], given: Mapping[str, str | None], proxy: Mapping[str, str]
 ) -> list[Option]:
-    """What of a Secret's and the cluster's settings makes the volume another one."""
+    """Those settings from a Secret or the cluster that belong in the volume's sharing key."""
     added = sorted(option for option in options if option[0] not in TUNING)
     endpoint = given.get("endpoint-url")
     if proxy and (not endpoint or proxy_for(endpoint, proxy)):

@@ -1,8 +1,35 @@
-"""Which requests go through a daemon's proxy, by the rules of mount-s3's runtime."""
+"""Which proxy a daemon has, and which requests go through it by mount-s3's rules."""
 
 import ipaddress
+import re
 from collections.abc import Mapping
 from urllib.parse import urlsplit
+
+from agent.s3.model import Policy
+
+_PROXY = re.compile(r"(?i)(?:(https?)://)?((?:[^\s/@]+@)?[\w.\[\]:-]+)/?")
+
+
+def parse_proxy(typed: str) -> str:
+    """The proxy's URL with its scheme and its port, without which mount-s3 cannot use it."""
+    try:
+        if match := _PROXY.fullmatch(typed):
+            url = urlsplit(f"{match[1] or 'http'}://{match[2]}")
+            usual = "" if url.port else ":443" if url.scheme == "https" else ":80"
+            return url.geturl() + usual
+    except ValueError:
+        pass
+    raise ValueError("write an HTTP proxy like http://proxy.example.com:3128")
+
+
+def default_proxy(policy: Policy, own: Mapping[str, str], *, declined: bool) -> dict[str, str]:
+    """The cluster's proxy variables to add to a volume's `own`.
+
+    A volume that names its own proxy has `declined` them all.
+    """
+    if declined or own.get("NO_PROXY") == "*":
+        return {}
+    return {name: value for name, value in policy.default_proxy if name not in own}
 
 
 def proxy_for(url: str, environment: Mapping[str, str]) -> str:

@@ -1,7 +1,7 @@
 """Whether a volume's store can be trusted with mount-s3's requests to rename and to append.
 
-AWS's either does them or refuses them. Most others take them for plain uploads, which destroys
-the object, so they are trusted only with what somebody has declared, and a trial confirms.
+Amazon S3 either does them or refuses them. Most other stores take them for plain uploads, which
+destroys the object, so they are trusted only with what is declared and passes a trial.
 """
 
 from agent.s3.model import Policy, VolumeError

@@ -36,15 +36,15 @@ class Volume:
     warnings: tuple[str, ...]
     refusal: str
     """Why no new pod may have it, or nothing. Its running mounts and pending uploads go on."""
-    role_arn: str = ""
+    role_arn: str
     """A role to assume from the identity that `authentication` names."""
-    external_id: str = ""
-    from_defaults: tuple[str, ...] = ()
+    external_id: str
+    from_defaults: tuple[str, ...]
     """The options and variables that it has from the cluster's defaults."""
-    from_secret: tuple[str, ...] = ()
-    store_supports: str = ""
+    from_secret: tuple[str, ...]
+    store_supports: str
     """Its attribute storeSupports, checked. Empty leaves that to the cluster."""
-    staging_bytes: int = 0
+    staging_bytes: int
     """The most that it keeps on the node's disk. Zero unless its writes are staged."""
 
     def has(self, name: str) -> bool:

@@ -12,7 +12,7 @@ from tests.support.volumes import KEYS, TOKENS, pod_context, request, tokens
 
 def credentials(asked, environ=None):
     authentication = parse_volume(asked, Policy()).authentication
-    return Identities(environ or {}, lambda *_: None).renew(asked, authentication)
+    return Identities(environ or {}, lambda *_: None, lambda: None).renew(asked, authentication)
 
 
 def pod(label, year, account="app"):
@@ -103,7 +103,7 @@ def test_a_pod_with_the_old_keys_cannot_join_a_daemon_that_has_the_new(reopen):
 def test_the_drivers_token_is_refreshed_and_kept_when_unreadable(reopen, tmp_path_factory):
     token = tmp_path_factory.mktemp("driver") / "token"
     environ = {"AWS_ROLE_ARN": "arn:x", "AWS_WEB_IDENTITY_TOKEN_FILE": str(token)}
-    identities = Identities(environ, lambda *_: None)
+    identities = Identities(environ, lambda *_: None, lambda: None)
     token.write_text("first")
     reopen().put("a", credentials(request(), environ))
     reopen().put("b", credentials(request(), environ))
@@ -126,7 +126,7 @@ def test_what_the_driver_no_longer_has_leaves_the_folder(reopen, by):
     def files_with(environ):
         folder = reopen()
         if by == "refresh":
-            folder.refresh_driver(Identities(environ, lambda *_: None))
+            folder.refresh_driver(Identities(environ, lambda *_: None, lambda: None))
         else:
             folder.put("a", credentials(asked, environ))
         return {file.name: file.read_text() for file in folder.visible.iterdir()}
@@ -146,7 +146,7 @@ def test_a_daemon_and_its_replacement_with_another_role_each_keep_their_profile(
     asked, files = request(), {}
     for role in ("arn:old", "arn:new"):
         environ = {"AWS_ROLE_ARN": role, "AWS_WEB_IDENTITY_TOKEN_FILE": __file__}
-        identities = Identities(environ, lambda *_: None)
+        identities = Identities(environ, lambda *_: None, lambda: None)
         identity = identities.resolve(asked, parse_volume(asked, Policy()))
         reopen().put("a", identity)
         reopen().refresh_driver(identities)
@@ -157,7 +157,7 @@ def test_a_daemon_and_its_replacement_with_another_role_each_keep_their_profile(
 def test_the_drivers_keys_never_reach_another_identitys_folder(reopen):
     reopen().put("a", secret("tenant"))
     environ = {"AWS_ACCESS_KEY_ID": "id", "AWS_SECRET_ACCESS_KEY": "driver"}
-    reopen().refresh_driver(Identities(environ, lambda *_: None))
+    reopen().refresh_driver(Identities(environ, lambda *_: None, lambda: None))
     assert shown(reopen(), "credentials") == "tenant"
 
 

@@ -358,7 +358,7 @@ def test_tokens_in_secrets_win_over_those_in_the_context():
 
 def test_a_republish_asks_nobody_for_the_role():
     asked = pod_request()
-    identities = Identities(NO_METADATA, lambda *_: pytest.fail("the role was looked up"))
+    identities = Identities(NO_METADATA, lambda *_: pytest.fail("the role was looked up"), dict)
     assert identities.renew(asked, Authentication.POD).files["sts-token"] == "sts-one"
 
 
