@@ -8,7 +8,6 @@ from typing import NoReturn
 from agent import __version__
 from agent.base import logs
 from agent.controller.address import annotate
-from agent.controller.neighbours import persistent_volumes
 from agent.controller.provisioning import Provisioner
 from agent.controller.service import ControllerService
 from agent.controller.store import Stores
@@ -30,9 +29,8 @@ def run(settings: ControllerSettings, volumes: VolumeSettings) -> NoReturn:
     signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)  # Before any thread starts.
     stores = Stores(settings.ca_bundle, dict(volumes.policy.default_proxy))
     api = _api(settings.kubeconfig)
-    listed, tell = (
-        (partial(persistent_volumes, api), partial(annotate, api)) if api else (None, None)
-    )
+    listed = partial(api.items, "/api/v1/persistentvolumes") if api else None
+    tell = partial(annotate, api) if api else None
     provisioner = Provisioner(volumes.policy, stores.open, listed)
     methods = ControllerService(volumes.driver_name, provisioner, tell).methods()
     try:

@@ -9,7 +9,8 @@ from itertools import chain
 from agent.base.logs import Log
 from agent.controller.folder import Folder, StoreError
 from agent.controller.handle import Handle, settings_for_deletion
-from agent.controller.neighbours import NewVolume, Promises, judge, overlap
+from agent.controller.neighbours import judge, overlap
+from agent.controller.volumes import Listing, Neighbour, NewVolume, Promises
 from agent.csi.plugin import Code, CsiError
 from agent.kube.client import ApiError, Json
 from agent.s3.model import Policy, VolumeError, VolumeRequest
@@ -43,7 +44,7 @@ class Provisioner:
         """`volumes` lists the cluster's PVs. It is None where there is no cluster to ask."""
         self._policy = policy
         self._open_folder = open_folder
-        self._volumes = volumes
+        self._volumes = Listing(volumes) if volumes else None
         self._promises = Promises()
 
     def plan(
@@ -148,7 +149,7 @@ class Provisioner:
             )
         log.warning("a folder without the volume's mark is kept", folder=address)
 
-    def _refuse_overlap(self, new: NewVolume, promised: list[Json]) -> None:
+    def _refuse_overlap(self, new: NewVolume, promised: list[Neighbour]) -> None:
         """Raises if another volume is in the way.
 
         It goes by the PVs, since the controller may be unable to see a mark in the store.

@@ -27,7 +27,7 @@ _MOST_DELETIONS = 8
 
 class ControllerService:
     def __init__(
-        self, name: str, provisioner: Provisioner, tell: Callable[[Claim, str], None] | None = None
+        self, name: str, provisioner: Provisioner, tell: Callable[[Claim, str], None] | None
     ) -> None:
         """`tell` is given each claim that gets a volume, and the volume's address."""
         self._tell = tell

@@ -295,3 +295,22 @@ def test_an_ipv6_address_is_refused_only_for_mount_s3():
     manifest = json.dumps(changed(mountOptions=options))
     assert "IPv6 address; use a name" in check(manifest).stdout
     assert check(manifest, "--s3-backend=rclone").exit_code == 0
+
+
+@pytest.mark.parametrize("driver", ["S3.CSI.AWS.COM", "s3.csi.aws.com.", "\uff533.csi.aws.com"])
+def test_a_slip_in_the_drivers_name_does_not_pass_as_another_drivers_volume(driver):
+    result = check(json.dumps(changed(csi={"driver": driver})))
+    assert ("write s3.csi.aws.com" in result.stdout, result.exit_code) == (True, 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "cure"),
+    [
+        (f"```yaml\n{TEXT}```\n", "Markdown fence"),
+        (TEXT.replace("\n  name", "\n\tname"), "not tabs"),
+        (TEXT.replace("kind: ", "kind:\u00a0"), "no-break spaces"),
+    ],
+)
+def test_text_that_was_pasted_is_told_what_came_with_it(text, cure):
+    result = check(text)
+    assert (cure in result.stderr, result.exit_code) == (True, 2)

@@ -1,14 +1,23 @@
 """Reads Kubernetes objects from YAML or JSON, as people keep them."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import yaml
+from yaml.composer import Composer
 
 from agent.s3.volume import values
 
 Json = Mapping[str, Any]
+
+_PITFALLS = (
+    (r"\{\{", "render templates first"),
+    (r"(?m)^```", "remove the Markdown fence"),
+    (r"(?m)^ *\t", "indent with spaces, not tabs"),
+    ("\u00a0", "replace the no-break spaces that came with the text"),
+)
 
 
 class ManifestError(Exception):
@@ -52,7 +61,7 @@ def _documents(text: str) -> list[Any]:
         return list(yaml.load_all(text, _Loader))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        advice = "; render templates first" if "{{" in text else ""
+        advice = next((f"; {cure}" for sign, cure in _PITFALLS if re.search(sign, text)), "")
         raise ManifestError(f"line {line} is not YAML or JSON: {error.problem}{advice}") from None
     except (yaml.YAMLError, ValueError):
         raise ManifestError("it holds a character or a value that YAML does not allow") from None
@@ -77,8 +86,15 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
-class _Loader(yaml.SafeLoader):
-    """Refuses a key with two values: of two files joined without `---`, the first would be lost."""
+class _Loader(Composer, yaml.CSafeLoader):
+    """Refuses a key with two values: of two files joined without `---`, the first would be lost.
+
+    libyaml parses, for speed. Python puts the nodes together, since deep nesting would crash C.
+    """
+
+    def __init__(self, text: str) -> None:
+        yaml.CSafeLoader.__init__(self, text)
+        Composer.__init__(self)
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)

@@ -1,6 +1,7 @@
 """Finds CSI volumes in manifests, and says what kubelet would send for each."""
 
 import base64
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -233,10 +234,15 @@ def _items(holder: Json, field: str) -> list[Any]:
 
 def _mount_options(holder: Json, where: str) -> tuple[str, ...]:
     for field in map(str, holder):
-        if field != "mountOptions" and values.likely(field, ["mountOptions"], cutoff=0.8):
+        if _is_misspelt_mount_options(field):
             raise VolumeError(f"{where} has {values.shown(field)}; did you mean mountOptions?")
     entries = _typed(holder, "mountOptions", list) or []
     return tuple(_text(entry, f"mountOptions[{i}]") for i, entry in enumerate(entries))
+
+
+@functools.lru_cache(maxsize=256)  # Every PV has the same few fields.
+def _is_misspelt_mount_options(field: str) -> bool:
+    return field != "mountOptions" and bool(values.likely(field, ["mountOptions"], cutoff=0.8))
 
 
 def _access_mode(spec: Json) -> AccessMode:

@@ -46,7 +46,7 @@ class World:
             yield Folder(self, volume.value("prefix"))
 
         provisioner = Provisioner(policy or Policy(), open_folder, lambda: self.volumes)
-        self.methods = ControllerService("driver", provisioner).methods()
+        self.methods = ControllerService("driver", provisioner, None).methods()
 
     def create(self, parameters=DELETING, name="pv", **fields):
         made = self.methods["CreateVolume"](create_request(parameters, name=name, **fields)).volume
