@@ -127,14 +127,13 @@ class Leases:
     def all(self, purpose: Purpose, node: str = "") -> Iterator[Lease]:
         """Those of one node, or of every node. The API server's cache answers, and spares etcd."""
         selector = f"{_PURPOSE}={purpose}" + (f",{_NODE}={_digest(node)}" if node else "")
-        for page in self._api.pages(f"{_GROUP}/leases", labelSelector=selector, **_FROM_CACHE):
-            for item in page["items"] or ():
-                try:
-                    lease = parse_lease(item)
-                except ValueError:
-                    continue
-                if node in ("", lease.node):
-                    yield lease
+        for item in self._api.items(f"{_GROUP}/leases", labelSelector=selector, **_FROM_CACHE):
+            try:
+                lease = parse_lease(item)
+            except ValueError:
+                continue
+            if node in ("", lease.node):
+                yield lease
 
 
 def _digest(text: str) -> str:

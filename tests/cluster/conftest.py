@@ -15,6 +15,7 @@ from tests.support import real_karpenter, sidecars
 LONGEST = (
     "fleet",
     "staged",
+    "two_nodes",
     "healing",
     "chaos",
     "gate",

@@ -26,15 +26,14 @@ class LeaseApi(FakeApi):
         leases = (item for path, item in self.objects.items() if "/leases/" in path)
         return [lease["spec"]["holderIdentity"] for lease in leases]
 
-    def pages(self, path, labelSelector="", fieldSelector="", **_):
+    def items(self, path, labelSelector="", fieldSelector="", **_):
         labels = dict(each.split("=") for each in labelSelector.split(",") if each)
-        items = [
+        return [
             item
-            for item in next(super().pages(path))["items"]
+            for item in next(self.pages(path))["items"]
             if labels.items() <= item["metadata"].get("labels", {}).items()
             and fieldSelector in ("", f"spec.nodeName={item['spec'].get('nodeName')}")
         ]
-        yield {"items": items}
 
     def create(self, path, body):
         def store():

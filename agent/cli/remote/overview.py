@@ -4,11 +4,13 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from agent.cli.remote.attention import FULL, Row, of_metrics, of_node, without_repeats
+from agent.cli.remote.late_files import with_late_files
 from agent.cli.remote.reader import Reader, name_of, port_of, time_of
 from agent.cli.remote.text import age_of
 from agent.diagnosis.causes import condition
 from agent.kube.claims import claim_names
 from agent.kube.client import ApiError, Json
+from agent.kube.leases import Lease, Leases, Purpose
 from agent.report.control import SCHEMA_VERSION
 
 EVENTS = "source=csi-node-agent"
@@ -50,11 +52,16 @@ def overview(reader: Reader) -> Json:
         for item in reader.items("/apis/storage.k8s.io/v1/volumeattachments"):
             volume = item["spec"]["source"].get("persistentVolumeName")
             attached[item["spec"]["nodeName"]].append(volume or item["metadata"]["name"])
+    late: list[Lease] = []
+    with reader.trying("late staged files"):
+        late = list(Leases(reader.api).all(Purpose.LATE_FILES))
 
     rows: list[Row] = []
-    nodes, served = set(), {agent.node for agent in agents or ()}
+    nodes: dict[str, str] = {}
+    served = {agent.node for agent in agents or ()}
     for node in reader.items("/api/v1/nodes"):
-        nodes.add(name := node["metadata"]["name"])
+        name = node["metadata"]["name"]
+        nodes[name] = node["metadata"].get("uid")
         rows += of_node(node, templates, None if agents is None else name in served)
     for name in attached.keys() - nodes:
         rows.append(Row(name, "NodeGone", "Volumes are still attached to it.", attached[name]))
@@ -62,7 +69,8 @@ def overview(reader: Reader) -> Json:
     present = [agent for agent in agents or () if agent.node in nodes]
     reported = [row for reply in _ask_all(reader, present) for row in reply.rows]
     quote_events(reader, reported)
-    rows = sorted(without_repeats(rows + reported), key=lambda row: (row.node, row.reason))
+    rows = with_late_files(without_repeats(rows + reported), late, nodes)
+    rows.sort(key=lambda row: (row.node, row.reason))
     described = with_claims(reader, rows)
     return {
         "schemaVersion": SCHEMA_VERSION,

@@ -178,8 +178,7 @@ class ExclusiveClaims:
         """Delete another node's Lease if that node is dead, and otherwise raise NotOurs."""
         api, claim = self._cluster.api, lease.claim
         path = f"/api/v1/namespaces/{segment(claim.namespace)}/pods"
-        pages = api.pages(path, fieldSelector=f"spec.nodeName={lease.node}")
-        users = users_of(claim, (pod for page in pages for pod in page["items"] or ()))
+        users = users_of(claim, api.items(path, fieldSelector=f"spec.nodeName={lease.node}"))
         node = api.find(f"/api/v1/nodes/{segment(lease.node)}")
         why = why_forfeited(lease, node, users, time.time())
         if node and not why:
