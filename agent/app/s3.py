@@ -1,4 +1,8 @@
-"""Wires the S3 driver."""
+"""Wires the S3 driver.
+
+Where two objects need each other, the first gets a lambda that names the second. Nothing runs until
+the loops are started at the end, and by then both exist.
+"""
 
 import os
 from collections.abc import Callable
@@ -66,16 +70,39 @@ def start(context: Context) -> OwnDriver | None:
     identities = Identities(os.environ, ServiceAccountRoles(cluster.api), cluster.node.one)
 
     cgroups = Cgroups(planned.memory)
-    readiness = Readiness(findings)
-    pool = Pool(layout, cgroups, findings, budget, life.linger)
+    staged_extras = s3.backend_extras if volumes.backend == "rclone" else ()
+    readiness = Readiness(findings, lambda: copies.install(layout, STAGED, staged_extras))
+    pool: Pool = Pool(
+        layout,
+        cgroups,
+        findings,
+        budget,
+        linger=life.linger,
+        changed=lambda: supervisor.wake(),
+        tend=lambda daemon: supervisor.tend(daemon),
+        is_outdated=lambda daemon: assessor.takes_no_new_pod(daemon),
+        on_output=lambda daemon, line: traffic.hear(daemon, line),
+    )
     low_memory = LowMemory(pool, cgroups)
-    traffic = Monitor(pool, findings, s3.metrics_port or 0, s3.probe_interval)
+    traffic: Monitor = Monitor(
+        pool,
+        findings,
+        s3.metrics_port or 0,
+        s3.probe_interval,
+        on_refused=lambda: schedule.loop.wake(),
+        on_failed_upload=lambda daemon, name: losses.at_failed_upload(daemon, name),
+    )
     metrics = Metrics(context.registry, pool, budget, traffic)
     runner = Runner(
-        layout, cgroups, s3.mount_timeout, s3.ca_bundle, volumes.policy, hold=life.hold > 0
+        layout,
+        cgroups,
+        s3.mount_timeout,
+        s3.ca_bundle,
+        volumes.policy,
+        hold=life.hold > 0,
+        explain_kill=low_memory.explain_kill,
+        reporting=traffic.reporting,
     )
-    runner.explain_kill = low_memory.explain_kill
-    runner.reporting = traffic.reporting
     prober = Prober(pool.helper_cgroups)
     losses = Losses(events, findings, metrics.lost)
     healer = Healer(
@@ -102,9 +129,7 @@ def start(context: Context) -> OwnDriver | None:
         replace_after=s3.replace_after,
         hold=life.hold,
     )
-    collector = Collector(layout, pool, runner, cgroups, findings)
-    traffic.on_failed_upload = losses.at_failed_upload
-    collector.on_adopted = losses.after_adoption
+    collector = Collector(layout, pool, runner, cgroups, findings, losses.after_adoption)
     references = SecretReferences(cluster.api)
     ceiling = volumes.memory_limit or planned.default_limit
     planner = Planner(
@@ -126,14 +151,10 @@ def start(context: Context) -> OwnDriver | None:
     claims = ExclusiveClaims(
         layout.staged, receipts, cluster, folder_daemons, findings, events, is_ready
     )
-    joiner = Joiner(pool, runner, planner, readiness.backend, claims)
-    readiness.install_staged = lambda: copies.install(
-        layout, STAGED, s3.backend_extras if volumes.backend == "rclone" else ()
-    )
+    joiner = Joiner(pool, runner, planner, readiness.backend, claims, lambda: backlog.loop.wake())
     uploaders = Uploaders(pool, planner, joiner)
     backlog = Backlog(layout.staged, uploaders, findings, events, is_ready)
     readiness.subscribe(backlog.loop.wake)
-    joiner.on_staging = backlog.loop.wake
     register(context.registry, backlog.collect)
 
     def is_drained(item: Json) -> bool:
@@ -151,8 +172,7 @@ def start(context: Context) -> OwnDriver | None:
     assessor = Assessor(
         planner, lambda: readiness.copy, runner.trust, leaving, readiness.staged_backend
     )
-    pool.is_outdated = assessor.takes_no_new_pod
-    replacer = Replacer(runner, healer, events, lambda: pool.changed())
+    replacer = Replacer(runner, healer, events, pool.changed)
     schedule = Schedule(
         pool,
         assessor,
@@ -163,7 +183,6 @@ def start(context: Context) -> OwnDriver | None:
         traffic.is_refused,
         is_starting=lambda: readiness.problem() == STARTING,
     )
-    traffic.on_refused = lambda _: schedule.loop.wake()
     holder = Holder(layout, cgroups)
     holds = Holds(pool, holder, backlog, losses, cluster.pods, findings, lambda: driver.has_adopted)
     cluster.pods.subscribe(holds.loop.wake)
@@ -179,11 +198,11 @@ def start(context: Context) -> OwnDriver | None:
         events,
         lambda: driver.loop.wake(),
         on_news=schedule.reassess,
+        on_leaving=losses.before_leaving,
         failures=failures,
         let_go=backlog.let_go,
         on_targets=holds.loop.wake,
     )
-    publisher.on_leaving = losses.before_leaving
     upkeep = Upkeep(pool, cgroups, collector, publisher, identities, readiness, schedule.reassess)
     tokens = TokenWatch(pool, cluster.pods.items, findings)
     cluster.pods.subscribe(tokens.loop.wake)

@@ -35,14 +35,14 @@ _LONGEST_TIDY = 1800.0
 class Readiness:
     """Whether new daemons can start."""
 
-    def __init__(self, findings: Findings) -> None:
+    def __init__(self, findings: Findings, install_staged: Callable[[], Copy]) -> None:
         self._findings = findings
         self._problem: str | None = STARTING
         self._listeners: list[Callable[[], None]] = []
         self.copy: Copy | None = None
         self.staged_copy: Copy | None = None
         """rclone's, from the first staged volume on."""
-        self.install_staged: Callable[[], Copy] | None = None
+        self._install_staged = install_staged
         self.installing = threading.Lock()
 
     def problem(self) -> str | None:
@@ -54,11 +54,11 @@ class Readiness:
     def backend(self, staged: bool = False) -> Copy:
         if self._problem or not self.copy:
             raise CsiError(Code.UNAVAILABLE, f"the S3 driver is not ready: {self._problem}")
-        if not staged or not self.install_staged:
+        if not staged:
             return self.copy
         try:
             with self.installing:
-                self.staged_copy = self.staged_copy or self.install_staged()
+                self.staged_copy = self.staged_copy or self._install_staged()
         except BackendUnusable as error:
             raise CsiError(
                 Code.FAILED_PRECONDITION, f"staged writes need rclone: {error}"
@@ -97,7 +97,7 @@ class Driver:
         install: Callable[[], Copy],
         recover: Callable[[], None],
         tidy: Callable[[], None],
-        self_test: Callable[[Copy], str | None] = lambda _: None,
+        self_test: Callable[[Copy], str | None],
     ) -> None:
         self._socket = socket
         self._readiness = readiness

@@ -43,8 +43,8 @@ class Operations:
         nodes: Nodes,
         users: tuple[int, ...] | None,
         had_writers: bool,
-        on_writers: Callable[[list[tuple[str, str]]], None] = lambda _: None,
-        owner: Owner | None = None,
+        on_writers: Callable[[list[tuple[str, str]]], None],
+        owner: Owner | None,
     ) -> None:
         self._owner = owner
         self._upstream = upstream

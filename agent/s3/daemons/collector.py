@@ -48,14 +48,20 @@ def ids_on_node(layout: Layout, cgroups: Cgroups) -> set[str]:
 
 class Collector:
     def __init__(
-        self, layout: Layout, pool: Pool, runner: Runner, cgroups: Cgroups, findings: Findings
+        self,
+        layout: Layout,
+        pool: Pool,
+        runner: Runner,
+        cgroups: Cgroups,
+        findings: Findings,
+        on_adopted: Callable[[Daemon], None],
     ) -> None:
         self._layout = layout
         self._pool = pool
         self._runner = runner
         self._cgroups = cgroups
         self._findings = findings
-        self.on_adopted: Callable[[Daemon], None] = lambda _: None
+        self._on_adopted = on_adopted
 
     def collect(self, *, remove: bool = True) -> None:
         """Adopt or remove each daemon that is on the node but not in the pool.
@@ -146,7 +152,7 @@ class Collector:
         _secure_sources(daemon)
         for unit in self._unknown_units(daemon):  # A start that was cut short.
             self._cgroups.kill(unit)
-        self.on_adopted(daemon)
+        self._on_adopted(daemon)
         self._pool.add(daemon)
         pid = run.process.id.pid if run else "none"
         log.info("daemon adopted", volume=record.volume, daemon=daemon.id, pid=pid)

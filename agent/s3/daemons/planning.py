@@ -46,11 +46,11 @@ class Planner:
     budget: int
     disk: Path
     """A folder on kubelet's disk, which holds the caches unless there is a `cache_dir`."""
-    references: SecretReferences | None = None
-    cache_dir: Path | None = None
-    neighbours: Callable[[], list[Daemon]] = list
+    references: SecretReferences
+    cache_dir: Path | None
+    neighbours: Callable[[], list[Daemon]]
     """The daemons that have a claim on the node's memory and disk."""
-    staged: Path = Path()
+    staged: Path
     """Where the folders of staged volumes are."""
 
     def admit(self, request: VolumeRequest) -> Plan:
@@ -60,8 +60,7 @@ class Planner:
 
     def _checked(self, request: VolumeRequest) -> Volume:
         volume = parse_volume(request, self.policy)
-        if self.references:
-            self.references.check(request, volume)
+        self.references.check(request, volume)
         return volume
 
     def plan(self, request: VolumeRequest) -> Plan:

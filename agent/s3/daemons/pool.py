@@ -48,8 +48,18 @@ class Pool:
         cgroups: Cgroups,
         findings: Findings,
         budget: NodeBudget,
-        linger: float = 0,
+        *,
+        linger: float,
+        changed: Callable[[], None],
+        tend: Callable[[Daemon], None],
+        is_outdated: Callable[[Daemon], bool],
+        on_output: Callable[[Daemon, str], None],
     ) -> None:
+        """`changed` wakes the supervisor, and `tend` is as for the `WorkQueue`.
+
+        A daemon that `is_outdated` keeps its pods, and takes no new one. `on_output` gets each line
+        of every daemon, from the moment that it is added.
+        """
         self._layout = layout
         self.cgroups = cgroups
         self._findings = findings
@@ -59,13 +69,10 @@ class Pool:
         self._daemons: dict[str, Daemon] = {}
         self.strays: dict[str, str] = {}
         """Daemons that are in use but whose record cannot be read: the reason, by ID."""
-        self.changed: Callable[[], None] = lambda: None
-        """Wakes the supervisor."""
-        self.is_outdated: Callable[[Daemon], bool] = lambda _: False
-        """Such a daemon keeps its pods, and takes no new one."""
-        self.on_output: Callable[[Daemon, str], None] = lambda *_: None
-        """Gets each line of every daemon, from the moment that it is added."""
-        self.work = WorkQueue(self.all, lambda: self.changed())
+        self.changed = changed
+        self._is_outdated = is_outdated
+        self._on_output = on_output
+        self.work = WorkQueue(self.all, changed, tend)
 
     def all(self) -> list[Daemon]:
         return list(self._daemons.values())
@@ -86,21 +93,14 @@ class Pool:
         if staged_in:
             return next((d for d in self.active() if d.record.recipe.staged_in == staged_in), None)
         same = (daemon for daemon in self.active() if daemon.record.key == key)
-        return next((daemon for daemon in same if not self.is_outdated(daemon)), None)
+        return next((daemon for daemon in same if not self._is_outdated(daemon)), None)
 
     def active(self) -> list[Daemon]:
         return [daemon for daemon in self.all() if daemon.state is not State.STOPPING]
 
     def add(self, daemon: Daemon) -> None:
-        daemon.output.listeners.append(lambda line: self.on_output(daemon, line))
+        daemon.output.listeners.append(lambda line: self._on_output(daemon, line))
         self._daemons[daemon.id] = daemon
-
-    def reserve(self, key: str, describe: Callable[[int], Record]) -> tuple[Daemon, bool]:
-        """Like `find_or_add`, but a new daemon comes with its `lock` held."""
-        daemon, is_new = self.find_or_add(key, describe)
-        if is_new:
-            daemon.lock.acquire()
-        return daemon, is_new
 
     def find_or_add(
         self, key: str, describe: Callable[[int], Record], staged_in: str = ""
@@ -138,7 +138,7 @@ class Pool:
         """When a working daemon with no target is removed. None for any other daemon."""
         linger = max(self.linger, _WAIT_FOR_FIRST_TARGET if daemon.expects_target else 0)
         idle = linger and not daemon.is_wanted() and daemon.state is State.RUNNING
-        if not idle or not daemon.live_run() or self.is_outdated(daemon):
+        if not idle or not daemon.live_run() or self._is_outdated(daemon):
             return None
         return daemon.idle_since + linger
 

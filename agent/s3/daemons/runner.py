@@ -72,18 +72,22 @@ class Runner:
         extra_ca: Path | None,
         policy: Policy,
         *,
-        hold: bool = True,
+        hold: bool,
+        explain_kill: Callable[[Daemon, Record], str | None],
+        reporting: Callable[[Daemon], Reporting | None],
     ) -> None:
+        """`explain_kill` says why the kernel killed a process that was within its own limit.
+
+        `reporting` says where a process that is about to start should post its metrics.
+        """
         self._layout = layout
         self._cgroups = cgroups
         self._timeout = timeout
         self._extra_ca = extra_ca
         self._policy = policy
         self._hold = hold
-        self.explain_kill: Callable[[Daemon, Record], str | None] = lambda *_: None
-        """Why the kernel killed a process that was within its own limit."""
-        self.reporting: Callable[[Daemon], Reporting | None] = lambda _: None
-        """Where a process that is about to start should post its metrics."""
+        self._explain_kill = explain_kill
+        self._reporting = reporting
 
     def prepare(self, daemon: Daemon) -> None:
         """Make a new daemon's folders. Its record has no target yet, so a crash undoes it."""
@@ -275,7 +279,7 @@ class Runner:
         if can_witness(recipe, daemon.folder.copy(recipe.copy)):
             environment = witnessing(environment)
         command = Command(tuple(recipe.argv[1:]), environment)
-        if (to := self.reporting(daemon)) and (backend := BACKENDS.get(recipe.backend)):
+        if (to := self._reporting(daemon)) and (backend := BACKENDS.get(recipe.backend)):
             command = backend.reporting(command, recipe.version, to)
         job = LaunchJob(
             confinement=confinement,
@@ -341,7 +345,7 @@ class Runner:
         program = os.path.basename(recipe.argv[0])
         if self.was_oom_killed(daemon, draft):
             own_limit = f"its limit is {format_bytes(recipe.limits.memory)}"
-            why = self.explain_kill(daemon, draft or daemon.record) or own_limit
+            why = self._explain_kill(daemon, draft or daemon.record) or own_limit
             return f"{program} ran out of memory and was killed; {why}"
         if process and process.wait(0):
             summary = f"{program} {process.describe_exit()}"

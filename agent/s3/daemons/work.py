@@ -39,14 +39,19 @@ class _Request:
 class WorkQueue:
     """Runs each step in a thread that has the daemon's turn."""
 
-    def __init__(self, daemons: Callable[[], list[Daemon]], changed: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        daemons: Callable[[], list[Daemon]],
+        changed: Callable[[], None],
+        tend: Callable[[Daemon], None],
+    ) -> None:
+        """`tend` does the steps that nobody asks for, such as those after a death."""
         self._daemons = daemons
         self._changed = changed
         self._lock = threading.Lock()
         self._asked: dict[Daemon, list[_Request]] = {}
         self._running: dict[Daemon, Job] = {}
-        self.tend: Callable[[Daemon], None] = lambda _: None
-        """Does the steps that nobody asks for: those after a death, and the looks that are due."""
+        self._tend = tend
 
     def ask(
         self,
@@ -127,7 +132,7 @@ class WorkQueue:
                 self._answer(daemon, request)
             else:
                 with daemon.turn():
-                    self.tend(daemon)
+                    self._tend(daemon)
         except Exception:
             log.exception("heal failed", daemon=daemon.id)
             time.sleep(_RETRY_AFTER_CRASH)

@@ -20,8 +20,8 @@ _BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 10, 30, 120)
 _DAEMON = ["volume", "daemon"]
 
 
-def describe_daemon(daemon: Daemon, traffic: Monitor | None = None) -> dict[str, Any]:
-    watch = traffic.watch_of(daemon) if traffic else None
+def describe_daemon(daemon: Daemon, traffic: Monitor) -> dict[str, Any]:
+    watch = traffic.watch_of(daemon)
     state, detail = daemon.state, daemon.detail
     if watch and watch.stalled and state is State.RUNNING:
         state, detail = State.UNRESPONSIVE, "calls wait for the store, and none completes"
@@ -95,7 +95,7 @@ class Metrics:
         registry: CollectorRegistry,
         pool: Pool,
         budget: NodeBudget,
-        traffic: Monitor | None = None,
+        traffic: Monitor,
     ) -> None:
         self._traffic = traffic
         self._pool = pool
@@ -133,8 +133,7 @@ class Metrics:
             registry=registry,
         )
         register(registry, self._collect)
-        if traffic:
-            register(registry, traffic.collect)
+        register(registry, traffic.collect)
 
     def called(self, method: str, code: str, seconds: float) -> None:
         self._calls.labels(method, code).inc()

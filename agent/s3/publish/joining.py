@@ -50,14 +50,15 @@ class Joiner:
         planner: Planner,
         backend: Callable[..., Copy],
         claims: ExclusiveClaims,
+        on_staging: Callable[[], None],
     ) -> None:
+        """`on_staging` is called when a staging folder has come into use."""
         self._pool = pool
         self._runner = runner
         self._planner = planner
         self._backend = backend
         self._claims = claims
-        self.on_staging: Callable[[], None] = lambda: None
-        """Called when a staging folder has come into use."""
+        self._on_staging = on_staging
         self._admitting = threading.Lock()
         """So that two new daemons are not promised the same memory or disk."""
 
@@ -185,7 +186,7 @@ class Joiner:
             if daemon.staged:
                 is_pods = plan.volume.authentication is Authentication.POD
                 daemon.staged.create(About(plan.request, is_pods or bool(plan.request.secrets)))
-                self.on_staging()
+                self._on_staging()
             daemon.offer(path, plan.identity)
             run = self._runner.start(daemon, command.preflight, on_slow=on_slow)
         except BaseException as error:

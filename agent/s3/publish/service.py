@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from contextlib import nullcontext
 
 from google.protobuf.wrappers_pb2 import BoolValue
 
@@ -44,7 +43,7 @@ class Service:
         problem: Callable[[], str | None],
         publisher: Publisher,
         pool: Pool,
-        traffic: Monitor | None = None,
+        traffic: Monitor,
     ) -> None:
         self._name = name
         self._node_id = node_id
@@ -108,16 +107,14 @@ class Service:
         try:
             self._publisher.publish(volume, path, Target(uid, pod, request.readonly))
         except Exception:
-            if self._traffic:
-                self._traffic.failed_publishes.add(INLINE if is_inline(volume) else name)
+            self._traffic.failed_publishes.add(INLINE if is_inline(volume) else name)
             raise
-        if self._traffic:
-            self._traffic.published(path)
+        self._traffic.published(path)
         return pb.NodePublishVolumeResponse()
 
     def _unpublish(self, request: pb.NodeUnpublishVolumeRequest) -> pb.NodeUnpublishVolumeResponse:
         path = _target_path(request.volume_id, request.target_path, "target_path")
-        with self._traffic.leaving(path) if self._traffic else nullcontext():
+        with self._traffic.leaving(path):
             self._publisher.unpublish(path, request.volume_id)
         return pb.NodeUnpublishVolumeResponse()
 
@@ -159,7 +156,7 @@ class Service:
             return entry(status=pb.INACCESSIBLE, reason="PodNeedsRestart", message=why)
         if daemon.state is State.UNRESPONSIVE:
             return entry(status=pb.DEGRADED, reason="MountUnresponsive", message=daemon.detail)
-        watch = self._traffic and self._traffic.watch_of(daemon)
+        watch = self._traffic.watch_of(daemon)
         for finding in watch.findings(None) if watch else ():
             return entry(status=pb.DEGRADED, reason=finding.reason, message=finding.evidence)
         return None

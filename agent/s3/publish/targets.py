@@ -51,16 +51,17 @@ class Publisher:
         self,
         pool: Pool,
         planner: Planner,
-        sharing: Joiner,
+        joiner: Joiner,
         healer: Healer,
         prober: Prober,
         events: Events,
         collect_soon: Callable[[], None],
         *,
         on_targets: Callable[[], None],
-        on_news: Callable[[Daemon], None] = lambda _: None,
-        failures: PublishFailures | None = None,
-        let_go: Callable[[str], str] = lambda _: "",
+        on_news: Callable[[Daemon], None],
+        on_leaving: Callable[[Daemon, str], None],
+        failures: PublishFailures,
+        let_go: Callable[[str], str],
     ) -> None:
         """`on_news` is called when a republish or an unpublish may have made a daemon outdated.
 
@@ -71,7 +72,7 @@ class Publisher:
         self._on_targets = on_targets
         self._pool = pool
         self._planner = planner
-        self._joiner = sharing
+        self._joiner = joiner
         self._healer = healer
         self._on_news = on_news
         self._failures = failures
@@ -80,14 +81,14 @@ class Publisher:
         self._collect_soon = collect_soon
         self._lock = threading.Lock()
         self._in_progress: dict[str, str] = {}
-        self.on_leaving: Callable[[Daemon, str], None] = lambda *_: None
+        self._on_leaving = on_leaving
 
     def publish(self, request: VolumeRequest, path: str, target: Target) -> None:
         with self._claim(path, request.volume_id):
             owner = self._pool.owner_of(path)
             device = mounts.mounted_device(path)
             if owner and device is not None and owner.has_device(device):
-                self._forget_failure(path)
+                self._failures.forget(path)
                 self._republish(owner, request, path, target, device)
                 return
             is_new = not owner and not mounts.exists(path)
@@ -103,22 +104,21 @@ class Publisher:
                 code = _code_of(error)
                 log.warning("publish failed", volume=request.name, pod=target.pod, error=error)
                 code = code if is_new or code in _UNCERTAIN else Code.UNAVAILABLE
-                if self._failures:
-                    inline = is_inline(request)
-                    self._failures.record(path, request.name, target.pod, error, inline=inline)
+                inline = is_inline(request)
+                self._failures.record(path, request.name, target.pod, error, inline=inline)
                 raise CsiError(code, str(error)) from error
-            self._forget_failure(path)
+            self._failures.forget(path)
 
     def unpublish(self, path: str, volume_id: str) -> None:
         with self._claim(path, volume_id):
-            self._forget_failure(path)
+            self._failures.forget(path)
             try:
                 if (owner := self._pool.owner_of(path)) and owner.staged:
                     owner.excuse({owner.record.targets[path].pod_uid})  # It may wait for new keys.
                 if why := self._let_go(path):
                     raise CsiError(Code.UNAVAILABLE, why)
                 if owner := self._pool.owner_of(path):
-                    self.on_leaving(owner, path)
+                    self._on_leaving(owner, path)
                     self._joiner.leave(owner, path, lambda: _remove_target(path))
                     self._on_news(owner)  # The pods that stay may all have newer keys.
                     log.info("unpublished", volume=owner.record.volume, daemon=owner.id)
@@ -152,10 +152,6 @@ class Publisher:
                     with suppress(CsiError), self._claim(path, ""):
                         if not mounts.exists(path):
                             self._joiner.leave(daemon, path)
-
-    def _forget_failure(self, path: str) -> None:
-        if self._failures:
-            self._failures.forget(path)
 
     @contextmanager
     def _claim(self, path: str, volume_id: str) -> Iterator[None]:

@@ -9,7 +9,6 @@ from agent.linux import mounts
 from agent.linux.cgroups import Cgroups
 from agent.linux.openfiles import Search
 from agent.linux.writes import may_be_writing
-from agent.report.events import Events
 from agent.s3.daemons.daemon import Daemon
 from agent.s3.daemons.killing import kill_if_quiet
 from agent.s3.daemons.removal import remove_source, remove_unit
@@ -31,14 +30,13 @@ class Drainer:
     def __init__(
         self,
         cgroups: Cgroups,
-        events: Events,
         *,
         grace: float,
         hold: float,
-        losses: Losses | None = None,
+        losses: Losses,
     ) -> None:
         self._cgroups = cgroups
-        self._losses = losses or Losses(events)
+        self._losses = losses
         self._grace = grace
         self._hold = hold
 

@@ -40,10 +40,10 @@ class Healer:
         max_backoff: float,
         on_death: Callable[[str], None],
         on_heal: Callable[[float], None],
-        hold: float = 10,
-        drain: float = 60,
-        on_oom: Callable[[Daemon], None] = lambda _: None,
-        losses: Losses | None = None,
+        hold: float,
+        drain: float,
+        on_oom: Callable[[Daemon], None],
+        losses: Losses,
     ) -> None:
         self._pool = pool
         self.work = pool.work
@@ -58,8 +58,8 @@ class Healer:
         self._on_oom = on_oom
         self._hold = hold
         self._relays = Relays(cgroups, hold)
-        self._losses = losses or Losses(events)
-        self._drainer = Drainer(cgroups, events, grace=drain, hold=hold, losses=self._losses)
+        self._losses = losses
+        self._drainer = Drainer(cgroups, grace=drain, hold=hold, losses=losses)
 
     def tend(self, daemon: Daemon) -> None:
         """Do whatever the daemon needs next, and set when to come back."""

@@ -77,11 +77,11 @@ class Losses:
     def __init__(
         self,
         events: Events,
-        findings: Findings | None = None,
-        on_lost: Callable[[int], None] = lambda _: None,
+        findings: Findings,
+        on_lost: Callable[[int], None],
     ) -> None:
         self._events = events
-        self._findings = findings or Findings(events)
+        self._findings = findings
         self._on_lost = on_lost
         self._lock = threading.RLock()
         self._cases: dict[Daemon, _Case] = {}

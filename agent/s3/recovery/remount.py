@@ -61,8 +61,8 @@ class Remount:
         self,
         run: Run,
         timeout: float,
-        on_swapped: Callable[[], None] = lambda: None,
-        impatient_after: float = float("inf"),
+        on_swapped: Callable[[], None],
+        impatient_after: float,
     ) -> Outcome:
         """Swap the pods' mounts for `run`'s, and then call `on_swapped`.
 

@@ -34,7 +34,7 @@ class Supervisor:
         *,
         probe_interval: float,
         replace_after: float,
-        hold: float = 0,
+        hold: float,
     ) -> None:
         self._pool = pool
         self._healer = healer
@@ -48,8 +48,9 @@ class Supervisor:
         self._next_tick = 0.0
         self._next_probe = time.monotonic() + probe_interval
         self.loop = Loop("s3-supervisor", self._step, stuck_after=2 * _IDLE)
-        pool.changed = lambda: os.eventfd_write(self._wakeup, 1)
-        pool.work.tend = self._tend
+
+    def wake(self) -> None:
+        os.eventfd_write(self._wakeup, 1)
 
     def _step(self) -> float:
         now = time.monotonic()
@@ -95,7 +96,8 @@ class Supervisor:
         self._lapses[daemon] = until
         return True
 
-    def _tend(self, daemon: Daemon) -> None:
+    def tend(self, daemon: Daemon) -> None:
+        """Remove the daemon if it is unused, and otherwise take its next step."""
         if not self._pool.ask_to_retire(daemon):
             self._healer.tend(daemon)
 

@@ -160,8 +160,8 @@ class Assessor:
         planner: Planner,
         copy: Callable[[], Copy | None],
         trust: Callable[[Daemon], Trust],
-        leaving: Callable[[], Collection[str]] = frozenset,
-        staged_copy: Callable[[], Copy | None] = lambda: None,
+        leaving: Callable[[], Collection[str]],
+        staged_copy: Callable[[], Copy | None],
     ) -> None:
         """`leaving` gives the UIDs of the Terminating pods, which kubelet publishes no more."""
         self._leaving = leaving

@@ -23,8 +23,6 @@ from agent.s3.replace.swap import NotReplaced, Replacer
 
 log = Log(__name__)
 
-AT_ONCE = REPLACEMENTS_AT_ONCE
-
 _IDLE, _BUSY = 60.0, 1.0
 _PROBE_AFTER = (0, 10, 20)
 _FIRST_RETRY, _LONGEST_RETRY = 10.0, 600.0
@@ -51,18 +49,18 @@ class Schedule:
     def __init__(
         self,
         pool: Pool,
-        succession: Assessor,
+        assessor: Assessor,
         replacer: Replacer,
         prober: Prober,
         findings: Findings,
         policy: str,
-        is_refused: Callable[[Daemon], bool] = lambda _: False,
-        is_starting: Callable[[], bool] = lambda: False,
+        is_refused: Callable[[Daemon], bool],
+        is_starting: Callable[[], bool],
     ) -> None:
         self._is_starting = is_starting
         self._is_refused = is_refused
         self._pool = pool
-        self._assessor = succession
+        self._assessor = assessor
         self._replacer = replacer
         self._prober = prober
         self._findings = findings
@@ -204,7 +202,7 @@ class Schedule:
         if arguments.get("outdated"):
             chosen = [daemon for daemon in chosen if self._assessor.assess(daemon)]
         deadline = time.monotonic() + _WAIT_FOR_PUBLISH
-        with ThreadPoolExecutor(AT_ONCE) as threads:
+        with ThreadPoolExecutor(REPLACEMENTS_AT_ONCE) as threads:
             return {"daemons": list(threads.map(lambda d: self._on_request(d, deadline), chosen))}
 
     def _on_request(self, daemon: Daemon, deadline: float) -> dict[str, Any]:

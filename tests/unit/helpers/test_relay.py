@@ -44,7 +44,7 @@ class Kernel:
             for number, name in ((wire.ROOT, ""), (OLD_NODE, "file"))
         ]
         upstream = Upstream(os.open(folder, os.O_PATH), 0)
-        operations = Operations(upstream, Nodes(known, ()), None, False, self.writers.append)
+        operations = Operations(upstream, Nodes(known, ()), None, False, self.writers.append, None)
         self.answer = operations.answer
 
     def send(self, *fields):

@@ -37,7 +37,20 @@ class Monitor:
     A `port` of 0 takes no reports. The log and the kernel's counts are still followed.
     """
 
-    def __init__(self, pool: Pool, findings: Findings, port: int, probe_interval: float) -> None:
+    def __init__(
+        self,
+        pool: Pool,
+        findings: Findings,
+        port: int,
+        probe_interval: float,
+        *,
+        on_refused: Callable[[], None],
+        on_failed_upload: Callable[[Daemon, str], None],
+    ) -> None:
+        """`on_refused` is called when `is_refused` becomes true, under locks, so it must only wake.
+
+        `on_failed_upload` gets the file's name, or empty text if that is not known.
+        """
         self._pool = pool
         self._findings = findings
         self._port = port
@@ -51,11 +64,8 @@ class Monitor:
         self._listings: dict[str, Probe] = {}
         """By daemon, until its answer has been used."""
         self.failed_publishes = FailedPublishes()
-        self.on_refused: Callable[[Daemon], None] = lambda _: None
-        """Called when `is_refused` becomes true. It runs under locks, so it must only wake."""
-        self.on_failed_upload: Callable[[Daemon, str], None] = lambda *_: None
-        """Gets the file's name, or empty text if that is not known."""
-        pool.on_output = self._hear
+        self._on_refused = on_refused
+        self._on_failed_upload = on_failed_upload
         self._receiver = self._listen()
         self.loop = Loop("s3-traffic", self._step)
 
@@ -122,12 +132,12 @@ class Monitor:
                 daemon.output.forward()
             self._post(daemon)
 
-    def _hear(self, daemon: Daemon, line: str) -> None:
+    def hear(self, daemon: Daemon, line: str) -> None:
         watch = self._follow(daemon)
         watch.take_line(line)
         if (name := failed_upload_in(line)) is not None:
             watch.failed_closes += 1
-            self.on_failed_upload(daemon, name)
+            self._on_failed_upload(daemon, name)
         if refusal := refusal_in(line):
             pods = daemon.pods()
             alone = len(watch.namespaces | {pod.namespace if pod else "" for pod in pods}) == 1
@@ -167,19 +177,23 @@ class Monitor:
         if failed := report.call_errors["flush"] + report.call_errors["release"]:
             daemon.output.forward()
             if failed > watch.failed_closes:
-                self.on_failed_upload(daemon, "")
+                self._on_failed_upload(daemon, "")
             watch.failed_closes = max(0, watch.failed_closes - failed)
 
     def _follow(self, daemon: Daemon) -> Watch:
         with self._lock:
             if daemon.id not in self._watches:
                 record = daemon.record
-                watch = Watch(record.volume, self._interval, inline=is_inline_record(record))
-                watch.sends_checksums = record.recipe.backend == "mountpoint" and (
-                    "--upload-checksums=off" not in record.recipe.argv
+                recipe = record.recipe
+                checksums = "--upload-checksums=off" not in recipe.argv
+                watch = Watch(
+                    record.volume,
+                    self._interval,
+                    self._on_refused,
+                    inline=is_inline_record(record),
+                    sends_checksums=recipe.backend == "mountpoint" and checksums,
+                    stages=daemon.staged is not None,
                 )
-                watch.stages = daemon.staged is not None
-                watch.on_refused = lambda: self.on_refused(daemon)
                 self._watches[daemon.id] = watch
                 with suppress(OSError, UnicodeError):
                     self._tokens[_digest(daemon.folder.metrics_token.read_text())] = daemon.id

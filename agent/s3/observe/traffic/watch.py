@@ -25,15 +25,24 @@ class Watch:
     Reports, log lines and samples come from different threads. Reading needs no lock.
     """
 
-    def __init__(self, volume: str, interval: float, *, inline: bool = False) -> None:
+    def __init__(
+        self,
+        volume: str,
+        interval: float,
+        on_refused: Callable[[], None],
+        *,
+        inline: bool = False,
+        sends_checksums: bool = False,
+        stages: bool = False,
+    ) -> None:
+        """`on_refused` is called when `refused` becomes true."""
         self.volume = volume
         self.inline = inline
         self.totals: Report | None = None
         """None until the daemon has reported."""
-        self.on_refused: Callable[[], None] = lambda: None
-        """Called when `refused` becomes true."""
-        self.sends_checksums = False
-        self.stages = False
+        self._on_refused = on_refused
+        self.sends_checksums = sends_checksums
+        self.stages = stages
         self.was_listed = False
         self.failed_closes = 0
         """Those that the log has shown, and no report has counted yet."""
@@ -70,7 +79,7 @@ class Watch:
     def _set_failing(self, failing: failures.Failing) -> None:
         was_refused, self._failing = self.refused, failing
         if self.refused and not was_refused:
-            self.on_refused()
+            self._on_refused()
 
     def take_sample(self, waiting: int, moved: int) -> None:
         with self._lock:

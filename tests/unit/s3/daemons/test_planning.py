@@ -52,7 +52,9 @@ def test_a_disk_cache_stays_clear_of_kubelets_eviction(free, room):
 
 def test_daemons_that_linger_count_so_that_the_budget_is_never_promised_twice(tmp_path):
     daemons, budget = [], 16 * GIB
-    planner = Planner(Policy(), None, budget // 3, budget, tmp_path, neighbours=lambda: daemons)
+    planner = Planner(
+        Policy(), None, budget // 3, budget, tmp_path, None, None, lambda: daemons, tmp_path
+    )
     copy = Copy("mountpoint", "digest", "mount-s3", "1.24.0", "--memory-target")
     for job in range(10):  # Each has ended before the next, and left its daemon with no target.
         plan = planner.fitted(Plan(None, volume(), None), copy)

@@ -18,11 +18,16 @@ from tests.support.fake_daemons import new_daemon, start
 BUDGET = Mock(current=Budget(0, NO_LIMIT, 8, capped=True))
 
 
+def new_pool():
+    listeners = {name: Mock() for name in ("changed", "tend", "is_outdated", "on_output")}
+    return pool.Pool(Mock(), Mock(), Mock(), BUDGET, linger=0, **listeners)
+
+
 def test_a_daemon_with_no_pod_stays_in_sight_until_its_upload_ends(tmp_path, monkeypatch):
     uploads = Mock(return_value=False)
     monkeypatch.setattr(pool, "await_uploads", uploads)
     monkeypatch.setattr(pool, "destroy", destroy := Mock())
-    daemons, daemon = pool.Pool(Mock(), Mock(), Mock(), BUDGET), new_daemon(tmp_path / "daemon")
+    daemons, daemon = new_pool(), new_daemon(tmp_path / "daemon")
     run = start(daemon)
     daemons.add(daemon)
 
@@ -39,7 +44,7 @@ def test_a_daemon_with_no_pod_stays_in_sight_until_its_upload_ends(tmp_path, mon
 def test_an_error_in_that_wait_leaves_the_daemon_to_the_collector(tmp_path, monkeypatch):
     monkeypatch.setattr(pool, "await_uploads", Mock(side_effect=OSError))
     monkeypatch.setattr(pool, "destroy", destroy := Mock(side_effect=OSError))
-    daemons, daemon = pool.Pool(Mock(), Mock(), Mock(), BUDGET), new_daemon(tmp_path / "daemon")
+    daemons, daemon = new_pool(), new_daemon(tmp_path / "daemon")
     start(daemon)
     daemons.add(daemon)
     assert daemons.retire_if_unused(daemon)
@@ -51,7 +56,7 @@ def test_a_removed_daemon_is_freed_without_the_garbage_collector(tmp_path, monke
     monkeypatch.setattr(pool, "destroy", lambda *_, **__: None)
     gc.disable()
     request.addfinalizer(gc.enable)
-    daemons, daemon = pool.Pool(Mock(), Mock(), Mock(), BUDGET), new_daemon(tmp_path / "daemon")
+    daemons, daemon = new_pool(), new_daemon(tmp_path / "daemon")
     start(daemon)
     daemons.add(daemon)
     assert daemons.retire_if_unused(daemon)
@@ -65,13 +70,15 @@ def test_a_fault_in_a_removal_is_logged_and_the_collector_tries_again(
 ):
     monkeypatch.setattr(pool, "await_uploads", Mock(side_effect=[RuntimeError("a fault"), True]))
     monkeypatch.setattr(pool, "destroy", Mock())
-    daemons, daemon = pool.Pool(Mock(), Mock(), Mock(), BUDGET), new_daemon(tmp_path / "daemon")
+    daemons, daemon = new_pool(), new_daemon(tmp_path / "daemon")
     start(daemon)
     daemons.add(daemon)
     daemons.ask_to_retire(daemon).exception()
     assert (daemon.state, "a fault" in caplog.text) == (State.STOPPING, True)
 
-    collector = Collector(Layout(tmp_path, "driver"), daemons, Mock(), Mock(names=set), Mock())
+    collector = Collector(
+        Layout(tmp_path, "driver"), daemons, Mock(), Mock(names=set), Mock(), Mock()
+    )
     wait_until(lambda: collector.collect() or not daemons.all(), timeout=5)
 
 

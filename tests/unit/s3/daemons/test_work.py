@@ -66,8 +66,7 @@ def node(tmp_path, monkeypatch):
     class Node:
         def __init__(self):
             self.daemons, self.done, self.go = [], [], threading.Event()
-            self.queue = WorkQueue(lambda: self.daemons, lambda: None)
-            self.queue.tend = self.heal
+            self.queue = WorkQueue(lambda: self.daemons, lambda: None, self.heal)
 
         def add(self, count=1):
             for _ in range(count):

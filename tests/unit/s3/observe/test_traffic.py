@@ -57,7 +57,7 @@ def samples(watch):
 
 
 def test_reports_add_up_to_metrics():
-    watch = Watch("data", 30)
+    watch = Watch("data", 30, lambda: None)
     for _ in range(2):
         watch.take_report(read_report(BUSY))
     want = {
@@ -90,7 +90,7 @@ def test_slow_parts_that_are_sent_again_are_errors_only_if_none_arrives(sent, er
 
 
 def test_a_daemon_cannot_make_up_series():
-    watch = Watch("data", 15)
+    watch = Watch("data", 15, lambda: None)
     for n in range(300):
         labels = {"s3_request": f"Op{n}", "http_status": str(600 + n), "fuse_request": f"c{n}"}
         names = ("s3.request_count", "s3.request_errors", "fuse.request_errors", f"new{n}")
@@ -122,7 +122,7 @@ def test_a_damaged_post_is_read_or_refused():
         body = bytearray(BUSY)
         body[dice.randrange(len(body))] = dice.randrange(256)
         with suppress(BadReport):
-            Watch("data", 15).take_report(read_report(bytes(body)))
+            Watch("data", 15, lambda: None).take_report(read_report(bytes(body)))
             read += 1
     assert 0 < read < 2000
 
@@ -263,8 +263,8 @@ RCLONE_WITHOUT_KEYS = (
     ],
 )
 def test_a_refusal_is_announced_once(line):
-    watch, calls = Watch("data", 30), []
-    watch.on_refused = lambda: calls.append(watch.refused)
+    calls = []
+    watch = Watch("data", 30, lambda: calls.append(watch.refused))
     watch.take_line(line)
     watch.take_line(line)
     assert calls == [True]
@@ -272,7 +272,7 @@ def test_a_refusal_is_announced_once(line):
 
 @pytest.mark.parametrize("name", ["403", "ExpiredToken", DENIED, RCLONE, RCLONE_WITHOUT_KEYS])
 def test_a_name_is_never_a_refusal(name):
-    watch, escaped = Watch("data", 30), name.replace('"', r"\"")
+    watch, escaped = Watch("data", 30, lambda: None), name.replace('"', r"\"")
     watch.take_line(f'2026-01-02T03:04:05Z  WARN unlink{{name="{escaped}"}}: unlink failed')
     watch.take_line(logged("head_object", BROKEN, escaped))
     watch.take_line(
@@ -343,7 +343,7 @@ def test_a_stall_is_waiting_with_nothing_moving(waiting, bytes_per_second, stall
 @pytest.mark.parametrize("reports_at", [0, 1, 9, 15])
 def test_a_frozen_store_shows_within_90_s_and_a_busy_one_never(monkeypatch, frozen_at, reports_at):
     """With the default times: a report every 30 s and a sample every 10."""
-    watch, shown = Watch("data", 30), []
+    watch, shown = Watch("data", 30, lambda: None), []
     for now in range(300):
         monkeypatch.setattr("time.monotonic", lambda now=now: now)
         if now % 30 == reports_at:
@@ -355,7 +355,7 @@ def test_a_frozen_store_shows_within_90_s_and_a_busy_one_never(monkeypatch, froz
 
 
 def test_a_busy_daemon_that_reports_less_often_than_asked_is_not_stalled(monkeypatch):
-    watch = Watch("data", 10)
+    watch = Watch("data", 10, lambda: None)
     for now in range(300):
         monkeypatch.setattr("time.monotonic", lambda now=now: now)
         if now % 30 == 0:

@@ -11,7 +11,7 @@ from tests.support.fake_daemons import new_daemon, start
 
 
 def join(daemon):
-    joiner = Joiner(Mock(find=lambda *_: daemon), Mock(), Mock(), Mock(), MagicMock())
+    joiner = Joiner(Mock(find=lambda *_: daemon), Mock(), Mock(), Mock(), MagicMock(), Mock())
     return joiner.join(MagicMock(), "target", Target("uid", None, False), None)
 
 

@@ -4,6 +4,7 @@ from unittest.mock import Mock
 
 import pytest
 
+from agent.report.findings import Findings
 from agent.s3.daemons.output import Output
 from agent.s3.recovery import losses
 from tests.support.fake_daemons import attach, new_daemon, start
@@ -19,14 +20,14 @@ def daemon(tmp_path, monkeypatch):
 
 
 def told_by_the_next_agent(daemon):
-    agent = losses.Losses(events := Mock())
+    agent = losses.Losses(events := Mock(), Findings(events), Mock())
     agent.after_adoption(daemon)
     agent.loop.step()
     return " ".join(call.args[1] for call in events.warning.call_args_list)
 
 
 def test_the_next_agent_tells_of_one_that_was_waiting_for_its_event(daemon):
-    agent = losses.Losses(Mock())
+    agent = losses.Losses(Mock(), Mock(), Mock())
     agent.at_failed_upload(daemon, "first")
     agent.loop.step()
     agent.at_failed_upload(daemon, "second")
@@ -35,7 +36,7 @@ def test_the_next_agent_tells_of_one_that_was_waiting_for_its_event(daemon):
 
 
 def test_one_that_was_told_long_ago_is_not_repeated(daemon, monkeypatch):
-    agent = losses.Losses(Mock())
+    agent = losses.Losses(Mock(), Mock(), Mock())
     agent.at_failed_upload(daemon, "old")
     agent.loop.step()
     monkeypatch.setattr("time.monotonic", lambda: float("inf"))
