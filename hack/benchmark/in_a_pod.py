@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import signal
 import sqlite3
 import sys
 import time
@@ -23,7 +24,7 @@ class Program(NamedTuple):
 
 def _make_repository(top: Path, size: Size) -> None:
     write_modules(top, 20 + size.files)
-    shell(f"cd {top}; git init --template=; git add .; {GIT} commit -m one; git gc")
+    shell(f"cd {top}; git init --template=; git add .; {GIT} commit -m one; git repack -ad")
 
 
 def _make_files(top: Path, size: Size) -> None:
@@ -76,8 +77,14 @@ PROGRAMS = {
 }
 
 
-def _time(label: str, size: str, folder: str, wait: str) -> dict:
+def _time(label: str, size: str, folder: str, wait: str, patience: int) -> dict:
     """`wait` is the command that returns once the files are stored."""
+
+    def give_up(*_: object) -> None:
+        raise RuntimeError(f"over {patience} s")
+
+    signal.signal(signal.SIGALRM, give_up)
+    signal.alarm(patience)
     started = time.monotonic()
     try:
         os.makedirs(folder, exist_ok=True)
@@ -86,7 +93,9 @@ def _time(label: str, size: str, folder: str, wait: str) -> dict:
         ran = time.monotonic() - started
         shell(wait)
     except Exception as error:
-        return {"failure": repr(error)[:100]}
+        return {"failure": f"{error}".strip()[:60] or repr(error)}
+    finally:
+        signal.alarm(0)
     return {"ran": ran, "stored": time.monotonic() - started}
 
 

@@ -26,6 +26,8 @@ from hack.paths import CACHE, REPO
 
 _WAITS = {"disk": "true", "staged": f"cat /staged/{BARRIER}", "geesefs": "sync /geesefs"}
 """By the name of each mount in the pod, the command that waits until its files are stored."""
+_PATIENCE = {"disk": 120, "staged": 120, "geesefs": 30}
+"""In seconds. GeeseFS stores the whole database at each commit, which would take ten minutes."""
 _LENT = ("/usr", "/lib", "/lib64", "/etc/ld.so.cache", sys.base_prefix, CACHE, REPO)
 """The pod runs the host's programs, so that it needs no image with them."""
 
@@ -47,7 +49,7 @@ def measure(options) -> Iterator[Row]:
                 results = {}
                 for mount in mounts:
                     since = len(store.requests)
-                    results[mount] = timed(label, size, f"/{mount}/{folder}", _WAITS[mount])
+                    results[mount] = timed(label, size, mount, folder)
                     results[mount]["requests"] = len(store.requests) - since
                 if row := _row(f"{label}, {size}", results):
                     yield row
@@ -84,11 +86,12 @@ def _start_pod(lab: Lab, store: Front, mounts: list[str], inputs: dict[str, byte
 
 @contextmanager
 def _timer(lab: Lab, python_path: str) -> Iterator[Callable[..., dict]]:
-    def timed(label: str, size: str, folder: str, wait: str) -> dict:
-        order = {"label": label, "size": size, "folder": folder, "wait": wait}
+    def timed(label: str, size: str, mount: str, folder: str) -> dict:
+        order = {"label": label, "size": size, "folder": f"/{mount}/{folder}"}
+        order |= {"wait": _WAITS[mount], "patience": _PATIENCE[mount]}
         print(json.dumps(order), file=process.stdin, flush=True)
         if not (answer := process.stdout.readline()):
-            raise RuntimeError(f"The pod's program ended at {label}, in {folder}.")
+            raise RuntimeError(f"The pod's program ended at {label}, on {mount}.")
         return json.loads(answer)
 
     inside = ["env", "PATH=/usr/bin:/bin", f"PYTHONPATH={python_path}", "HOME=/tmp"]
@@ -106,7 +109,7 @@ def _row(title: str, results: dict[str, dict]) -> Row | None:
         print(f"{title} FAILS on {where}: {failure}", file=sys.stderr)
         return None
     notes = [
-        f"{mount} fails"
+        f"{mount} fails ({result['failure']!r})"
         if "failure" in result
         else f"{mount}: ran {result['ran']:.2f} s, stored after {result['stored']:.2f} s, "
         f"{result['requests']:,} requests"

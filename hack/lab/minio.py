@@ -59,6 +59,7 @@ class Minio:
             "MINIO_UPDATE": "off",
             "MINIO_BROWSER": "off",
             "MINIO_SCANNER_SPEED": "slowest",
+            "MINIO_API_DELETE_CLEANUP_INTERVAL": "5s",  # Or replaced objects fill the disk.
             "MINIO_CI_CD": "on",  # Without it MinIO sets gigabytes aside for buffers.
             **(env or {}),
         }
