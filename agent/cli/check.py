@@ -2,7 +2,6 @@
 
 import shlex
 import sys
-import unicodedata
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,7 +11,7 @@ from typing import Literal
 import click
 
 from agent.base.units import MIB, format_bytes
-from agent.cli.manifests.documents import ManifestError, read_objects
+from agent.cli.manifests.documents import ManifestError, as_meant, read_objects
 from agent.cli.manifests.volumes import Found, FoundClaim, FoundClass, FoundSecret, Item, found_in
 from agent.cli.options import with_settings
 from agent.s3.backends import BACKENDS, STAGED
@@ -69,8 +68,8 @@ def command(
         if isinstance(item, FoundClass):
             found += item.with_claims(claims)
 
-    drivers = {_as_meant(name): name for name in (volumes.driver_name, AWS_DRIVER)}
-    ours = [volume for volume in found if _as_meant(volume.driver) in drivers]
+    drivers = {as_meant(name): name for name in (volumes.driver_name, AWS_DRIVER)}
+    ours = [volume for volume in found if as_meant(volume.driver) in drivers]
     group = "" if fs_group is None else str(fs_group)
     handles: dict[tuple[str, str], str] = {}
     secrets = {(s.namespace, s.name): s.settings for s in read if isinstance(s, FoundSecret)}
@@ -83,15 +82,10 @@ def command(
         _say(f"no volume or class names the driver {' or '.join(drivers.values())}")
     if volumes.driver_name != AWS_DRIVER and any(volume.driver == AWS_DRIVER for volume in ours):
         _say(f"to serve volumes of {AWS_DRIVER}, the agent needs --s3-driver-name {AWS_DRIVER}")
-    others = (volume.driver for volume in found if _as_meant(volume.driver) not in drivers)
+    others = (volume.driver for volume in found if as_meant(volume.driver) not in drivers)
     for driver, count in Counter(others).items():
         _say(f"skipped {count} of driver {values.shown(driver)}")
     sys.exit(2 if unreadable else 1 if refused or (strict and warned) else 0)
-
-
-def _as_meant(driver: str) -> str:
-    """A driver's name without the slips of typing that would make `check` pass over its volume."""
-    return unicodedata.normalize("NFKC", driver).lower().strip(" .,")
 
 
 def _found(file: str) -> list[Item]:
@@ -123,7 +117,7 @@ def _report(
     """Print one volume's verdict. `handles` collects the first PV to use each handle."""
     try:
         if found.driver not in (settings.driver_name, AWS_DRIVER):
-            meant = AWS_DRIVER if _as_meant(found.driver) == AWS_DRIVER else settings.driver_name
+            meant = AWS_DRIVER if as_meant(found.driver) == AWS_DRIVER else settings.driver_name
             raise VolumeError(f"no driver is called {values.shown(found.driver)}; write {meant}")
         request = found.request(fs_group)
         # A Secret with no namespace goes wherever it is applied.

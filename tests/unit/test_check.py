@@ -314,3 +314,9 @@ def test_a_slip_in_the_drivers_name_does_not_pass_as_another_drivers_volume(driv
 def test_text_that_was_pasted_is_told_what_came_with_it(text, cure):
     result = check(text)
     assert (cure in result.stderr, result.exit_code) == (True, 2)
+
+
+@pytest.mark.parametrize("kind", ["persistentvolume", "PersistentVolume."])
+def test_a_slip_in_the_kind_does_not_pass_as_a_file_without_volumes(kind):
+    result = check(json.dumps(PV | {"kind": kind}))
+    assert ("write PersistentVolume" in result.stderr, result.exit_code) == (True, 2)

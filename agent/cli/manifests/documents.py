@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -141,6 +142,11 @@ def _objects(document: Any, where: str) -> Iterator[Json]:
         if kind.endswith("List") and "items" in item:
             raise ManifestError(f"{where} is not a flat list of objects")
         yield {**item, "kind": kind}
+
+
+def as_meant(name: str) -> str:
+    """A kind or a driver, without the slips of typing that would have its volume passed over."""
+    return unicodedata.normalize("NFKC", name).lower().strip(" .,")
 
 
 def dig(value: Any, *path: str) -> Json:

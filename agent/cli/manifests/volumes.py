@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from agent.cli.manifests.documents import Json, dig, scalar
+from agent.cli.manifests.documents import Json, ManifestError, as_meant, dig, scalar
 from agent.s3.model import ACCESS_MODES, AccessMode, VolumeError, VolumeRequest
 from agent.s3.volume import values
 from agent.s3.volume.attributes import proper_name
@@ -15,6 +15,10 @@ from agent.s3.volume.parse import CA_KEY, KUBELET_PREFIX
 from agent.s3.volume.secret_settings import is_setting
 from agent.s3.volume.storageclass import Claim, StorageClass, parse_class
 
+_KINDS = {
+    as_meant(kind): kind
+    for kind in ("PersistentVolume", "PersistentVolumeClaim", "StorageClass", "Secret")
+}
 _POD_SPECS = (
     ("spec",),
     ("template", "spec"),
@@ -175,8 +179,10 @@ Item = Found | FoundClass | FoundClaim | FoundSecret
 
 def found_in(manifest: Json) -> Iterator[Item]:
     """The volumes, classes, claims and Secrets in one object."""
-    yield from volumes_in(manifest)
     kind, label = manifest["kind"], _label(manifest)
+    if (meant := _KINDS.get(as_meant(kind), kind)) != kind:
+        raise ManifestError(f"Kubernetes has no kind {values.shown(kind)}; write {meant}")
+    yield from volumes_in(manifest)
     namespace = _namespace(manifest) or Claim.namespace
     if kind == "Secret":
         yield FoundSecret(_namespace(manifest), _name(manifest), _secret_settings(manifest))
