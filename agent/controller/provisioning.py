@@ -139,7 +139,7 @@ class Provisioner:
                     "an earlier default store. If it is gone, or is to stay there, set the PV's "
                     "reclaim policy to Retain and delete the PV",
                 ) from None
-            log.warning("a folder's bucket is gone already", folder=address, endpoint=store)
+            log.warning("the store has no such bucket any more", folder=address, endpoint=store)
             return
         if listed:  # Its owner expects the data to go, and must hear that it stays.
             raise CsiError(

@@ -6,6 +6,7 @@ It prints a JSON object with, for each action, why it does not work, or empty te
 import errno
 import json
 import os
+import random
 import subprocess
 import threading
 import time
@@ -23,6 +24,8 @@ from agent.linux import mounts
 _T = TypeVar("_T")
 _PATIENCE = 20.0
 _RELEASE_SECONDS = 2.0
+_RENAMED = ".renamed"
+_TRIES = 5
 _ABANDONED_AFTER = 3600.0
 
 
@@ -44,7 +47,7 @@ def main() -> None:
         timer.start()
         failures = try_actions(Path(target), job["actions"])
     except OSError as error:
-        failures = dict.fromkeys(job["actions"], f"no file could be written ({error.strerror})")
+        failures = dict.fromkeys(job["actions"], f"it could not begin ({error.strerror})")
     finally:
         timer.cancel()
         daemon.kill()
@@ -59,25 +62,37 @@ def try_actions(folder: Path, actions: list[str]) -> dict[str, str]:
     may not delete uses the same names each time, so that its files do not pile up.
     """
     file = folder / "file"
-    file.write_bytes(b"-")  # An empty file would be uploaded only after its close.
-    if may_delete := _delete(file):
-        file = folder / os.urandom(8).hex()
-    renamed, failures = file.with_suffix(".renamed"), {}
-    for action in actions:
-        try:
-            works = _renames(file, renamed) if action == "rename" else _appends(file)
-            failures[action] = "" if works else "the store reports success and destroys the file"
-        except OSError as error:
-            failures[action] = f"it fails ({error.strerror})"
-    if may_delete:
-        _delete(file)
-        _delete(renamed)
-        _delete_abandoned(folder)
+    with suppress(OSError):  # Another node may be writing it too.
+        file.write_bytes(b"-")  # An empty file would be uploaded only after its close.
+    if not _delete(file):
+        return {action: _try_among_others(action, file) for action in actions}
+    file = folder / os.urandom(8).hex()
+    failures = {action: _try(action, file) for action in actions}
+    _delete(file)
+    _delete(file.with_suffix(_RENAMED))
+    _delete_abandoned(folder)
     return failures
 
 
-def _renames(file: Path, renamed: Path) -> bool:
-    content = os.urandom(16)
+def _try(action: str, file: Path) -> str:
+    try:
+        works = _renames(file) if action == "rename" else _appends(file)
+    except OSError as error:
+        return f"it fails ({error.strerror})"
+    return "" if works else "the store reports success and destroys the file"
+
+
+def _try_among_others(action: str, file: Path) -> str:
+    """Try again after a failure, as another node's trial on the same file can cause one."""
+    for _ in range(_TRIES - 1):
+        if not _try(action, file):
+            return ""
+        time.sleep(random.random())
+    return _try(action, file)
+
+
+def _renames(file: Path) -> bool:
+    content, renamed = os.urandom(16), file.with_suffix(_RENAMED)
     _soon(file.write_bytes, content)
     _soon(file.rename, renamed)
     return renamed.exists() and _soon(renamed.read_bytes) == content and not file.exists()
@@ -107,11 +122,11 @@ def _soon(call: Callable[..., _T], *arguments: object) -> _T:
 
 
 def _delete(file: Path) -> bool:
+    """Returns whether the file is gone, by this call or by another node's."""
     try:
-        with suppress(FileNotFoundError):
-            _soon(file.unlink)
-    except OSError:
-        return False
+        _soon(file.unlink)
+    except OSError as error:
+        return error.errno in (errno.ENOENT, errno.ESTALE)
     return True
 
 

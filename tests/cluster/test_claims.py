@@ -163,6 +163,23 @@ def test_a_bad_class_is_refused_in_an_event_that_names_the_parameter(lab):
     lab.delete("pvc", "bad")
 
 
+def test_a_claim_whose_folder_would_hold_another_teams_is_refused(lab):
+    for team, pattern in zip(TEAMS, ("teams/${pv.metadata.name}", "teams"), strict=True):
+        [storage_class] = example("class")
+        storage_class["metadata"]["name"] = team
+        storage_class["parameters"]["prefixPattern"] = pattern
+        lab.apply(storage_class)
+    inner = claim("inner", "red")
+    inner["metadata"]["namespace"] = "red"
+    lab.apply(inner)
+    volume = volume_of(lab, "inner", "red")
+    lab.apply(claim("outer", "blue"))
+    lab.wait_event("outer", "ProvisioningFailed", f"around the folder of PV {volume}")
+    lab.delete("pvc", "outer")
+    lab.kubectl("delete", "pvc", "inner", "-n", "red")
+    wait_gone(lab, volume)
+
+
 def test_the_controller_meets_the_restricted_pod_security_standard(lab):
     level = {"pod-security.kubernetes.io/enforce": "restricted"}
     lab.apply(objects.resource("Namespace", "strict"))

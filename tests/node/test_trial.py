@@ -1,12 +1,13 @@
 """What a store is declared to support is tried before a pod's file depends on it."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from agent.report.control import ask
 from hack.lab import released
-from hack.lab.bare_node import BACKEND, refusal, until
+from hack.lab.bare_node import BACKEND, Pod, refusal, until
 from hack.lab.event_sink import EventSink
 from hack.lab.front import closed_port
 from tests.support.capable_store import CapableStore
@@ -53,6 +54,19 @@ def test_a_true_declaration_is_trusted_and_a_heal_does_not_try_it_again(node, mi
         os.rename(pod.target / "old", pod.target / "new")
         assert (minio.objects(pod.bucket), minio.get(pod.bucket, "new")) == (["new"], b"one, two")
         assert not [request for request in store.requests[tried:] if "trial" in request.key]
+
+
+def test_trials_of_one_folder_at_the_same_time_do_not_disturb_each_other(node, minio):
+    bucket = minio.bucket()
+    node.start()
+    with CapableStore(minio) as store, ThreadPoolExecutor() as threads:
+        options = (store.option, "incremental-upload")
+        pods = [node.pod(bucket, *options, volume=name, storeSupports=BOTH) for name in "abcd"]
+        for pod in list(threads.map(Pod.publish, pods)):
+            append(pod.target / pod.name, "one")
+            append(pod.target / pod.name, ", two")
+            os.rename(pod.target / pod.name, pod.target / pod.uid)
+        assert sorted(minio.objects(bucket)) == sorted(pod.uid for pod in pods)
 
 
 def test_an_identity_that_may_not_delete_can_append_and_leaves_one_file_in_all(node, minio):

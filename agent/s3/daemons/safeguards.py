@@ -78,7 +78,7 @@ def failed_trials(recipe: Recipe) -> Iterator[str]:
             yield (
                 f"{action} is refused although storeSupports declares it: in a trial in the "
                 f"volume's folder {TRIAL_FOLDER}, {why}. Remove the declaration, or mend the cause "
-                "and run `csi-node-agent replace`"
+                "and run `csi-node-agent replace VOLUME`"
             )
 
 

@@ -130,7 +130,7 @@ def _harm(name: str, value: str, volume: InForce) -> str:
 
     if option in _RIGHTS and value and is_off and option in volume.options:
         return f"pods would have {option}; put '{option}=false' in mountOptions"
-    is_set = not is_off or (option == "prefix" and value == "0")
+    is_set = value.lower() not in ("true", "false") if option == "prefix" else not is_off
     if option in _HARM and is_set and (entry := _lacks(option, value, volume)):
         return f"{_HARM[option]}; put {entry!r} in mountOptions"
     names_keys = is_set and not option and values.is_about_keys(name)

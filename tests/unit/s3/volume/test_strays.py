@@ -94,6 +94,7 @@ def test_a_right_that_an_attribute_takes_away_is_not_left_to_the_clusters_defaul
         {"endpoint": "https://s3.eu-west-1.amazonaws.com"},
         {"region": "eu-west-1"},
         {"team": "a"},
+        {"options": "--no-implicit-dir --uid 1000"},
         CSI_S3,
     ],
 )
