@@ -32,7 +32,7 @@ FULL = ("PodSlotsFull", "VolumeLimitReached")
 AGENT_ABSENT = ("AgentDown", "AgentMissing")
 
 _OUT_OF_SERVICE = "node.kubernetes.io/out-of-service=nodeshutdown:NoExecute"
-_GATE = ("NodeStaysTainted", "StorageNotReady")
+GATE = ("NodeStaysTainted", "StorageNotReady")
 _DRIVER_CHECKS = {"registered", "s3-driver"}
 _HISTOGRAMS = re.compile(r"\n\w+_bucket\{.*")
 _TAINT_KEY = options_of(GateSettings)["taint_key"]
@@ -54,7 +54,7 @@ def gate_keys(templates: list[Json]) -> set[str]:
 
 def without_repeats(rows: list[Row]) -> list[Row]:
     """The rows, but for an agent's report of the driver that its Node's condition names."""
-    gated = {row.node for row in rows if row.reason in _GATE}
+    gated = {row.node for row in rows if row.reason in GATE}
     return [row for row in rows if not (row.node in gated and row.repeats_gate)]
 
 

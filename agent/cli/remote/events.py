@@ -18,11 +18,18 @@ _OWNERSHIP = "VolumePermissionChangeInProgress"
 _RETRIES = "Correct what that names. Kubernetes tries again at least every 2 minutes."
 
 
-def is_ending(pod: Json) -> bool:
-    """Whether the pod has been deleted or its containers have ended, yet it is not finished."""
+def _is_held(pod: Json) -> bool:
+    """Whether the pod's containers have ended for good, yet it is not finished."""
     states = [each["state"] for each in pod["status"].get("containerStatuses") or ()]
     has_ended = bool(states) and all("terminated" in state for state in states)
-    return not is_finished(pod) and (has_ended or "deletionTimestamp" in pod["metadata"])
+    will_restart = (
+        pod["spec"].get("restartPolicy") == "Always" and "deletionTimestamp" not in pod["metadata"]
+    )
+    return has_ended and not will_restart and not is_finished(pod)
+
+
+def is_ending(pod: Json) -> bool:
+    return _is_held(pod) or ("deletionTimestamp" in pod["metadata"] and not is_finished(pod))
 
 
 def is_mounting(pod: Json, events: list[Json]) -> bool:
@@ -103,4 +110,6 @@ def doubt(pod: Json, events: list[Json], report: NodeReport) -> str:
             f"Its agent was not heard, and said {age_of(time_of(warning))} ago: "
             f"{warning.get('message')} To see if that lasts, run {ask_agent(pod)}."
         )
+    if _is_held(pod):
+        return f"Pod {ref_of(pod)} is ending, and nothing has failed yet."
     return ""

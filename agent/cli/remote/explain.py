@@ -6,7 +6,15 @@ from collections.abc import Collection
 import click
 
 from agent.cli.remote import events as told
-from agent.cli.remote.attention import AGENT_ABSENT, FULL, Row, as_finding, gate_keys, not_ready
+from agent.cli.remote.attention import (
+    AGENT_ABSENT,
+    FULL,
+    GATE,
+    Row,
+    as_finding,
+    gate_keys,
+    not_ready,
+)
 from agent.cli.remote.late_files import with_late_files
 from agent.cli.remote.overview import NodeReport, node_report, quote_events, with_claims
 from agent.cli.remote.reader import Reader, flag_of, pod_path
@@ -26,6 +34,7 @@ from agent.settings.s3 import VolumeSettings
 
 _MOST_PODS = 10
 _DRIVER_NAME = options_of(VolumeSettings)["driver_name"]
+_BROKEN = ("VolumeFailing", "MountDown", "MountUnresponsive")
 _MOUNT_ERROR = re.compile(r"mount|volume", re.IGNORECASE)
 
 
@@ -210,20 +219,24 @@ class _RemoteDraft:
                 step = f"For a subPath, {told.ask_agent(pod)} looks at the path."
                 evidence = f"Container {container['name']} cannot start: {message.rstrip('.')}."
                 found.append(Finding("ContainerMountFailed", str(ref), evidence, step, ref))
-        reasons = {finding.reason for finding in found}
+        told_of = {finding.reason for finding in found}
         for row in report.rows:
             mine = [volume for volume in row.volumes if volume in volumes]
-            is_waited_for = row.reason in ("StorageNotReady", *AGENT_ABSENT) and not _is_settled(
-                pod
-            )
-            if mine and row.reason == "PublishFailed" and not is_mounting:
-                continue
-            if mine or row.reason in reasons or is_waited_for:
+            is_broken = bool(mine) and row.reason in _BROKEN and not causes.is_finished(pod)
+            is_cause = is_broken or (not _is_settled(pod) and self._stops_a_driver(row))
+            is_refused = bool(mine) and is_mounting and row.reason == "PublishFailed"
+            if is_cause or is_refused or row.reason in told_of:
                 self.rows.append(own := Row(node, row.reason, row.message, mine))
-                if is_waited_for or row.reason in ("MountDown", "MountUnresponsive"):
-                    found.append(as_finding(own))
+                found += [as_finding(own)] if is_cause and row.reason not in told_of else []
         self.findings += found
         self.doubt = self.doubt or told.doubt(pod, events, report)
+
+    def _stops_a_driver(self, row: Row) -> bool:
+        """Whether the row tells that a driver of the volumes in question is down."""
+        if row.reason in AGENT_ABSENT:
+            return any(volume["address"] for volume in self.volumes)
+        named = row.message.split() if row.reason in GATE else ()
+        return any(volume["driver"] in named for volume in self.volumes)
 
     def _report_of(self, name: str) -> NodeReport:
         if name not in self._reports:

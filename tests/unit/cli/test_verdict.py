@@ -182,3 +182,24 @@ def test_the_scheduler_is_quoted_once_and_an_event_that_repeats_too(laptop, clai
         laptop.event(web, "Unhealthy", f"Probe {attempt}.", by="kubelet")
     said = laptop.run("explain web").output
     assert (said.count("Insufficient cpu"), said.count("Probe")) == (1, 1)
+
+
+def test_a_stopped_agent_and_another_driver_are_not_blamed_for_a_disk(laptop, claim):
+    laptop.node("a", storage="CSI driver efs.csi.test is not ready.")
+    laptop.agent("a", "storage")["status"] = {"phase": "Pending"}
+    web = laptop.pod("web", "data", node="a", state="waiting")
+    laptop.event(web, "FailedMount", "Bad superblock.", by="kubelet")
+    assert [f["reason"] for f in laptop.json("explain web")["findings"]] == ["FailedMount"]
+
+
+def test_a_failing_volume_is_named_although_its_event_has_expired(laptop, claim):
+    failing = 's3_volume_failing{daemon="1",volume="pv-data"} 1.0'
+    laptop.node("a", 'findings{reason="VolumeFailing"} 1.0', failing)
+    laptop.pod("web", "data", node="a")
+    has(laptop.first_line("explain web"), "VolumeFailing", "pv-data", "--node a")
+
+
+def test_a_pod_that_has_only_just_ended_is_not_called_fine(laptop, claim):
+    laptop.node("a")
+    laptop.pod("job", "data", node="a", state="terminated", restartPolicy="Never")
+    has(laptop.first_line("explain job"), "Could not tell")
