@@ -114,6 +114,7 @@ TYPES = {str: "string", int: "number", float: "number", bool: "boolean", list: "
 # These take another driver's name, a staged volume, a file that is open during a replacement, or
 # the real mount-s3.
 NOT_STAGED = ("previousDriver", "s3.staged[]", "s3.daemons[].earlier[]", "s3.daemons[].io.")
+NOT_STAGED += ("gate.waitingFor[]",)  # This takes a driver that is still starting.
 
 
 def documented(command):
@@ -246,10 +247,11 @@ def test_a_drain_that_a_stopped_store_holds(lab, agent, bucket):
     staged = {"writeMode": "staged"}
     lab.apply(*objects.s3_volume("results", bucket, lab.minio.endpoint, attributes=staged))
     wait_bound(lab, "results")
-    script = "until [ -e /tmp/go ]; do sleep 0.2; done; echo 42 >/data/result"
+    script = "exec 3>/data/result; echo open; until [ -e /tmp/go ]; do sleep 0.2; done; echo 42 >&3"
     options = {"restartPolicy": "Never", "nodeName": NODE_NAME}
     lab.apply(objects.pod("job", script, claims={"/data": "results"}, **options))
     lab.wait_running("job")
+    wait_until(lambda: lab.logs("job"), "the open file")
     lab.minio.process.kill()
     lab.kubectl("cordon", NODE_NAME)
     lab.exec("job", "touch /tmp/go", check=False)
