@@ -30,7 +30,6 @@ from agent.linux.disks import Disks
 from agent.report import metrics
 
 _START_UP_SPREAD = 30.0
-_PROBE_SECONDS = 10.0
 _VACANT_SECONDS = 10.0  # The longest that the scheduler backs off from a pod.
 
 
@@ -113,9 +112,9 @@ def _publish(context: Context, monitor: Monitor, repairer: Repairer) -> None:
     metrics.register(context.registry, collect)
 
 
-def _probe(own: OwnDriver | None, paths: Collection[str]) -> dict[str, int | None]:
+def _probe(own: OwnDriver | None, paths: Collection[str], seconds: float) -> dict[str, int | None]:
     probes = own.prober.probe(paths) if own and own.prober else {}
-    deadline = time.monotonic() + _PROBE_SECONDS
+    deadline = time.monotonic() + seconds
     for probe in probes.values():
         probe.done.wait(deadline - time.monotonic())
     return {path: probe.errno for path, probe in probes.items()}

@@ -12,7 +12,7 @@ from agent.diagnosis.attachments import Attachment
 from agent.diagnosis.inventory.slots import slots_needed, too_many_volumes
 from agent.diagnosis.verdict import explain_command
 from agent.kube import scheduling
-from agent.kube.claims import Lookup, claim_names, volume_id_of
+from agent.kube.claims import Lookup, Use, claim_names, volume_id_of
 from agent.kube.client import Api, Json, segment
 from agent.kube.trim import trim_node
 from agent.report.events import PodRef
@@ -92,6 +92,22 @@ def ownership_change(pod: Json, *, is_certain: bool) -> Finding | None:
         ref_of(pod),
         warning=is_certain,
     )
+
+
+def user_namespace_findings(
+    pod: PodRef, item: Json, uses: list[Use], own_driver: str | None
+) -> Iterator[Finding]:
+    for use in uses if item["spec"].get("hostUsers") is False else ():
+        if own_driver and use.driver == own_driver:
+            yield Finding(
+                "UserNamespaceUnsupported",
+                use.label,
+                f"The pod has hostUsers: false, so the runtime needs an idmapped mount of volume "
+                f"{use.label}. Mountpoint has no idmapped mounts, and neither has rclone, so its "
+                "containers cannot start.",
+                "Remove hostUsers: false from the pod.",
+                pod,
+            )
 
 
 def startup_taints(node: Json, gate_keys: Collection[str]) -> list[str]:

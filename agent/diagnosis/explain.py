@@ -2,7 +2,8 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 
 from agent.diagnosis import causes, export, placement, waits
@@ -19,8 +20,13 @@ from agent.kube.cluster import Cluster
 from agent.report.control import SCHEMA_VERSION, ControlError
 from agent.report.findings import Finding, Findings
 
+Probe = Callable[[Collection[str], float], Mapping[str, int | None]]
+"""Like `NodeView.probe`, and is told how many seconds to wait."""
+
 _NAME = re.compile(r"(?:([a-z0-9][-a-z0-9]{0,62})/)?([a-z0-9][-a-z0-9.]{0,252})")
 _PAGE_LIMIT = 20
+# All probes of an answer share one wait, or a stopped store would cost it once for each pod.
+_ALL_PROBES, _LEAST_FOR_A_PROBE = 5.0, 0.5
 _NEVER_WAITS = {"name", "emptyDir", "downwardAPI"}
 
 
@@ -41,7 +47,7 @@ class Explainer:
         *,
         own_driver: str | None,
         driver_problem: DriverProblem,
-        probe: waits.Probe,
+        probe: Probe,
     ) -> None:
         self._cluster = cluster
         self._monitor = monitor
@@ -61,11 +67,12 @@ class Explainer:
         if problem := self._cluster.problem():
             raise ControlError(f"the agent has not seen its node yet: {problem}")
         report, gate = self._monitor.look_now(), self._gate()
+        deadline = time.monotonic() + _ALL_PROBES
         view = waits.NodeView(
             report.facts,
             self._own_driver,
             lambda driver: self._driver_problem(driver, report.facts.snapshot),
-            self._probe,
+            lambda paths: self._probe(paths, max(_LEAST_FOR_A_PROBE, deadline - time.monotonic())),
             self._findings.all(),
         )
         draft = _Draft(self._cluster, report, view, [gate["taintKey"]] if gate else [])
@@ -232,7 +239,7 @@ class _Draft:
                 "obstacles": [*placement.obstacles(spec, volumes, node, self._report.slots, own)],
                 "scheduler": causes.condition(item, "PodScheduled").get("message"),
             }
-            self.findings += waits.user_namespace_findings(ref, item, self._lookup.uses(item), own)
+            self.findings += causes.user_namespace_findings(ref, item, self._lookup.uses(item), own)
         elif spec.get("nodeName") == self._cluster.node_name:
             self.gaps.append(f"pod {ref}, which the agent's watch has not brought yet; ask again")
         self.pods.append(entry)

@@ -12,18 +12,14 @@ from datetime import datetime
 
 import psutil
 
-from agent.diagnosis.causes import awaits_volumes, container_errors
+from agent.diagnosis.causes import awaits_volumes, container_errors, user_namespace_findings
 from agent.diagnosis.facts import Facts, shorten, some
 from agent.diagnosis.inventory.model import LocalVolume, Pod
 from agent.diagnosis.pods import terminating_finding
 from agent.kube.claims import Use
 from agent.kube.client import Json
 from agent.linux.mounts import DISCONNECTED
-from agent.report.events import PodRef
 from agent.report.findings import Finding
-
-Probe = Callable[[Collection[str]], Mapping[str, int | None]]
-"""Looks at paths on the built-in driver's mounts. Gives 0, an errno, or None for no answer."""
 
 _SUBPATH_ERROR = re.compile(r'subPath.* for volumeMount "([^"]+)"')
 _MOUNT_ERROR = re.compile(r"mount|volume", re.IGNORECASE)
@@ -38,7 +34,8 @@ class NodeView:
     facts: Facts
     own_driver: str | None
     driver_problem: Callable[[str], str | None]
-    probe: Probe
+    probe: Callable[[Collection[str]], Mapping[str, int | None]]
+    """Looks at paths on the built-in driver's mounts. Gives 0, an errno, or None for no answer."""
     findings: Collection[Finding]
     """Those that are open already."""
 
@@ -77,22 +74,6 @@ def wait_findings(view: NodeView, pod: Pod, item: Json, uses: list[Use]) -> Iter
                 f"Container {container['name']} cannot start: {shorten(message, 600).rstrip('.')}.",
                 "Correct the container's volumeMounts, or what the message names.",
                 pod.ref,
-            )
-
-
-def user_namespace_findings(
-    pod: PodRef, item: Json, uses: list[Use], own_driver: str | None
-) -> Iterator[Finding]:
-    for use in uses if item["spec"].get("hostUsers") is False else ():
-        if own_driver and use.driver == own_driver:
-            yield Finding(
-                "UserNamespaceUnsupported",
-                use.label,
-                f"The pod has hostUsers: false, so the runtime needs an idmapped mount of volume "
-                f"{use.label}. Mountpoint has no idmapped mounts, and neither has rclone, so its "
-                "containers cannot start.",
-                "Remove hostUsers: false from the pod.",
-                pod,
             )
 
 

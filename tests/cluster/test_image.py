@@ -36,7 +36,13 @@ def test_nothing_that_the_agent_loads_was_left_out_of_the_image(tmp_path):
     build_text(f"{IMAGE}-loads", dockerfile, {"check.py": REPO / "tests/support/image_check.py"})
     extract(f"{IMAGE}-loads", "/loaded", tmp_path)
     loaded = set((tmp_path / "loaded").read_text().split())
-    assert {"agent.app.controller", "agent.cli.remote.explain", "exec", "certificate", "sts"} <= loaded
+    assert {
+        "agent.app.controller",
+        "agent.cli.remote.explain",
+        "exec",
+        "certificate",
+        "sts",
+    } <= loaded
 
 
 def test_a_signed_release_is_unpacked_and_runs(site):

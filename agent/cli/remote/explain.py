@@ -188,6 +188,11 @@ class _RemoteDraft:
         volumes = self._pv_names(pod, claims)
         events = [e for e in self._events_of(pod) if not told.is_only_about(e, others, volumes)]
         self.events += events
+        own = next((volume["driver"] for volume in self.volumes if volume["address"]), None)
+        if own and phase == "Pending" and pod["spec"].get("hostUsers") is False:
+            with self._reader.trying("the claims' PVs"):
+                uses = self._reader.lookup.uses(pod)
+                self.findings += causes.user_namespace_findings(ref, pod, uses, own)
         if not node:
             self._add_unscheduled(pod, claims)
         else:

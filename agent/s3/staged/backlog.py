@@ -218,8 +218,8 @@ class Backlog:
         if described["problem"]:
             step += (
                 " Check the store. For new credentials, start a pod with this volume, service "
-                "account and fsGroup on this node. To give the files up, run `csi-node-agent "
-                f"discard {volume}` in the agent's pod."
+                "account and fsGroup on this node. To give the files up, run `kubectl "
+                f"csi-node-agent discard {volume}`."
             )
         evidence, inline = _evidence(described, pending), described["inline"]
         for pod in _audience(folder):

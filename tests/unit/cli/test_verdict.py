@@ -203,3 +203,13 @@ def test_a_pod_that_has_only_just_ended_is_not_called_fine(laptop, claim):
     laptop.node("a")
     laptop.pod("job", "data", node="a", state="terminated", restartPolicy="Never")
     has(laptop.first_line("explain job"), "Could not tell")
+
+
+def test_a_pod_in_a_user_namespace(laptop):
+    laptop.node("a")
+    laptop.claim("data", driver="s3")
+    pv = next(item for kind, item in laptop.server.objects if kind == "persistentvolumes")
+    pv["spec"]["csi"]["volumeAttributes"] = {"bucketName": "b"}
+    web = laptop.pod("web", "data", node="a", state="waiting", hostUsers=False)
+    laptop.event(web, "Pulled", "The image is here.", by="kubelet", type="Normal")
+    has(laptop.first_line("explain web"), "Remove hostUsers: false")

@@ -31,7 +31,7 @@ def pod(rig):
     return pod
 
 
-def explainer(rig, *, own=DRIVER, dead=None, error=0):
+def explainer(rig, *, own=DRIVER, dead=None, error=0, probe=None):
     return Explainer(
         rig.cluster,
         rig.monitor,
@@ -39,7 +39,7 @@ def explainer(rig, *, own=DRIVER, dead=None, error=0):
         lambda: None,
         own_driver=own,
         driver_problem=lambda *_: dead,
-        probe=lambda paths: dict.fromkeys(paths, error),
+        probe=probe or (lambda paths, _: dict.fromkeys(paths, error)),
     )
 
 
@@ -306,3 +306,16 @@ def test_of_two_findings_about_the_same_files_the_one_with_the_cause_leads(rig, 
     rig.findings.set("a", [Finding("UploadsPending", "pv", "It waits: HTTP 403.", "", POD)])
     rig.findings.set("b", [Finding("UploadsPending", "pv", "It waits.", "", POD)])
     assert "HTTP 403" in verdict(rig, pod="pod")
+
+
+def test_silent_volumes_share_one_wait(rig, pod):
+    def silent(paths, seconds):
+        rig.clock += seconds if paths else 0
+        return dict.fromkeys(paths)
+
+    container_waits(rig, pod, "CreateContainerConfigError", SUBPATH_ERROR)
+    path = f"{rig.kubelet_dir}/pods/uid-pod/volume-subpaths/pv/main/0"
+    rig.mounts.append(rig.mounts[0]._replace(path=path, root="/in/2025"))
+    began = rig.clock
+    assert "does not answer" in str(explainer(rig, probe=silent).answer({}))
+    assert 5 < rig.clock - began < 6
