@@ -81,12 +81,11 @@ def test_an_identity_that_may_not_delete_can_append_and_leaves_one_file_in_all(n
         assert minio.objects(bucket) == [".csi-node-agent-trial/file", "log"]
 
 
-def test_an_earlier_releases_daemon_with_a_false_declaration_gets_the_guard(node, minio):
+def test_an_earlier_releases_daemon_with_a_false_declaration_gets_the_guard_unasked(node, minio):
     pod = node.start(wrapper=released.wrapper("0.3.0")).pod(storeSupports="rename").publish()
     (pod.target / "old").write_text("kept")
     node.restart()
     pod.publish()
-    ask(node.control, "replace", outdated=True)
     until(lambda: pod.daemon["replacements"])
     with pytest.raises(OSError, match="cross-device"):
         os.rename(pod.target / "old", pod.target / "new")
