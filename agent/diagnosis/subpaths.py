@@ -21,7 +21,7 @@ from agent.kube.client import Json
 from agent.kube.watch import Watched
 from agent.linux import mounts
 from agent.linux.mountinfo import Mount, read_mountinfo
-from agent.linux.openfiles import pods_of
+from agent.linux.proc import processes_of
 
 log = Log(__name__)
 
@@ -72,7 +72,7 @@ class SubPaths:
         due = [bind for bind, since in self._since.items() if now - since >= _KUBELETS_TURN]
         for bind in due:
             if bind in ended:
-                is_free = not _processes_of(bind.pod_uid)
+                is_free = not any(processes_of({bind.pod_uid}))
             else:
                 running = Pod.parse(items[bind.pod_uid], None).running
                 is_free = self._fails(bind) and not _is_shown(bind, binds, running)
@@ -126,17 +126,8 @@ def _is_shown(bind: _Bind, binds: list[_Bind], running: Collection[str]) -> bool
         and bind.shows_same_as(other.mount)
     }
     views = {}
-    for pid in _processes_of(bind.pod_uid):
+    for pid, _ in processes_of({bind.pod_uid}):
         with suppress(OSError):  # It has exited.
             if (name := os.readlink(f"/proc/{pid}/ns/mnt")) not in views:
                 views[name] = any(map(bind.shows_same_as, read_mountinfo(pid)))
     return sum(views.values()) > len(others)
-
-
-def _processes_of(pod_uid: str) -> list[str]:
-    found = []
-    for pid in filter(str.isdigit, os.listdir("/proc")):
-        with suppress(FileNotFoundError, ProcessLookupError):
-            if pod_uid in pods_of(pid):
-                found.append(pid)
-    return found

@@ -3,7 +3,6 @@
 A process that holds a connection must never send a request on it: it could not be killed.
 """
 
-import functools
 import os
 import select
 import socket
@@ -12,7 +11,6 @@ import time
 from contextlib import suppress
 
 from agent.linux import syscalls as linux
-from agent.linux.mounts import closing
 from agent.linux.processes import Process
 
 _FUSE_DEVICE = os.makedev(10, 229)
@@ -99,18 +97,3 @@ class Connection:
             if self._fd is not None:
                 os.close(self._fd)
             self._fd = None
-
-
-@functools.cache
-def _control_files() -> int:
-    """The kernel's FUSE control files. They stay mounted: mounting costs more than a read."""
-    return linux.mount_detached("fusectl")
-
-
-def requests_under_way(device: int) -> int | None:
-    """How many requests of this FUSE file system have no answer yet. None if that is unknown."""
-    with suppress(OSError):
-        name = f"{os.major(device) << 20 | os.minor(device)}/waiting"
-        with closing(os.open(name, os.O_RDONLY, dir_fd=_control_files())) as fd:
-            return int(os.read(fd, 32))
-    return None

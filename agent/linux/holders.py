@@ -6,7 +6,6 @@ Command lines are not read, because they can hold secrets and what is found goes
 
 import errno
 import os
-import re
 import stat
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -15,14 +14,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from agent.linux import syscalls
+from agent.linux import proc, syscalls
 from agent.linux.mountinfo import Mount, is_within, read_mountinfo
 
 _LOCAL_TYPES = frozenset(
     {"ext2", "ext3", "ext4", "xfs", "btrfs", "overlay", "tmpfs", "devtmpfs", "ramfs", "rootfs"}
 )
-_MOUNT_ID = re.compile(rb"^mnt_id:\s*(\d+)", re.MULTILINE)
-_POD_UID = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})")
 _ROUNDS = 20
 
 
@@ -49,17 +46,16 @@ class Scan:
     """What could not be read. With any, an empty `holders` proves nothing."""
 
 
-def find_holders(wanted: Collection[Subtree], proc: str = "/proc") -> Scan:
+def find_holders(wanted: Collection[Subtree]) -> Scan:
     """Find the mounts and processes that hold any of `wanted`.
 
     It can block on a process that is stuck in the kernel, so give it a deadline.
     """
-    return _Walk(wanted, proc).run()
+    return _Walk(wanted).run()
 
 
 class _Walk:
-    def __init__(self, wanted: Collection[Subtree], proc: str) -> None:
-        self._proc = proc
+    def __init__(self, wanted: Collection[Subtree]) -> None:
         self._wanted: dict[int, list[Subtree]] = defaultdict(list)
         for subtree in set(wanted):
             self._wanted[subtree.device].append(subtree)
@@ -72,7 +68,7 @@ class _Walk:
         """Visit processes until none is new, since one can pass a file to a child and exit."""
         seen: set[int] = set()
         for _ in range(_ROUNDS):
-            new = {int(name) for name in os.listdir(self._proc) if name.isdecimal()} - seen
+            new = set(map(int, proc.process_ids())) - seen
             if not new:
                 return self._scan
             self._visit(sorted(new))
@@ -101,10 +97,10 @@ class _Walk:
     def _tasks(self, pid: int) -> list[str]:
         """A thread for each descriptor table. The first thread may have exited, or unshared."""
         chosen: list[int] = []
-        for tid in sorted(map(int, os.listdir(f"{self._proc}/{pid}/task"))):
+        for tid in sorted(map(int, os.listdir(f"/proc/{pid}/task"))):
             if not any(syscalls.share_descriptors(tid, other) for other in chosen[:2]):
                 chosen.append(tid)
-        return [f"{self._proc}/{pid}/task/{tid}" for tid in chosen]
+        return [str(tid) for tid in chosen]
 
     def _view(self, pid: int, task: str) -> dict[str, Mount]:
         """The mounts that a task sees.
@@ -112,7 +108,7 @@ class _Walk:
         Each namespace is read once, or once for each chroot in it.
         """
         with self._reading(pid):
-            key = os.readlink(f"{task}/ns/mnt"), os.readlink(f"{task}/root")
+            key = os.readlink(f"/proc/{task}/ns/mnt"), os.readlink(f"/proc/{task}/root")
             if key not in self._views:
                 self._views[key] = self._read_view(pid, task)
             return self._views[key]
@@ -120,8 +116,7 @@ class _Walk:
 
     def _read_view(self, pid: int, task: str) -> dict[str, Mount]:
         view = {}
-        folder, tid = os.path.split(task)
-        for mount in read_mountinfo(tid, folder):
+        for mount in read_mountinfo(task):
             matches = self._matches(mount)
             if mount.id not in self._by_id:
                 linked = "propagated mount" if mount.slave or mount.shared else "private mount"
@@ -131,39 +126,31 @@ class _Walk:
         return view
 
     def _descriptors(self, pid: int, task: str, view: dict[str, Mount]) -> None:
-        for number in os.listdir(f"{task}/fd"):
+        for link in proc.descriptors(task):
             with self._reading(pid):
-                link = f"{task}/fd/{number}"
                 path = os.readlink(link)
                 if path.startswith("/"):  # Not a socket, a pipe or the like.
-                    with open(f"{task}/fdinfo/{number}", "rb", buffering=0) as file:
-                        match = _MOUNT_ID.search(file.read(256))
-                    mount = self._by_id.get(int(match[1])) if match else None
+                    mount = self._by_id.get(proc.descriptor_field(link, b"mnt_id") or -1)
                     self._found(self._behind(link, mount), "open", path, pid)
 
     def _folders(self, pid: int, task: str, view: dict[str, Mount]) -> None:
         for how in ("cwd", "root"):
-            path = folder = os.readlink(f"{task}/{how}")
+            path = folder = os.readlink(f"/proc/{task}/{how}")
             while folder not in view and folder != os.path.dirname(folder):
                 folder = os.path.dirname(folder)
-            self._found(self._behind(f"{task}/{how}", view.get(folder)), how, path, pid)
+            self._found(self._behind(f"/proc/{task}/{how}", view.get(folder)), how, path, pid)
 
     def _mappings(self, pid: int, task: str, view: dict[str, Mount]) -> None:
         """Note the wanted files that a task has mapped, since a mapping outlives its descriptor.
 
         A device's mapping names only its node, so that is looked up.
         """
-        with open(f"{task}/maps", "rb") as file:
-            lines = (line.rstrip(b"\n").split(maxsplit=5) for line in file)
-            files = {(fields[3], fields[5]): fields[0] for fields in lines if len(fields) == 6}
-        for (numbers, name), addresses in files.items():
-            major, minor = numbers.split(b":")
-            devices = [os.makedev(int(major, 16), int(minor, 16))]
-            if name.startswith(b"/dev/") and not name.startswith(b"/dev/shm/"):
-                span = "-".join(f"{int(end, 16):x}" for end in addresses.split(b"-"))
+        for file in {(each.device, each.path): each for each in proc.mapped_files(task)}.values():
+            devices = [file.device]
+            if file.path.startswith("/dev/") and not file.path.startswith("/dev/shm/"):
                 with self._reading(pid):
-                    devices = _devices_of(f"{self._proc}/{pid}/map_files/{span}")
-            self._found(self._whole(devices), "mapped", os.fsdecode(name), pid)
+                    devices = _devices_of(file.link)
+            self._found(self._whole(devices), "mapped", file.path, pid)
 
     def _behind(self, link: str, mount: Mount | None) -> list[Subtree]:
         """The wanted subtrees that an open file holds.
@@ -187,9 +174,9 @@ class _Walk:
             return
         command, pod = "?", None
         with suppress(OSError):
-            command = Path(f"{self._proc}/{pid}/comm").read_text(errors="replace").rstrip("\n")
-            pod = _POD_UID.search(Path(f"{self._proc}/{pid}/cgroup").read_text(errors="replace"))
-        holder = Holder(how, path, pid, command, pod[1].replace("_", "-") if pod else None)
+            command = Path(f"/proc/{pid}/comm").read_text(errors="replace").rstrip("\n")
+            pod = min(proc.pods_of(str(pid)) - proc.pods_of("1"), default=None)
+        holder = Holder(how, path, pid, command, pod)
         for subtree in subtrees:
             self._scan.holders[subtree].append(holder)
 

@@ -70,8 +70,8 @@ def parse_mountinfo(data: bytes) -> list[Mount]:
     return mounts
 
 
-def read_mountinfo(pid: int | str = "self", proc: str = "/proc") -> list[Mount]:
-    with open(f"{proc}/{pid}/mountinfo", "rb") as file:
+def read_mountinfo(pid: int | str = "self") -> list[Mount]:
+    with open(f"/proc/{pid}/mountinfo", "rb") as file:
         return parse_mountinfo(file.read())
 
 

@@ -4,7 +4,6 @@ Helper processes import this, so it imports little.
 """
 
 import os
-import re
 import stat
 import time
 from collections.abc import Collection, Iterator
@@ -12,9 +11,9 @@ from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
+from agent.linux import proc
 from agent.linux import syscalls as linux
 
-_POD_CGROUP = re.compile(rb"pod([0-9a-f][0-9a-f_-]{30,34}[0-9a-f])")
 _LINKS_PER_TURN = 1000
 
 
@@ -28,30 +27,23 @@ class Held(NamedTuple):
     """For `syscalls.open_handle`."""
     writing: bool
     folder: bool
-    path: str = ""
+    listing: bool
+    """It is an open folder, of which some entries have been read."""
+    path: str
     """As its process sees it. Only a file that is being written has it."""
 
 
-def pods_of(pid: str) -> set[str]:
-    """The UIDs in a process's cgroup path. More than one where a cluster runs inside a pod."""
-    groups = _read(f"/proc/{pid}/cgroup")
-    return {uid.decode().replace("_", "-") for uid in set(_POD_CGROUP.findall(groups))}
-
-
 class Search:
-    """Finds what the processes of `pods` hold and, with `node`, those that are in no pod.
+    """Finds what the processes of `pods` hold and those that are in no pod.
 
     `other_pods` adds all the rest, which can reach a volume by a hostPath.
     """
 
-    def __init__(
-        self, device: int, pods: Collection[str], *, node: bool = True, other_pods: bool = False
-    ) -> None:
+    def __init__(self, device: int, pods: Collection[str], *, other_pods: bool = False) -> None:
         self._device = device
         self._pods = pods
-        self._node = node
         self._other_pods = other_pods
-        self._the_nodes = pods_of("1")
+        self._the_nodes = proc.pods_of("1")
         self._ruled_out: set[str] = set()
         self.unfinished: set[str] = set()
         """The pods of which the last look may have missed something."""
@@ -63,12 +55,12 @@ class Search:
         """
         deadline = time.thread_time() + cpu_seconds
         walks = {uid: self._walk(uid, threads) for uid, threads in self._threads().items()}
-        found: dict[tuple[str, bytes, bool], Held] = {}
+        found: dict[tuple[str, bytes, bool, bool], Held] = {}
         self.unfinished = set()
         while walks:
             for uid, walk in list(walks.items()):
                 turn = list(islice(walk, _LINKS_PER_TURN))
-                found |= {(uid, held.handle, held.writing): held for held in turn if held}
+                found |= {(uid, h.handle, h.writing, h.listing): h for h in turn if h}
                 if len(turn) < _LINKS_PER_TURN:
                     del walks[uid]
             if time.thread_time() > deadline:
@@ -83,7 +75,7 @@ class Search:
     def pod_of(self, thread: str) -> str:
         """The UID of a thread's pod. Empty for the node's, and for one that has gone."""
         try:
-            uids = pods_of(thread) - self._the_nodes
+            uids = proc.pods_of(thread) - self._the_nodes
         except OSError:
             return ""
         return next((uid for uid in uids if uid in self._pods), min(uids, default=""))
@@ -91,10 +83,10 @@ class Search:
     def _threads(self) -> dict[str, list[str]]:
         """By pod, a living thread of each process that is to be looked at."""
         by_pod: dict[str, list[str]] = {}
-        for pid in os.listdir("/proc"):
-            if pid.isdigit() and pid not in self._ruled_out and (thread := _living_thread(pid)):
+        for pid in proc.process_ids():
+            if pid not in self._ruled_out and (thread := _living_thread(pid)):
                 uid = self.pod_of(thread)
-                if (uid in self._pods or self._other_pods) if uid else self._node:
+                if not uid or uid in self._pods or self._other_pods:
                     by_pod.setdefault(uid, []).append(thread)
                 else:
                     self._ruled_out.add(pid)
@@ -129,26 +121,10 @@ def _living_thread(pid: str) -> str | None:
     return pid
 
 
-def _read(path: str) -> bytes:
-    """A file's bytes. This runs for every process, so it makes no file object."""
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        return b"".join(iter(lambda: os.read(fd, 1 << 16), b""))
-    finally:
-        os.close(fd)
-
-
 def _links(pid: str, device: int) -> Iterator[str]:
-    folder = f"/proc/{pid}"
-    yield from (f"{folder}/cwd", f"{folder}/root")
-    yield from (f"{folder}/fd/{number}" for number in os.listdir(f"{folder}/fd"))
-    maps = _read(f"{folder}/maps")
-    wanted = b"%02x:%02x" % (os.major(device), os.minor(device))
-    for line in maps.splitlines() if b" %s " % wanted in maps else ():
-        span, _, _, numbers, _ = line.split(maxsplit=4)
-        if numbers == wanted:
-            start, end = (int(address, 16) for address in span.split(b"-"))
-            yield f"{folder}/map_files/{start:x}-{end:x}"
+    yield from (f"/proc/{pid}/cwd", f"/proc/{pid}/root")
+    yield from proc.descriptors(pid)
+    yield from (mapped.link for mapped in proc.mapped_files(pid, only_on=device))
 
 
 def _look(link: str, device: int, pid: str, uid: str) -> Held | None:
@@ -165,8 +141,9 @@ def _look(link: str, device: int, pid: str, uid: str) -> Held | None:
         folder = stat.S_ISDIR(info.mode)
         # The link's own mode tells how the file was opened.
         writing = not folder and bool(os.lstat(link).st_mode & stat.S_IWUSR)
+        listing = folder and "/fd/" in link and bool(proc.descriptor_field(link, b"pos"))
         path = os.readlink(link) if writing else ""
-        return Held(pid, uid, linux.file_handle(fd), writing, folder, path)
+        return Held(pid, uid, linux.file_handle(fd), writing, folder, listing, path)
     except OSError:
         return None
     finally:

@@ -5,8 +5,27 @@ any pod or thread. But the kernel makes a file system read-only only while no fi
 writing, and an upload that goes on after `close` is a request that has no answer yet.
 """
 
+import functools
+import os
+from contextlib import suppress
+
 from agent.linux import syscalls as linux
 from agent.linux.mounts import closing, mounted_device
+
+
+@functools.cache
+def _control_files() -> int:
+    """The kernel's FUSE control files. They stay mounted: mounting costs more than a read."""
+    return linux.mount_detached("fusectl")
+
+
+def requests_under_way(device: int) -> int | None:
+    """How many requests of this FUSE file system have no answer yet. None if that is unknown."""
+    with suppress(OSError):
+        name = f"{os.major(device) << 20 | os.minor(device)}/waiting"
+        with closing(os.open(name, os.O_RDONLY, dir_fd=_control_files())) as fd:
+            return int(os.read(fd, 32))
+    return None
 
 
 def may_be_writing(source: str, *, seal: bool = False) -> bool:
@@ -14,8 +33,6 @@ def may_be_writing(source: str, *, seal: bool = False) -> bool:
 
     `seal` is as for `has_writers`.
     """
-    from agent.linux.connection import requests_under_way  # Too slow an import for a relay.
-
     device = mounted_device(source)
     if device is None or requests_under_way(device) != 0:
         return True

@@ -68,11 +68,10 @@ def _names_under(roots: tuple[Path, ...]) -> set[str]:
 
 
 class DaemonFolder:
-    def __init__(self, path: Path, cache: Path, cache_roots: tuple[Path, ...] = ()) -> None:
+    def __init__(self, path: Path, cache_roots: tuple[Path, ...]) -> None:
         self.id = path.name
         self.path = path
-        self.cache = cache
-        self.cache_roots = cache_roots or (cache.parent,)
+        self.cache_roots = cache_roots
         self.record = path / "record.json"
         self.credentials = path / "credentials"
         self.etc = path / "etc"
@@ -94,7 +93,7 @@ class DaemonFolder:
     def cache_of(self, unit: str) -> Path:
         """The cache folder of `unit`: where it is, or else where a new one goes."""
         places = (root / unit for root in self.cache_roots)
-        return next(filter(os.path.lexists, places), self.cache.with_name(unit))
+        return next(filter(os.path.lexists, places), self.cache_roots[-1] / unit)
 
     def cache_units(self) -> set[str]:
         """The names of all daemons' caches."""
@@ -131,8 +130,7 @@ class Layout:
         return _names_under(self.cache_roots)
 
     def daemon(self, daemon_id: str) -> DaemonFolder:
-        cache = self.cache_roots[-1] / daemon_id
-        return DaemonFolder(self.daemons / daemon_id, cache, self.cache_roots)
+        return DaemonFolder(self.daemons / daemon_id, self.cache_roots)
 
     def new_daemon(self) -> DaemonFolder:
         return self.daemon(self.id_prefix + secrets.token_hex(4))

@@ -276,7 +276,6 @@ def test_a_later_search_sees_new_holders_and_closed_files(tmp_path, start):
     assert search.writers() == set()
     writer = start("sh", "-c", f"exec 3>{tmp_path}/file; echo; exec sleep 99")
     assert search.writers() == search.writers() == {""}
-    assert Search(tmp_path.stat().st_dev, (), node=False).look() == []
     writer.kill()
     writer.wait()
     assert search.writers() == set()

@@ -16,6 +16,8 @@ import pytest
 
 from agent.linux.mountinfo import read_mountinfo
 from agent.linux.mounts import closing
+from agent.report.control import ask
+from agent.s3.recovery.remount import SETTLE_SECONDS
 from hack.lab import readers
 from hack.lab.bare_node import BACKEND, HIERARCHIES, is_running, until
 from hack.lab.readers import Readers, content
@@ -207,11 +209,9 @@ def test_a_working_directory_goes_on_listing_reading_and_writing(node, minio):
     with (
         open_folder(pod.target / "a/b") as folder,
         open_folder(pod.target / "empty") as empty,
-        os.scandir(pod.target / "a/b") as listing,
     ):
-        listed = [next(listing).name]
         pod.kill_daemon()
-        assert sorted(listed + [entry.name for entry in listing]) == sorted(names)
+        assert sorted(os.listdir(folder)) == sorted(names)
         with open("../above", opener=opener(folder)) as file:
             assert file.read() == "above"
         for text in ("first", "the second"):
@@ -229,6 +229,29 @@ def test_a_working_directory_goes_on_listing_reading_and_writing(node, minio):
         assert minio.get(pod.bucket, "a/b/new") is None
         with pytest.raises(FileNotFoundError):
             os.stat("new", dir_fd=folder)
+
+
+def test_a_listing_that_is_under_way_never_skips_a_name(node, minio):
+    pod = node.start("--mount-drain=100ms").pod()
+    names = [f"{number:04}-{'n' * 200}" for number in range(400)]
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda name: minio.put(pod.bucket, name, "x"), names))
+    pod.publish()
+
+    def begin(listing):
+        """As a program does that deletes each file once it has dealt with it."""
+        os.unlink(next(listing).path)
+
+    with os.scandir(pod.target) as listing:
+        begin(listing)
+        ask(node.control, "replace", all=True)
+        time.sleep(SETTLE_SECONDS + 2)  # By then a relay would have taken over.
+        assert [entry.name for entry in listing] == names[1:]
+    with os.scandir(pod.target) as listing:
+        begin(listing)
+        pod.kill_daemon()
+        with pytest.raises(OSError, match=STALE):
+            list(listing)
 
 
 def test_callers_fail_once_a_heal_has_taken_longer_than_the_hold(node, minio):

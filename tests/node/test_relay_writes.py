@@ -13,8 +13,8 @@ from contextlib import ExitStack, contextmanager, suppress
 import pytest
 
 from agent.linux import syscalls as linux
-from agent.linux.connection import requests_under_way
 from agent.linux.mounts import closing
+from agent.linux.writes import requests_under_way
 from hack.lab.bare_node import BACKEND, until
 from hack.lab.readers import content
 

@@ -40,7 +40,7 @@ class FakeConnection:
 
 def new_daemon(folder):
     folder.mkdir(exist_ok=True)
-    daemon = Daemon(DaemonFolder(folder, folder / "cache"), replace(RECORD, targets={}))
+    daemon = Daemon(DaemonFolder(folder, (folder / "cache",)), replace(RECORD, targets={}))
     daemon.offer = lambda *_: None  # The credentials' folder needs root.
     daemon.credentials = type("NoCredentials", (), {"drop": lambda *_: None})()
     daemon.save()

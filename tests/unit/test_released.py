@@ -1,6 +1,7 @@
-"""Command lines that were written for a release keep working."""
+"""The names that a release's manual shows keep working."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -31,3 +32,17 @@ def test_every_released_command_and_flag_is_still_there(release):
     )
     assert old
     assert old - new == set()
+
+
+def names_in(page):
+    """The reasons that head its sections, and the names in the first column of its tables."""
+    cells = " ".join(re.findall(r"(?m)^\| (.*?) \|", page))
+    return {*re.findall(r"(?m)^### (\w+)$", page), *re.findall(r"`([^` ]+)[^`]*`", cells)}
+
+
+@pytest.mark.parametrize("page", ["metrics", "options", "output", "reasons", "settings", "values"])
+def test_every_name_in_the_last_releases_reference_is_still_there(page):
+    path = f"docs/reference/{page}.md"
+    old, today = names_in(released.text_of(path)), (REPO / path).read_text()
+    assert old
+    assert {name for name in old if name not in today} == set()

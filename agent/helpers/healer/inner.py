@@ -72,7 +72,7 @@ class Nesting:
         outers: list[Mount],
         requested: list[Requested] | None,
         subtrees: Mapping[str, str],
-        remembered: Collection[str] = (),
+        remembered: Collection[str],
     ) -> None:
         self._table = table
         self._by_id = {mount.id: mount for mount in table}

@@ -25,7 +25,8 @@ from agent.helpers.healer.swap import Swapper
 from agent.helpers.jobs import HealJob, HealReport, HealStart
 from agent.linux import mounts
 from agent.linux.mountinfo import Mount, read_mountinfo
-from agent.linux.openfiles import Search, pods_of
+from agent.linux.openfiles import Search
+from agent.linux.proc import pods_of, processes_of
 
 _MOST_PATHS = 1000
 
@@ -98,12 +99,12 @@ class _Heal:
     def _survey_containers(self, target_of: dict[str, str]) -> list[_Container]:
         seen = {os.readlink(f"/proc/{pid}/ns/mnt") for pid in ("self", 1)}
         host_root, containers = os.stat("/proc/1/root"), []
-        for pid in filter(str.isdigit, os.listdir("/proc")):
+        for pid, uid in processes_of(target_of):
+            target = target_of[uid]
             try:
                 name = os.readlink(f"/proc/{pid}/ns/mnt")
-                if name in seen or not (uids := pods_of(pid) & target_of.keys()):
+                if name in seen:
                     continue
-                target = target_of[uids.pop()]
                 with Namespace(pid, self._home) as namespace:
                     table, is_tenants = namespace.mounts(), namespace.is_tenants()
                     root = mounts.device_of(namespace.root)
@@ -127,10 +128,9 @@ class _Heal:
                 continue
             except PermissionError as error:  # The kernel also says this of one that has exited.
                 with suppress(OSError):
-                    for uid in pods_of(pid) & target_of.keys():
-                        table = read_mountinfo(pid)
-                        self._nesting(pid, target_of[uid], table)
-                        self._fail(target_of[uid], table, error)
+                    table = read_mountinfo(pid)
+                    self._nesting(pid, target, table)
+                    self._fail(target, table, error)
         return containers
 
     def _nesting(self, pid: str, target: str, table: list[Mount]) -> Nesting:

@@ -218,7 +218,12 @@ def _read_all(file: Descriptor, offset: int, size: int) -> bytes:
 
 
 class Listing(Reader):
-    """A folder that is open. It goes on at the upstream's entry that has the same offset."""
+    """A folder that is open.
+
+    An offset only counts entries, so it leads elsewhere on a new mount if the folder has changed.
+    A listing goes on there only after the very name that it had reached, and is otherwise stale.
+    The names that a dead daemon gave out are unknown, so its listings can only come to their end.
+    """
 
     _FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
@@ -227,6 +232,8 @@ class Listing(Reader):
         self._folder: Descriptor | None = None
         self._offset = 0
         self._ahead: deque[wire.Entry] = deque()
+        self._names_given: dict[int, bytes] = {}
+        """By offset, the names that the caller may go on from."""
 
     def entries(self, offset: int, size: int, *, plus: bool) -> bytes:
         with self._lock:
@@ -252,12 +259,26 @@ class Listing(Reader):
             raise
         if folder is not self._folder:
             self._folder, self._offset, self._ahead = folder, 0, deque()
-        while self._offset != offset:
-            if not self._fill(folder):
-                return b""
-            self._offset = self._ahead.popleft().offset
+        if self._offset != offset:
+            name = self._skip_to(folder, offset)
+            known = self._names_given.get(offset)
+            if name is None or (name != known if known else self._fill(folder)):
+                self.let_go()
+                raise stale()
         self._fill(folder)
-        return wire.entries_out(self._ahead, size, plus=plus)[0]
+        answer, count = wire.entries_out(self._ahead, size, plus=plus)
+        given = {entry.offset: entry.name for entry in itertools.islice(self._ahead, count)}
+        self._names_given = given | {offset: self._names_given.get(offset, b"")}
+        return answer
+
+    def _skip_to(self, folder: Descriptor, offset: int) -> bytes | None:
+        """Pass the entries up to `offset`. Returns the last one's name, or None if it has gone."""
+        while self._fill(folder):
+            entry = self._ahead.popleft()
+            self._offset = entry.offset
+            if entry.offset == offset:
+                return entry.name
+        return None
 
     def _fill(self, folder: Descriptor) -> bool:
         if not self._ahead:

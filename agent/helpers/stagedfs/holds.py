@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from agent.helpers.stagedfs import HOLDS
 from agent.linux.mounts import closing
-from agent.linux.openfiles import pods_of
+from agent.linux.proc import pods_of
 
 
 class HeldPods:

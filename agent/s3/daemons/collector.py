@@ -19,8 +19,8 @@ from agent.linux.processes import Process
 from agent.linux.writes import allow_writes
 from agent.report.findings import Finding, Findings
 from agent.s3.daemons import copies
-from agent.s3.daemons.daemon import Daemon, State
-from agent.s3.daemons.lifecycle import Step
+from agent.s3.daemons.daemon import Daemon
+from agent.s3.daemons.lifecycle import State, Step
 from agent.s3.daemons.pool import Pool
 from agent.s3.daemons.removal import (
     destroy,

@@ -13,9 +13,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from agent.helpers.probes import Probe
-from agent.linux.connection import requests_under_way
 from agent.linux.mounts import mounted_device
 from agent.linux.processes import Process
+from agent.linux.writes import requests_under_way
 from agent.report.events import PodRef
 from agent.s3.credentials import CredentialFolder, Credentials, Identities
 from agent.s3.daemons.lifecycle import (
@@ -38,16 +38,10 @@ from agent.s3.staged.folder import StagingFolder
 from agent.s3.stored import Earlier, Recipe, Record, Target, Trust, write_record
 from agent.s3.volume import Authentication
 
-__all__ = ["Busy", "Daemon", "NotServing", "Run", "State"]
-
 _WAIT_FOR_START = 100.0
 _WAIT_FOR_HEAL = 5.0
 _RECENT_DRAIN = 10.0
 _Paths = dict[str, list[str]]
-
-
-class Busy(Exception):
-    """Another start, heal, replacement or removal has the daemon's turn."""
 
 
 class NotServing(Exception):
@@ -58,8 +52,8 @@ class Daemon:
     """One volume's daemon, through all of its processes.
 
     Only these methods change it or its runs. Reading needs no lock: fields are replaced, never
-    edited. Slow work (the first start, and each step of the `WorkQueue`) has the daemon's `turn`.
-    Attaching and detaching take no turn, so they never wait for a store.
+    edited. Slow work has the daemon's `turn`. Attaching and detaching take no turn, so
+    they never wait for a store.
     """
 
     def __init__(self, folder: DaemonFolder, record: Record) -> None:
@@ -67,9 +61,9 @@ class Daemon:
         self.folder = folder
         self.record = record
         self.staged = StagingFolder(Path(at)) if (at := record.recipe.staged_in) else None
-        self.lock = threading.Lock()
-        """The turn."""
-        self.credentials_lock = threading.Lock()
+        self.turn = threading.Lock()
+        """Held for the first start, and for each step of the `WorkQueue`."""
+        self._credentials_lock = threading.Lock()
         self._guard = threading.Condition()
         """Held for each change, and never while waiting for anything."""
         self._interrupts: list[Callable[[], None]] = []
@@ -99,19 +93,6 @@ class Daemon:
         self.output = Output(folder.log, self.redact, volume=record.volume, daemon=self.id)
 
     # Slow work.
-
-    @contextmanager
-    def turn(self, patience: float = -1) -> Iterator[None]:
-        """Take the daemon's turn for slow work.
-
-        Raises Busy after `patience` seconds. The default waits for ever.
-        """
-        if not self.lock.acquire(timeout=patience):
-            raise Busy(f"the daemon of volume {self.record.volume} is busy")
-        try:
-            yield
-        finally:
-            self.lock.release()
 
     @contextmanager
     def interruptible(self, give_up: Callable[[], None]) -> Iterator[None]:
@@ -213,7 +194,7 @@ class Daemon:
         with self._guard:
             if self.state is State.STOPPING:
                 return
-            with self.credentials_lock:
+            with self._credentials_lock:
                 self.credentials.drop(_credentials_id(path))
             record = self.record
             self.save(
@@ -379,14 +360,11 @@ class Daemon:
             write_record(self.folder.record, record)
             self.record = record
 
-    def set_state(self, state: State, detail: str = "") -> None:
-        with self._guard:
+    def _move(self, change: Change, detail: str = "") -> bool:
+        """The caller holds the guard."""
+        if state := advance(self.state, change):
             self.state, self.detail = state, detail
             self._guard.notify_all()
-
-    def _move(self, change: Change, detail: str = "") -> bool:
-        if state := advance(self.state, change):
-            self.set_state(state, detail)
         return state is not None
 
     def _back_off(self, change: Change, detail: str, longest: float) -> None:
@@ -435,12 +413,19 @@ class Daemon:
 
     @property
     def authentication(self) -> Authentication | None:
-        with self.credentials_lock:
+        with self._credentials_lock:
             return self.credentials.authentication
+
+    @property
+    def pod_tokens(self) -> Credentials | None:
+        """None also while it starts or stops, when it may have no folder."""
+        with self._credentials_lock:
+            has_folder = self.state not in (State.STARTING, State.STOPPING)
+            return self.credentials.pod_tokens if has_folder else None
 
     def offer(self, path: str, identity: Credentials) -> None:
         """Take the keys or tokens that a target's publish brought."""
-        with self.credentials_lock:
+        with self._credentials_lock:
             self.credentials.put(_credentials_id(path), identity)
 
     def remember(self, path: str, request: VolumeRequest) -> bool:
@@ -454,24 +439,24 @@ class Daemon:
             self.requests = others | {path: request}
         return before is None or before.secrets != request.secrets
 
-    def excuse(self, leaving: Collection[str]) -> None:
+    def stop_awaiting_keys_of(self, leaving: Collection[str]) -> None:
         """Stop waiting for the pods with these UIDs to bring a Secret's new keys."""
-        with self.credentials_lock:
+        with self._credentials_lock:
             for path, target in self.record.targets.items() if leaving else ():
                 if target.pod_uid in leaving and self.credentials.authentication == "secret":
                     self.credentials.drop(_credentials_id(path))
 
     def awaits_keys(self) -> bool:
-        with self.credentials_lock:
+        with self._credentials_lock:
             return self.credentials.is_changing
 
     def refresh_driver(self, identities: Identities) -> None:
-        with self.credentials_lock:
+        with self._credentials_lock:
             if self.state not in (State.STARTING, State.STOPPING):
                 self.credentials.refresh_driver(identities)
 
     def redact(self, text: str) -> str:
-        with self.credentials_lock:
+        with self._credentials_lock:
             return self.credentials.redact(text)
 
     # Questions.

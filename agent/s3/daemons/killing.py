@@ -3,9 +3,8 @@
 import signal
 import time
 
-from agent.linux.connection import requests_under_way
 from agent.linux.openfiles import Search
-from agent.linux.writes import may_be_writing
+from agent.linux.writes import may_be_writing, requests_under_way
 from agent.s3.daemons.daemon import Daemon
 from agent.s3.daemons.run import Role, Run
 

@@ -81,7 +81,7 @@ class Planner:
         if mounted_as and mounted_as != asked:
             raise VolumeError(identity_changed(mounted_as, asked))
 
-    def fitted(self, plan: Plan, copy: Copy | None = None, replacing: Daemon | None = None) -> Plan:
+    def fitted(self, plan: Plan, copy: Copy, replacing: Daemon | None = None) -> Plan:
         """The plan for a new process of `copy`, cut to what the node can give now.
 
         One that is `replacing` another gets no less than that had, since the other is about to go.
@@ -97,10 +97,8 @@ class Planner:
         promised = sum(_promised(daemon.record.recipe, self.budget) for daemon in others)
         inherited = before.buffers.share if before and before.buffers else 0
         crowd = Crowd(self.budget, promised, len(others), inherited)
-        buffers = None
-        if copy:
-            backend = BACKENDS[copy.backend]
-            buffers = backend.buffers(plan.volume, volume.resources, crowd, copy.help_text)
+        backend = BACKENDS[copy.backend]
+        buffers = backend.buffers(plan.volume, volume.resources, crowd, copy.help_text)
         return replace(plan, volume=volume, buffers=buffers)
 
     def _disk_room(self, plan: Plan, others: list[Daemon]) -> int:

@@ -15,8 +15,8 @@ from agent.linux.mounts import mounted_device
 from agent.report.findings import Findings
 from agent.s3.capacity.budget import NodeBudget
 from agent.s3.capacity.slots import SlotUser, refusal, slot_user_of
-from agent.s3.daemons.daemon import Daemon, State
-from agent.s3.daemons.lifecycle import Step, Urgency
+from agent.s3.daemons.daemon import Daemon
+from agent.s3.daemons.lifecycle import State, Step, Urgency
 from agent.s3.daemons.removal import await_uploads, destroy
 from agent.s3.daemons.run import Role
 from agent.s3.daemons.users import is_used, sources_under
@@ -35,7 +35,7 @@ _FINDING_TOPICS = ("daemon", "pods", "probe", "replace")
 
 
 class PoolFull(Exception):
-    def __init__(self, reason: str = "", in_the_way: Sequence[Daemon] = ()) -> None:
+    def __init__(self, reason: str, in_the_way: Sequence[Daemon]) -> None:
         super().__init__(reason)
         self.in_the_way = in_the_way
         """The lingering daemons, if there would be room without them."""
@@ -85,7 +85,7 @@ class Pool:
         sources = sources_under(str(self._layout.inherited), read_mountinfo())
         return mounted_device(target) in {source.device for source in sources}
 
-    def find(self, key: str, staged_in: str = "") -> Daemon | None:
+    def find(self, key: str, staged_in: str) -> Daemon | None:
         """The daemon that a new pod with this key joins.
 
         Pods that stage must share their files and locks, so they join even an outdated one.
@@ -103,7 +103,7 @@ class Pool:
         self._daemons[daemon.id] = daemon
 
     def find_or_add(
-        self, key: str, describe: Callable[[int], Record], staged_in: str = ""
+        self, key: str, describe: Callable[[int], Record], staged_in: str
     ) -> tuple[Daemon, bool]:
         """The daemon for `key`, and whether it is new, in which case the caller must start it.
 

@@ -23,10 +23,12 @@ from agent.linux.syscalls import ping
 from agent.s3.backends import BACKENDS
 from agent.s3.capacity.budget import disk_kept_free
 from agent.s3.credentials.types import KEYS_FILE
-from agent.s3.daemons.daemon import Daemon, Run, State
+from agent.s3.daemons.daemon import Daemon
 from agent.s3.daemons.etc import ETC_DIR, guess_trust, read_trust, write_etc
+from agent.s3.daemons.lifecycle import State
 from agent.s3.daemons.output import LOG_BYTES
 from agent.s3.daemons.removal import remove_source, remove_unit
+from agent.s3.daemons.run import Run
 from agent.s3.daemons.safeguards import after_trial, can_witness, lacks_guard, untried, witnessing
 from agent.s3.layout import Layout
 from agent.s3.model import (

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from agent.base.logs import Log
-from agent.s3.daemons.daemon import Busy, Daemon
+from agent.s3.daemons.daemon import Daemon
 from agent.s3.daemons.lifecycle import Job, State, Step, Urgency, admit
 
 log = Log(__name__)
@@ -21,6 +21,10 @@ log = Log(__name__)
 _T = TypeVar("_T")
 _SLOTS = max(4, len(os.sched_getaffinity(0)))
 _RETRY_AFTER_CRASH = 5.0
+
+
+class Busy(Exception):
+    """Work that was asked for did not begin: its daemon stopped, or other work came first."""
 
 
 class TryAgain(Exception):
@@ -131,7 +135,7 @@ class WorkQueue:
             if request:
                 self._answer(daemon, request)
             else:
-                with daemon.turn():
+                with daemon.turn:
                     self._tend(daemon)
         except Exception:
             log.exception("heal failed", daemon=daemon.id)
@@ -147,7 +151,7 @@ class WorkQueue:
         if not _claim(request.result):
             return
         try:
-            with daemon.turn():
+            with daemon.turn:
                 result = request.work()
         except TryAgain:
             with self._lock:

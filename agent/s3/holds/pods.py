@@ -208,7 +208,7 @@ class Holds:
     def _may_end(self, hold: _Hold, pause: _Pause, ended: float, pod: Json | None) -> bool:
         daemon, uid, now = hold.daemon, hold.target.pod_uid, time.monotonic()
         if daemon.staged:
-            daemon.excuse({uid})  # kubelet brings this pod no new keys any more.
+            daemon.stop_awaiting_keys_of({uid})  # kubelet brings this pod no new keys any more.
             return self._backlog.has_stored(daemon.staged, hold.path, uid)
         is_gone = "deletionTimestamp" in pod["metadata"] if pod else self._pods.synced.is_set()
         hold.deleted = hold.deleted or (now if is_gone else None)

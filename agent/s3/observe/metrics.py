@@ -9,7 +9,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from agent.report.metrics import register
 from agent.s3.capacity.budget import NodeBudget
-from agent.s3.daemons.daemon import Daemon, State
+from agent.s3.daemons.daemon import Daemon
+from agent.s3.daemons.lifecycle import State
 from agent.s3.daemons.pool import Pool
 from agent.s3.daemons.run import Role, Run
 from agent.s3.observe.traffic.monitor import Monitor

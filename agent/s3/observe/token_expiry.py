@@ -13,7 +13,6 @@ from agent.base.loop import Loop
 from agent.report.events import PodRef
 from agent.report.findings import Finding, Findings
 from agent.s3.credentials import Credentials
-from agent.s3.daemons.daemon import State
 from agent.s3.daemons.pool import Pool
 
 _LOOK_EVERY = 30.0
@@ -53,10 +52,8 @@ class TokenWatch:
     def _step(self) -> float:
         uses = []
         for daemon in self._pool.all():
-            # A daemon has no folder before it starts, and may lose it at any time once it stops.
-            with daemon.credentials_lock, suppress(OSError):
-                has_folder = daemon.state not in (State.STARTING, State.STOPPING)
-                if has_folder and (tokens := daemon.credentials.pod_tokens):
+            with suppress(OSError):  # It may be removed at any moment.
+                if tokens := daemon.pod_tokens:
                     uses.append(TokenUse(daemon.record.volume, tokens, daemon.pods()))
         self._findings.set("s3/tokens", expiring_tokens(uses, self._pods(), time.time()))
         return _LOOK_EVERY

@@ -10,9 +10,11 @@ from agent.base.logs import Log
 from agent.csi.plugin import Code, CsiError
 from agent.s3.credentials import Identities
 from agent.s3.daemons.copies import Copy
-from agent.s3.daemons.daemon import Daemon, NotServing, Run, State
+from agent.s3.daemons.daemon import Daemon, NotServing
+from agent.s3.daemons.lifecycle import State
 from agent.s3.daemons.planning import Plan, Planner, stamped
 from agent.s3.daemons.pool import Pool, PoolFull
+from agent.s3.daemons.run import Run
 from agent.s3.daemons.runner import Runner, StartError
 from agent.s3.model import Command, IdentityUnavailable, VolumeError
 from agent.s3.staged.exclusive import ExclusiveClaims
@@ -137,7 +139,7 @@ class Joiner:
         if is_new:
             if path == _NO_TARGET:
                 daemon.expect_target()
-            with daemon.turn():
+            with daemon.turn:
                 self._start_first_run(daemon, plan, path, command, on_slow)
         return daemon
 

@@ -12,7 +12,7 @@ from agent.linux import mounts
 from agent.report.events import PodRef
 from agent.report.health import STARTING
 from agent.s3.capacity.budget import NodeBudget
-from agent.s3.daemons.daemon import State
+from agent.s3.daemons.lifecycle import State
 from agent.s3.daemons.pool import Pool
 from agent.s3.layout import parse_target
 from agent.s3.model import AccessMode, VolumeRequest

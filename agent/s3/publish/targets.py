@@ -18,10 +18,11 @@ from agent.linux import mounts
 from agent.linux.mountinfo import read_mountinfo
 from agent.report.events import Events, PodRef
 from agent.s3.capacity.budget import cuts
-from agent.s3.daemons.daemon import Busy, Daemon
+from agent.s3.daemons.daemon import Daemon
 from agent.s3.daemons.planning import Plan, Planner
 from agent.s3.daemons.pool import Pool
 from agent.s3.daemons.safeguards import dangers, failed_trials
+from agent.s3.daemons.work import Busy
 from agent.s3.model import AccessMode, IdentityUnavailable, VolumeError, VolumeRequest
 from agent.s3.publish.failures import PublishFailures
 from agent.s3.publish.joining import Joiner, being_healed
@@ -114,7 +115,9 @@ class Publisher:
             self._failures.forget(path)
             try:
                 if (owner := self._pool.owner_of(path)) and owner.staged:
-                    owner.excuse({owner.record.targets[path].pod_uid})  # It may wait for new keys.
+                    owner.stop_awaiting_keys_of(
+                        {owner.record.targets[path].pod_uid}
+                    )  # It may wait for new keys.
                 if why := self._let_go(path):
                     raise CsiError(Code.UNAVAILABLE, why)
                 if owner := self._pool.owner_of(path):

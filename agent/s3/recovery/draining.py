@@ -82,6 +82,7 @@ class Drainer:
         signs = DrainSigns(
             in_use=bool(held) or run.kept_by_tenant,
             writers=any(found.writing for found in held),
+            listings=any(found.listing for found in held),
             near_inner_mount=bool(daemon.covered()) and any(found.folder for found in held),
             can_relay=run.is_held(),
             overdue=age >= self._grace,

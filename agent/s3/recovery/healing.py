@@ -8,12 +8,12 @@ from agent.base.logs import Log
 from agent.linux.cgroups import Cgroups
 from agent.report.events import Events
 from agent.report.findings import Finding, Findings
-from agent.s3.daemons.daemon import Daemon, Run, State
-from agent.s3.daemons.lifecycle import Step
+from agent.s3.daemons.daemon import Daemon
+from agent.s3.daemons.lifecycle import State, Step
 from agent.s3.daemons.planning import preflight_of
 from agent.s3.daemons.pool import Pool
 from agent.s3.daemons.removal import remove_unit
-from agent.s3.daemons.run import Role
+from agent.s3.daemons.run import Role, Run
 from agent.s3.daemons.runner import Runner, StartError
 from agent.s3.recovery.draining import Drainer
 from agent.s3.recovery.losses import Losses

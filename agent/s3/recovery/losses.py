@@ -16,12 +16,13 @@ from agent.base.logs import Log
 from agent.base.loop import Loop
 from agent.helpers.relay import report
 from agent.helpers.relay.report import LOST, WRITING, Loss
-from agent.linux.connection import requests_under_way
 from agent.linux.mounts import closing, mounted_device
 from agent.linux.openfiles import Search
+from agent.linux.writes import requests_under_way
 from agent.report.events import Events
 from agent.report.findings import Finding, Findings
-from agent.s3.daemons.daemon import Daemon, State
+from agent.s3.daemons.daemon import Daemon
+from agent.s3.daemons.lifecycle import State
 from agent.s3.daemons.run import Role, Run
 from agent.s3.recovery import unstored
 from agent.s3.stored import Target

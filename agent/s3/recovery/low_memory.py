@@ -22,12 +22,12 @@ from agent.s3.capacity.pressure import (
     fair_share,
     giving_way,
 )
-from agent.s3.daemons.daemon import Busy, Daemon
+from agent.s3.daemons.daemon import Daemon
 from agent.s3.daemons.killing import kill_if_quiet, seems_to_write
 from agent.s3.daemons.lifecycle import Step, Urgency
 from agent.s3.daemons.pool import Pool
 from agent.s3.daemons.run import Run
-from agent.s3.daemons.work import result_of
+from agent.s3.daemons.work import Busy, result_of
 from agent.s3.model import Command
 from agent.s3.stored import Recipe, Record
 

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from agent.helpers.jobs import HealJob, HealReport, HealStart
 from agent.helpers.spawn import send, spawn
 from agent.linux.processes import Process
-from agent.s3.daemons.daemon import Daemon, Run, State
+from agent.s3.daemons.daemon import Daemon
+from agent.s3.daemons.lifecycle import State
 from agent.s3.daemons.removal import remove_source
-from agent.s3.daemons.run import Role
+from agent.s3.daemons.run import Role, Run
 
 # A container that was being created during a heal can appear after it with the dead mount.
 SETTLE_SECONDS = 3.0

@@ -58,6 +58,8 @@ class Drain(StrEnum):
 class DrainSigns:
     in_use: bool
     writers: bool
+    listings: bool
+    """A folder is being listed, which a relay could not go on with."""
     near_inner_mount: bool
     """A folder is held, and from there a path may lead into another mount."""
     can_relay: bool
@@ -78,7 +80,7 @@ def judge_drain(signs: DrainSigns) -> Drain:
         return Drain.UNUSED
     if signs.writers or not signs.can_relay:
         return Drain.WAIT
-    if not signs.refused and (not signs.overdue or signs.near_inner_mount):
+    if not signs.refused and (not signs.overdue or signs.listings or signs.near_inner_mount):
         return Drain.WAIT
     at_once = signs.read_only and (signs.resends or signs.refused)
     return Drain.RELAY if at_once else Drain.RELAY_WHEN_QUIET

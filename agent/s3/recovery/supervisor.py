@@ -10,10 +10,11 @@ from agent.base.loop import Loop
 from agent.helpers.probes import Prober
 from agent.linux.mounts import DISCONNECTED
 from agent.report.findings import Finding, Findings
-from agent.s3.daemons.daemon import Daemon, Run, State
+from agent.s3.daemons.daemon import Daemon
 from agent.s3.daemons.killing import kill, kill_if_quiet
+from agent.s3.daemons.lifecycle import State
 from agent.s3.daemons.pool import Pool
-from agent.s3.daemons.run import Role
+from agent.s3.daemons.run import Role, Run
 from agent.s3.recovery.healing import Healer
 from agent.s3.recovery.signs import Health, Signs, judge
 

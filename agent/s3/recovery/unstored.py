@@ -15,9 +15,9 @@ from contextlib import suppress
 from enum import Enum, auto
 from typing import NamedTuple
 
-from agent.linux.connection import requests_under_way
 from agent.linux.files import names_in
 from agent.linux.mounts import closing
+from agent.linux.writes import requests_under_way
 from agent.s3.daemons.daemon import Daemon
 from agent.s3.daemons.run import Run
 from agent.s3.model import DAEMON_UID

@@ -51,7 +51,7 @@ class Outdated:
 
 
 def is_replaced_unasked(
-    cause: Cause, policy: str, *, read_only: bool, refused: bool, keeps_folders: bool = False
+    cause: Cause, policy: str, *, read_only: bool, refused: bool, keeps_folders: bool
 ) -> bool:
     """Whether an outdated daemon is replaced without a request.
 
@@ -175,7 +175,7 @@ class Assessor:
 
     def assess(self, daemon: Daemon) -> Outdated | None:
         """The most pressing reason why a daemon is outdated, or None. It asks no server."""
-        daemon.excuse(self._leaving())
+        daemon.stop_awaiting_keys_of(self._leaving())
         then, now = daemon.record.trust, self._trust(daemon)
         rotated = then and then.keys and now.keys not in ("", then.keys)
         if then and rotated and _seconds_until_reread(daemon) <= 0:

@@ -14,9 +14,10 @@ from agent.base.loop import Loop
 from agent.helpers.probes import Probe, Prober
 from agent.report.control import ControlError
 from agent.report.findings import Finding, Findings
-from agent.s3.daemons.daemon import Busy, Daemon, State
-from agent.s3.daemons.lifecycle import REPLACEMENTS_AT_ONCE, Urgency
+from agent.s3.daemons.daemon import Daemon
+from agent.s3.daemons.lifecycle import REPLACEMENTS_AT_ONCE, State, Urgency
 from agent.s3.daemons.pool import Pool
+from agent.s3.daemons.work import Busy
 from agent.s3.recovery.remount import Outcome
 from agent.s3.replace.outdated import Assessor, Cause, Outdated, is_replaced_unasked
 from agent.s3.replace.swap import NotReplaced, Replacer

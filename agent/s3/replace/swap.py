@@ -9,13 +9,13 @@ from concurrent.futures import Future
 from agent.base.logs import Log
 from agent.linux import mounts
 from agent.report.events import Events
-from agent.s3.daemons.daemon import Busy, Daemon, State
+from agent.s3.daemons.daemon import Daemon
 from agent.s3.daemons.killing import seems_to_write
-from agent.s3.daemons.lifecycle import Step, Urgency
+from agent.s3.daemons.lifecycle import State, Step, Urgency
 from agent.s3.daemons.planning import preflight_of
 from agent.s3.daemons.run import MOST_EARLIER, Run
 from agent.s3.daemons.runner import Runner, StartError
-from agent.s3.daemons.work import TryAgain, result_of
+from agent.s3.daemons.work import Busy, TryAgain, result_of
 from agent.s3.recovery.healing import Healer
 from agent.s3.recovery.remount import Outcome
 from agent.s3.staged.folder import StagingFolder
@@ -41,13 +41,12 @@ class Replacer:
         self._events = events
         self._changed = changed
 
-    def replace(
-        self, daemon: Daemon, successor: Callable[[], Record], why: str, *, refused: bool = False
-    ) -> Outcome:
+    def replace(self, daemon: Daemon, successor: Callable[[], Record], why: str) -> Outcome:
         """Like `ask`, but it returns after the swap. Raises NotReplaced."""
-        urgency = Urgency.REFUSED if refused else Urgency.AWAITED
         try:
-            return result_of(self.ask(daemon, successor, why, lambda: urgency), _TURN_SECONDS)
+            return result_of(
+                self.ask(daemon, successor, why, lambda: Urgency.AWAITED), _TURN_SECONDS
+            )
         except Busy as error:
             raise NotReplaced(str(error)) from error
 

@@ -33,6 +33,16 @@ def release(node, flags, handle=OLD_HANDLE):
     return request(wire.RELEASE, node, struct.pack("<QI12x", handle, flags))
 
 
+def entries_in(answer):
+    """The offset after each entry of a READDIR's answer."""
+    offsets = []
+    while answer:
+        offset, length = struct.unpack_from("<8xQI", answer)
+        offsets.append(offset)
+        answer = answer[24 + length + -length % 8 :]
+    return offsets
+
+
 class Kernel:
     """Sends requests as the kernel would. The dead daemon had `file` open."""
 
@@ -58,6 +68,10 @@ class Kernel:
 
     def read(self, node, handle):
         return self.send(wire.READ, node, struct.pack("<QQI20x", handle, 0, 100))
+
+    def list(self, handle, offset, size=4096):
+        body = struct.pack("<QQI20x", handle, offset, size)
+        return entries_in(self.send(wire.READDIR, wire.ROOT, body))
 
     def write(self, node, handle, data):
         self.send(wire.WRITE, node, struct.pack("<QQ24x", handle, 0) + data)
@@ -118,6 +132,20 @@ def test_a_rename_keeps_its_flags_and_its_readers(kernel):
 def test_a_write_on_the_dead_daemons_handle_is_never_confirmed(kernel):
     with fails(errno.ESTALE):
         kernel.write(OLD_NODE, OLD_HANDLE, b"new")
+
+
+def test_a_listing_of_the_dead_daemon_may_end_but_not_go_on(kernel):
+    first, *_, last = kernel.list(OLD_HANDLE, 0)
+    assert kernel.list(OLD_HANDLE + 1, last) == []
+    with fails(errno.ESTALE):
+        kernel.list(OLD_HANDLE + 2, first)
+
+
+def test_the_relays_own_listing_goes_on_with_the_next_mount(kernel):
+    whole = kernel.list(OLD_HANDLE, 0)
+    (first,) = kernel.list(OLD_HANDLE + 1, 0, size=32)
+    kernel.answer.__self__.let_go_of_upstream()
+    assert kernel.list(OLD_HANDLE + 1, first) == whole[1:]
 
 
 def set_times(kernel, valid, atime=0, mtime=0):

@@ -13,11 +13,12 @@ from prometheus_client.core import Metric
 
 from agent.base.loop import Loop
 from agent.helpers.probes import Probe, Prober
-from agent.linux.connection import requests_under_way
 from agent.linux.files import write_atomic
+from agent.linux.writes import requests_under_way
 from agent.report.findings import Finding, Findings
 from agent.s3.capacity.slots import is_inline_record
-from agent.s3.daemons.daemon import Daemon, State
+from agent.s3.daemons.daemon import Daemon
+from agent.s3.daemons.lifecycle import State
 from agent.s3.daemons.pool import Pool
 from agent.s3.model import Reporting
 from agent.s3.observe.traffic.export import FailedPublishes, traffic_metrics

@@ -5,7 +5,7 @@ import time
 from collections.abc import Collection
 from contextlib import suppress
 
-from agent.linux.openfiles import pods_of
+from agent.linux.proc import pods_of
 from agent.report.events import PodRef
 from agent.report.findings import Finding, Findings
 from agent.s3.observe.traffic.refusals import Refusal

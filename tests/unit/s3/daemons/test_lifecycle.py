@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent.s3.daemons.daemon import Busy, NotServing
+from agent.s3.daemons.daemon import NotServing
 from agent.s3.daemons.lifecycle import SERVING, Change, Facts, State, Step, advance, next_step
 from agent.s3.daemons.run import Role, Run
 from agent.s3.recovery.signs import Drain, DrainSigns, judge_drain
@@ -179,9 +179,8 @@ def test_any_order_of_events_and_requests(tmp_path, monkeypatch):
 def test_slow_work_holds_up_no_target_and_is_interrupted_by_the_stop(tmp_path):
     daemon, gave_up = new_daemon(tmp_path), threading.Event()
     daemon.began(Run(FakeProcess(1), "source", 1))
-    with daemon.turn(), daemon.interruptible(gave_up.set):
-        with pytest.raises(Busy), daemon.turn(0):
-            pass
+    with daemon.turn, daemon.interruptible(gave_up.set):
+        assert daemon.turn.locked()
         attach(daemon, "a")
         assert not daemon.stop_if_unused(lambda: False)
         daemon.detach("a")
@@ -197,7 +196,9 @@ def test_a_relay_never_takes_over_from_a_daemon_that_has_a_writer(signs):
     if verdict in (Drain.RELAY, Drain.RELAY_WHEN_QUIET):
         assert signs.can_relay
         assert not signs.writers
-        assert signs.refused or (signs.overdue and not signs.near_inner_mount)
+        assert signs.refused or (
+            signs.overdue and not signs.near_inner_mount and not signs.listings
+        )
     if verdict is Drain.RELAY:
         assert signs.read_only  # Or an upload may be under way that no open file shows.
         assert signs.refused or signs.resends

@@ -9,7 +9,7 @@ import pytest
 from agent.s3.capacity.budget import NO_LIMIT, Budget
 from agent.s3.daemons import pool
 from agent.s3.daemons.collector import Collector
-from agent.s3.daemons.daemon import State
+from agent.s3.daemons.lifecycle import State
 from agent.s3.daemons.run import Role
 from agent.s3.layout import Layout
 from hack.lab.waiting import wait_until

@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 
 from agent.linux.connection import Connection
 from agent.s3.daemons import work
-from agent.s3.daemons.daemon import Busy
 from agent.s3.daemons.lifecycle import REPLACEMENTS_AT_ONCE, Job, Step, Urgency, admit
-from agent.s3.daemons.work import TryAgain, WorkQueue, result_of
+from agent.s3.daemons.work import Busy, TryAgain, WorkQueue, result_of
 from hack.lab.waiting import wait_until
 from tests.support.fake_daemons import attach, die, new_daemon, start
 

@@ -38,7 +38,12 @@ from tests.support.fake_daemons import RECORD, new_daemon, start
     ],
 )
 def test_what_is_replaced_unasked(cause, policy, read_only, refused, unasked):
-    assert is_replaced_unasked(cause, policy, read_only=read_only, refused=refused) is unasked
+    assert (
+        is_replaced_unasked(
+            cause, policy, read_only=read_only, refused=refused, keeps_folders=False
+        )
+        is unasked
+    )
 
 
 @pytest.mark.parametrize(
@@ -91,9 +96,9 @@ def test_a_daemon_that_can_give_wrong_results_is_replaced_whatever_the_policy(
     planner, trust = SimpleNamespace(policy=Policy()), daemon.record.trust
     outdated = Assessor(planner, lambda: copy, lambda _: trust, set, lambda: None).assess(daemon)
     assert words in outdated.words
-    assert is_replaced_unasked(outdated.cause, "never", read_only=False, refused=False) == bool(
-        words
-    )
+    assert is_replaced_unasked(
+        outdated.cause, "never", read_only=False, refused=False, keeps_folders=False
+    ) == bool(words)
 
 
 def keys(text):
