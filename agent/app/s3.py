@@ -53,6 +53,7 @@ from agent.s3.replace.swap import Replacer
 from agent.s3.selftest import SelfTest
 from agent.s3.staged.backlog import Backlog
 from agent.s3.staged.exclusive import ExclusiveClaims
+from agent.s3.staged.folder import StagingFolder
 from agent.s3.staged.late_files import LateFiles
 from agent.s3.staged.receipts import Receipts
 
@@ -160,7 +161,10 @@ def start(context: Context) -> OwnDriver | None:
     def is_drained(item: Json) -> bool:
         return drained_by(Node.parse(node.node_name, item)) is not None
 
-    late_files = LateFiles(cluster, backlog.status, is_drained, events, is_ready)
+    def mounted_from(folder: str) -> set[str]:
+        return folder_daemons.mounted_volumes(StagingFolder(layout.staged / folder))
+
+    late_files = LateFiles(cluster, backlog.status, mounted_from, is_drained, events, is_ready)
     for source in (readiness, cluster.node, cluster.pods):
         source.subscribe(claims.loop.wake)
         source.subscribe(late_files.loop.wake)

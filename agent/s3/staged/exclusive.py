@@ -232,6 +232,9 @@ class ExclusiveClaims:
 
     def _confirm_one(self, request: VolumeRequest, folder: StagingFolder) -> float:
         """Returns the seconds until the folder needs another look."""
+        if (mounted := self._daemons.mounted_volumes(folder)) and request.name not in mounted:
+            self._shared.pop(folder, None)
+            return math.inf  # The PV that began the folder has left it to others.
         if not (lock := self._lock_of(request.name)).acquire(blocking=False):
             return _RETRY
         try:

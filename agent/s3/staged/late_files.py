@@ -47,14 +47,19 @@ class LateFiles:
         self,
         cluster: Cluster,
         backlog: Callable[[], list[Json]],
+        mounted_from: Callable[[str], set[str]],
         is_leaving: Callable[[Json], bool],
         events: Events,
         is_ready: Callable[[], bool],
     ) -> None:
-        """`backlog` describes each staging folder, and `is_leaving` judges this Node."""
+        """`backlog` describes each staging folder, and `is_leaving` judges this Node.
+
+        `mounted_from` takes a folder's name, and gives all the PVs that pods have mounted from it.
+        """
         self._cluster = cluster
         self._leases = Leases(cluster.api)
         self._backlog = backlog
+        self._mounted_from = mounted_from
         self._is_leaving = is_leaving
         self._events = events
         self._is_ready = is_ready
@@ -72,12 +77,17 @@ class LateFiles:
         folders = self._backlog()
         late = late_folders(folders, self._late, leaving=self._is_leaving(node))
         self._late = {folder["volume"] for folder in late}
-        claimed = {folder["volume"]: folder for folder in late if not folder["inline"]}
+        claimed = {
+            volume: folder
+            for folder in late
+            if not folder["inline"]
+            for volume in self._mounted_from(folder["folder"]) or {folder["volume"]}
+        }
         self._tell_at = {volume: self._tell_at.get(volume, 0) for volume in claimed}
         uid = node["metadata"]["uid"]
         jobs = [partial(annotate, self._cluster, node, protect=bool(late))]
         jobs += [partial(self._withdraw, uid, claimed.keys())]
-        jobs += [partial(self._post, uid, folder) for folder in claimed.values()]
+        jobs += [partial(self._post, uid, *each) for each in claimed.items()]
         delay = _EVERY if folders else _IDLE
         for job in jobs:
             try:
@@ -98,8 +108,7 @@ class LateFiles:
             message = f"Node {lease.node} no longer has late files of this claim."
             self._events.normal("UploadsCaughtUp", message, lease.claim)
 
-    def _post(self, node_uid: str, folder: Json) -> None:
-        volume = folder["volume"]
+    def _post(self, node_uid: str, volume: str, folder: Json) -> None:
         if time.monotonic() < self._tell_at[volume]:
             return
         if claim := bound_claim(Lookup(self._cluster.api).pv(volume)):

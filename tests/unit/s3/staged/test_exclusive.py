@@ -258,6 +258,13 @@ def test_another_pvs_later_files_in_the_same_folder_do_not_keep_the_claim(api, a
     assert api.holders() == []
 
 
+def test_a_folder_that_only_another_pv_still_uses_does_not_share_the_claim(a, b):
+    b.mount()
+    a.daemon, a.mounted = True, {"other"}
+    a.tend()
+    assert a.said == []
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_no_order_of_faults_puts_the_claim_on_two_nodes_or_on_none_for_good(api, a, b, seed):
     chance, late = random.Random(seed), []

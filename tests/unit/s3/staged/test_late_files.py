@@ -15,7 +15,7 @@ from tests.support.fake_leases import PV, LeaseApi, join, recorder
 
 
 def folder(seconds, problem="", files=1, inline=False):
-    about = {"volume": "data", "inline": inline, "files": files}
+    about = {"volume": "data", "folder": "f", "inline": inline, "files": files}
     return about | {"waitSeconds": seconds, "problem": problem}
 
 
@@ -56,12 +56,19 @@ def test_a_value_that_an_operator_has_changed_is_theirs(protect):
 class Agent:
     def __init__(self):
         self.api, self.folders, self.said = LeaseApi(), [folder(11, "403")], []
-        self.cluster = join(self.api, "a")
+        self.cluster, self.mounted = join(self.api, "a"), set()
         self.restart()
 
     def restart(self):
         events = recorder(self.said)
-        late = LateFiles(self.cluster, lambda: self.folders, lambda _: False, events, lambda: True)
+        late = LateFiles(
+            self.cluster,
+            lambda: self.folders,
+            lambda _: self.mounted,
+            lambda _: False,
+            events,
+            lambda: True,
+        )
         self.tend = late._step
 
     def marks(self):
@@ -95,6 +102,13 @@ def test_a_lease_whose_creation_got_no_answer_is_taken_back():
     assert agent.marks() == MARKED
     agent.tend()
     assert agent.marks() == ([], [])
+
+
+def test_the_claim_that_is_told_is_the_one_whose_pods_use_a_shared_folder():
+    agent = Agent()
+    agent.folders, agent.mounted = [folder(11, "403") | {"volume": "the-first"}], {"data"}
+    agent.tend()
+    assert (agent.marks(), agent.said) == (MARKED, ["UploadsPending"])
 
 
 def test_an_inline_volume_keeps_the_node_and_names_no_claim():
