@@ -16,7 +16,7 @@ _TITLES = {
     "gate": "The gate",
     "s3": "The S3 driver",
     "volumes": "What S3 volumes may ask for",
-    "life": "Crashes and replacements",
+    "daemons": "Crashes and replacements",
     "drain": "Stuck volumes and repair",
     "process": "The process",
     "control": "The control socket",

@@ -8,7 +8,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry
 
 from agent.base.loop import Loop
-from agent.helpers.probes import Prober
+from agent.helpers.probes import MountProber
 from agent.kube.cluster import Cluster
 from agent.report.control import Handler
 from agent.report.events import Events
@@ -31,7 +31,7 @@ class OwnDriver:
     """Raises the volume limit, and returns whether the operator's settings allow that."""
     pods_served: Callable[[], set[str]]
     """The UIDs of the pods that have a target published."""
-    prober: Prober | None = None
+    prober: MountProber | None = None
     """Looks at a path on one of its mounts, without the risk of hanging on it."""
 
 

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from prometheus_client import CollectorRegistry
 
 from agent import __version__
-from agent.app import drain, gate, predecessor, s3
+from agent.app import drain, gate, s3
 from agent.app.context import Context
 from agent.base import logs
 from agent.kube.client import Api
@@ -94,7 +94,6 @@ def run(settings: Settings) -> NoReturn:
     context.run_loop(events.loop)
     _start_watches(context)
     own = s3.start(context)
-    predecessor.start(context, own)
     gate.start(context, own)
     drain.start(context, own)
     starting = None

@@ -17,7 +17,7 @@ from agent.base.sockets import is_listening
 from agent.diagnosis.inventory.model import Node
 from agent.diagnosis.signals import drained_by
 from agent.gate.registry import Registry
-from agent.helpers.probes import Prober
+from agent.helpers.probes import MountProber
 from agent.kube.client import Json
 from agent.linux.cgroups import Cgroups
 from agent.report.health import STARTING
@@ -34,9 +34,10 @@ from agent.s3.driver import Driver, Readiness, Upkeep, host_problem
 from agent.s3.holds.holder import Holder
 from agent.s3.holds.pods import Holds
 from agent.s3.layout import Layout
+from agent.s3.model import AWS_DRIVER
 from agent.s3.observe.metrics import Metrics, describe_daemon
 from agent.s3.observe.token_expiry import TokenWatch
-from agent.s3.observe.traffic.monitor import Monitor
+from agent.s3.observe.traffic.monitor import TrafficMonitor
 from agent.s3.publish.failures import PublishFailures
 from agent.s3.publish.head_start import HeadStart
 from agent.s3.publish.joining import Joiner
@@ -47,6 +48,7 @@ from agent.s3.recovery.healing import Healer
 from agent.s3.recovery.losses import Losses
 from agent.s3.recovery.low_memory import LowMemory
 from agent.s3.recovery.supervisor import Supervisor
+from agent.s3.replace.aws_driver import AwsDriver
 from agent.s3.replace.outdated import Assessor
 from agent.s3.replace.schedule import Schedule
 from agent.s3.replace.swap import Replacer
@@ -63,7 +65,7 @@ def start(context: Context) -> OwnDriver | None:
     if not s3.enabled:
         return None
     events, findings, name = context.events, context.findings, volumes.driver_name
-    life = context.settings.life
+    lifecycle = context.settings.daemons
     layout = Layout(node.kubelet_dir, name, s3.cache_dir)
     planned = plan_budget(psutil.virtual_memory().total, s3.budget, s3.max_volumes, s3.max_daemons)
     budget = NodeBudget(planned, layout.volume_limit, may_rise=s3.max_volumes is None)
@@ -78,14 +80,14 @@ def start(context: Context) -> OwnDriver | None:
         cgroups,
         findings,
         budget,
-        linger=life.linger,
+        linger=lifecycle.linger,
         changed=lambda: supervisor.wake(),
         tend=lambda daemon: supervisor.tend(daemon),
         is_outdated=lambda daemon: assessor.takes_no_new_pod(daemon),
         on_output=lambda daemon, line: traffic.hear(daemon, line),
     )
     low_memory = LowMemory(pool, cgroups)
-    traffic: Monitor = Monitor(
+    traffic: TrafficMonitor = TrafficMonitor(
         pool,
         findings,
         s3.metrics_port or 0,
@@ -100,11 +102,11 @@ def start(context: Context) -> OwnDriver | None:
         s3.mount_timeout,
         s3.ca_bundle,
         volumes.policy,
-        hold=life.hold > 0,
+        hold=lifecycle.hold > 0,
         explain_kill=low_memory.explain_kill,
         reporting=traffic.reporting,
     )
-    prober = Prober(pool.helper_cgroups)
+    prober = MountProber(pool.helper_cgroups)
     losses = Losses(events, findings, metrics.lost)
     healer = Healer(
         pool,
@@ -117,8 +119,8 @@ def start(context: Context) -> OwnDriver | None:
         on_death=metrics.died,
         on_heal=metrics.healed,
         on_oom=low_memory.after_kill,
-        hold=life.hold,
-        drain=life.drain,
+        hold=lifecycle.hold,
+        drain=lifecycle.drain,
         losses=losses,
     )
     supervisor = Supervisor(
@@ -128,7 +130,7 @@ def start(context: Context) -> OwnDriver | None:
         findings,
         probe_interval=s3.probe_interval,
         replace_after=s3.replace_after,
-        hold=life.hold,
+        hold=lifecycle.hold,
     )
     collector = Collector(layout, pool, runner, cgroups, findings, losses.after_adoption)
     references = SecretReferences(cluster.api)
@@ -183,7 +185,7 @@ def start(context: Context) -> OwnDriver | None:
         replacer,
         prober,
         findings,
-        life.replace_outdated,
+        lifecycle.replace_outdated,
         traffic.is_refused,
         is_starting=lambda: readiness.problem() == STARTING,
     )
@@ -269,10 +271,16 @@ def start(context: Context) -> OwnDriver | None:
         context.run_loop(loop)
         # A node that shuts down has no next agent to give up the claims of its last pods.
         context.on_exit.append(partial(loop.run_once_more, patience=3))
-    if life.head_start:
+    if lifecycle.head_start:
         head_start = HeadStart(cluster, name, publisher.expect)
         cluster.pods.subscribe(head_start.loop.wake)
         context.run_loop(head_start.loop)
+    if name == AWS_DRIVER:  # The agent has taken that driver's name, and sees its leftovers out.
+        predecessor = AwsDriver(node.kubelet_dir, cluster.pods.items, readiness.problem)
+        cluster.pods.subscribe(predecessor.loop.wake)
+        readiness.subscribe(predecessor.loop.wake)
+        context.status["previousDriver"] = predecessor.remains
+        context.run_loop(predecessor.loop)
     return OwnDriver(
         name, layout.socket, readiness.problem, subscribe, budget.raise_limit, pods_served, prober
     )

@@ -16,7 +16,7 @@ from agent.cli.manifests.volumes import Found, FoundClaim, FoundClass, FoundSecr
 from agent.cli.options import with_settings
 from agent.s3.backends import BACKENDS, STAGED
 from agent.s3.capacity.budget import LEAST_DEFAULT_LIMIT, cuts, fit
-from agent.s3.capacity.buffers import Crowd
+from agent.s3.capacity.buffers import BudgetState
 from agent.s3.credentials.lookups import STAGE_SECRET_ONLY, depends_on_reference
 from agent.s3.credentials.redaction import redact
 from agent.s3.model import AWS_DRIVER, VolumeError
@@ -142,7 +142,7 @@ def _report(
         _say(f"{found.label}: REFUSED", f"  {error}", "")
         return "refused"
 
-    buffers = backend.buffers(asked, volume.resources, Crowd(_ANY), help_text="")
+    buffers = backend.buffers(asked, volume.resources, BudgetState(_ANY), help_text="")
     warnings = [*volume.warnings, *cuts(asked, memory_limit, volume.resources.cache_bytes, buffers)]
     summary = _summary(volume, memory_limit)
     if isinstance(found, FoundClass):

@@ -21,7 +21,7 @@ class Registrant(Protocol):
         """Take kubelet's answer: None if it has registered the plugin, or else why not."""
 
 
-class _Service(registration_pb2_grpc.RegistrationServicer):
+class _RegistrationService(registration_pb2_grpc.RegistrationServicer):
     def __init__(self, registrant: Registrant) -> None:
         self._registrant = registrant
 
@@ -48,6 +48,8 @@ class _Service(registration_pb2_grpc.RegistrationServicer):
 
 def serve_registration(path: Path, registrant: Registrant) -> SocketServer:
     def add(server: grpc.Server) -> None:
-        registration_pb2_grpc.add_RegistrationServicer_to_server(_Service(registrant), server)
+        registration_pb2_grpc.add_RegistrationServicer_to_server(
+            _RegistrationService(registrant), server
+        )
 
     return SocketServer(path, add, workers=2)

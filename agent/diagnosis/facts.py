@@ -9,7 +9,7 @@ from agent.diagnosis.inspector import Inspection
 from agent.diagnosis.inventory.model import Snapshot
 from agent.diagnosis.suspects import Suspect, volumes_wanted
 from agent.kube.volumes import VolumeId
-from agent.linux.holders import Holder
+from agent.linux.holders import VolumeUser
 from agent.report.findings import Finding
 
 # An Event holds 1024 bytes, and the next step comes last.
@@ -61,7 +61,7 @@ class Facts:
     def inspection(self, attachment_name: str) -> Inspection:
         return self.inspections.get(attachment_name) or Inspection(gaps=("not inspected yet",))
 
-    def holders(self, inspection: Inspection, skip: Collection[Holder] = ()) -> list[str]:
+    def holders(self, inspection: Inspection, skip: Collection[VolumeUser] = ()) -> list[str]:
         return describe_holders(self.snapshot, inspection, skip)
 
     @cached_property
@@ -80,7 +80,7 @@ class Facts:
 
 
 def describe_holders(
-    snapshot: Snapshot, inspection: Inspection, skip: Collection[Holder] = ()
+    snapshot: Snapshot, inspection: Inspection, skip: Collection[VolumeUser] = ()
 ) -> list[str]:
     """A phrase for each holder of a volume. Processes come first, since a person can stop them."""
     pods = {pod.ref.uid: str(pod.ref) for pod in snapshot.pods}

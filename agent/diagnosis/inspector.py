@@ -13,8 +13,8 @@ from agent.diagnosis.attachments import Attachment
 from agent.kube.volumes import VolumeId
 from agent.linux.access import host_access_problem
 from agent.linux.cgroups import TOP
-from agent.linux.disks import Disk, Disks
-from agent.linux.holders import Holder, Subtree, find_holders
+from agent.linux.disks import BlockDevice, Disks
+from agent.linux.holders import Subtree, VolumeUser, find_holders
 
 _DEADLINE = 45.0
 _SHORTEST_NAME = 8
@@ -30,11 +30,11 @@ class Subject:
 
 @dataclass(frozen=True)
 class Inspection:
-    holders: tuple[Holder, ...] = ()
+    holders: tuple[VolumeUser, ...] = ()
     claims: tuple[str, ...] = ()
     """What the kernel holds on its own account, as phrases."""
     gaps: tuple[str, ...] = ()
-    disks: tuple[Disk, ...] = ()
+    disks: tuple[BlockDevice, ...] = ()
     needs_access: bool = False
     """The gap is that the agent may not look at the host."""
 
@@ -43,7 +43,7 @@ class Inspection:
         return bool(self.disks) and not (self.holders or self.claims or self.gaps)
 
 
-def is_named_after(disk: Disk, handle: str) -> bool:
+def is_named_after(disk: BlockDevice, handle: str) -> bool:
     """Whether the disk's serial number or ID names the volume.
 
     Clouds put the volume's name at the end of the serial number, some without its dashes.
@@ -58,7 +58,7 @@ def is_named_after(disk: Disk, handle: str) -> bool:
     )
 
 
-def _is_named(subject: Subject, disk: Disk) -> bool:
+def _is_named(subject: Subject, disk: BlockDevice) -> bool:
     if subject.id:
         return is_named_after(disk, subject.id.handle)
     # The PV is gone, but the attachment's name is a hash of the handle that it had.
@@ -67,7 +67,9 @@ def _is_named(subject: Subject, disk: Disk) -> bool:
     return stray is not None and any(stray.is_for(VolumeId(stray.driver, h)) for h in handles)
 
 
-def disks_of(subject: Subject, disks: list[Disk], hinted: int | None) -> tuple[Disk, ...]:
+def disks_of(
+    subject: Subject, disks: list[BlockDevice], hinted: int | None
+) -> tuple[BlockDevice, ...]:
     """Every disk that may be the volume. `hinted` is the device that its attachment names.
 
     That name is what the controller asked for, not what the kernel gave. Alone, it is searched
@@ -78,7 +80,7 @@ def disks_of(subject: Subject, disks: list[Disk], hinted: int | None) -> tuple[D
     return (*named, *(d for d in at_hint if d not in named and (named or not d.has_serial)))
 
 
-def _serves(holder: Holder, driver: str) -> bool:
+def _serves(holder: VolumeUser, driver: str) -> bool:
     """Whether it is one of the built-in driver's source mounts, or a relay or other helper."""
     if f"/plugins/{driver}/" in holder.path and holder.how.endswith("mount"):
         return True
@@ -161,7 +163,7 @@ class Inspector:
             )
         return inspections
 
-    def _claims(self, disk: Disk, *, probe: bool) -> list[str]:
+    def _claims(self, disk: BlockDevice, *, probe: bool) -> list[str]:
         claims = [
             f"/dev/{user} is built on /dev/{disk.name}" for user in self._disks.built_on(disk)
         ]

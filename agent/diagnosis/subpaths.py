@@ -16,7 +16,7 @@ from agent.base.logs import Log
 from agent.base.loop import Loop
 from agent.diagnosis.inventory.local import read_local
 from agent.diagnosis.inventory.model import Pod
-from agent.helpers.probes import Prober
+from agent.helpers.probes import MountProber
 from agent.kube.client import Json
 from agent.kube.watch import Watched
 from agent.linux import mounts
@@ -51,7 +51,7 @@ class SubPaths:
         kubelet_dir: Path,
         driver: str,
         served: Callable[[], Collection[str]],
-        prober: Prober,
+        prober: MountProber,
     ) -> None:
         self._pods = pods
         self._kubelet_dir = kubelet_dir

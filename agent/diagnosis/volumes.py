@@ -9,7 +9,7 @@ from agent.diagnosis.inspector import Inspection
 from agent.diagnosis.inventory.model import LocalVolume
 from agent.diagnosis.suspects import Stage, leftover_mounts
 from agent.kube.volumes import VolumeId
-from agent.linux.holders import Holder
+from agent.linux.holders import VolumeUser
 from agent.linux.mountinfo import is_within
 from agent.report.findings import Finding
 
@@ -84,14 +84,14 @@ def _by_hand(inspection: Inspection) -> str:
     return look
 
 
-def _innocent(inspection: Inspection, mounts: list[LocalVolume], shared: bool) -> set[Holder]:
+def _innocent(inspection: Inspection, mounts: list[LocalVolume], shared: bool) -> set[VolumeUser]:
     """The holders that are not to blame.
 
     kubelet's own mounts and their copies go when it unmounts, and other pods may use a shared
     volume.
     """
 
-    def innocent(holder: Holder) -> bool:
+    def innocent(holder: VolumeUser) -> bool:
         within = any(is_within(holder.path, mount.path) for mount in mounts)
         # The host and the agent may spell the kubelet folder differently.
         tails = tuple("/".join(mount.path.split("/")[-4:]) for mount in mounts)

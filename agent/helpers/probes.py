@@ -18,7 +18,7 @@ class Probe:
     """0 or the mount's error. None while waiting, and if the helper died first."""
 
 
-class Prober:
+class MountProber:
     """Probes mounts from a child process. A caller that is stuck in FUSE cannot be killed."""
 
     def __init__(self, cgroups: Callable[[], list[str]]) -> None:

@@ -18,7 +18,7 @@ _LONGEST_HOLD = 12
 """How many times its length a hold can be prolonged to."""
 
 
-class Connection:
+class FuseConnection:
     def __init__(self, fd: int) -> None:
         self._lock = threading.Lock()
         self._fd: int | None = fd
@@ -27,7 +27,7 @@ class Connection:
         self._hold = 0.0
 
     @classmethod
-    def take(cls, process: Process, number: int) -> "Connection | None":
+    def take(cls, process: Process, number: int) -> "FuseConnection | None":
         """Copy descriptor `number` of a daemon. None if that is denied, or is not `/dev/fuse`."""
         try:
             fd = linux.pidfd_getfd(process.pidfd, number)
@@ -68,10 +68,12 @@ class Connection:
         timer = threading.Timer(self.seconds_left, self._expire)
         timer.daemon = True
         timer.start()
-        self._timer = timer  # Only now, so that a thread that did not start is tried again.
+        # Keep the timer only once it runs, so that one that did not start is tried again.
+        self._timer = timer
 
     def _expire(self) -> None:
-        with self._lock, suppress(RuntimeError):  # With no thread to be had, it closes now.
+        # If no thread can start, the connection closes now.
+        with self._lock, suppress(RuntimeError):
             if self._fd is not None and self.seconds_left > 0:
                 self._set_timer()
                 return

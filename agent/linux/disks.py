@@ -19,7 +19,7 @@ _SERIAL_FILES = ("serial", "wwid", "device/serial", "device/wwid")
 
 
 @dataclass(frozen=True)
-class Disk:
+class BlockDevice:
     name: str
     identities: frozenset[str]
     """Serial numbers, udev's by-id names and, for a loop device, the name of its file."""
@@ -35,7 +35,7 @@ class Disks:
         self._block = Path(sys, "block")
         self._dev = Path(dev)
 
-    def all(self) -> list[Disk]:
+    def all(self) -> list[BlockDevice]:
         links = defaultdict(list)
         with suppress(FileNotFoundError):
             for link in (self._dev / "disk/by-id").iterdir():
@@ -49,7 +49,7 @@ class Disks:
             names.add(Path(_read(folder / "loop/backing_file")).stem)
             partitions = sorted(path.parent for path in folder.glob("*/partition"))
             parts = tuple((part.name, _number(part)) for part in (folder, *partitions))
-            disks.append(Disk(folder.name, frozenset(names - {""}), parts, any(serials)))
+            disks.append(BlockDevice(folder.name, frozenset(names - {""}), parts, any(serials)))
         return disks
 
     def number_at(self, path: str) -> int | None:
@@ -63,12 +63,12 @@ class Disks:
             return None
         return found.st_rdev if stat.S_ISBLK(found.st_mode) else None
 
-    def subtrees(self, disk: Disk) -> list[Subtree]:
+    def subtrees(self, disk: BlockDevice) -> list[Subtree]:
         """All that a user of the disk mounts or opens. Raw volumes bind the device's node."""
         nodes = self._dev.stat().st_dev
         return [s for name, n in disk.parts for s in (Subtree(n), Subtree(nodes, f"/{name}"))]
 
-    def built_on(self, disk: Disk) -> list[str]:
+    def built_on(self, disk: BlockDevice) -> list[str]:
         """Device-mapper, RAID and loop devices that use the disk."""
         folder = self._block / disk.name
         users = [path.name for glob in ("holders/*", "*/holders/*") for path in folder.glob(glob)]
@@ -94,7 +94,7 @@ class Disks:
         return file_system, device
 
     @contextmanager
-    def claim(self, disk: Disk) -> Iterator[None]:
+    def claim(self, disk: BlockDevice) -> Iterator[None]:
         """Hold the disk exclusively, so that nothing can mount it meanwhile.
 
         EBUSY is the kernel's own word that the disk or a partition is claimed. That covers what

@@ -30,7 +30,7 @@ class Subtree(NamedTuple):
     root: str = "/"
 
 
-class Holder(NamedTuple):
+class VolumeUser(NamedTuple):
     how: str
     """`open`, `cwd`, `root`, `mapped`, `host mount`, `private mount` or `propagated mount`."""
     path: str
@@ -41,7 +41,7 @@ class Holder(NamedTuple):
 
 @dataclass
 class Scan:
-    holders: dict[Subtree, list[Holder]] = field(default_factory=lambda: defaultdict(list))
+    holders: dict[Subtree, list[VolumeUser]] = field(default_factory=lambda: defaultdict(list))
     gaps: list[str] = field(default_factory=list)
     """What could not be read. With any, an empty `holders` proves nothing."""
 
@@ -176,7 +176,7 @@ class _Walk:
         with suppress(OSError):
             command = Path(f"/proc/{pid}/comm").read_text(errors="replace").rstrip("\n")
             pod = min(proc.pods_of(str(pid)) - proc.pods_of("1"), default=None)
-        holder = Holder(how, path, pid, command, pod)
+        holder = VolumeUser(how, path, pid, command, pod)
         for subtree in subtrees:
             self._scan.holders[subtree].append(holder)
 

@@ -37,7 +37,7 @@ class ControlServer(socketserver.ThreadingUnixStreamServer):
         if path.is_socket():
             path.unlink()
         with short_address(path) as address:
-            super().__init__(address, _Handler, bind_and_activate=False)
+            super().__init__(address, _ControlHandler, bind_and_activate=False)
             self.server_bind()
         os.chmod(path, 0o600)  # Before listen, so nobody else ever connects.
         self.server_activate()
@@ -48,7 +48,7 @@ class ControlServer(socketserver.ThreadingUnixStreamServer):
         ).start()
 
 
-class _Handler(socketserver.StreamRequestHandler):
+class _ControlHandler(socketserver.StreamRequestHandler):
     server: ControlServer
     timeout = 10
 

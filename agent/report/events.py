@@ -10,7 +10,7 @@ from agent.base.logs import Log
 from agent.base.loop import Loop
 from agent.kube.claims import BoundClaim
 from agent.kube.client import Api, ApiError, Json, segment
-from agent.report.backlog import Backlog, namespace_of
+from agent.report.event_queue import EventQueue, namespace_of
 
 log = Log(__name__)
 
@@ -57,7 +57,7 @@ class Events:
         self._api = api
         self._node_name = node_name
         self._lock = threading.Lock()
-        self._backlog = Backlog(_QUEUE_LIMIT)
+        self._backlog = EventQueue(_QUEUE_LIMIT)
         self._told: dict[tuple[Subject, str], _Told] = {}
         self._allowance = float(_BURST)
         self._refilled = time.monotonic()

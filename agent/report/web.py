@@ -48,10 +48,10 @@ class WebServer(BoundedServer):
         self.checks = {"/healthz": live, "/livez": live, "/readyz": ready}
         self.registry = registry
         self.metrics = _MetricsPage(registry)
-        super().__init__(host, port, _Handler)
+        super().__init__(host, port, _WebHandler)
 
 
-class _Handler(BoundedHandler):
+class _WebHandler(BoundedHandler):
     server: WebServer
 
     def do_GET(self) -> None:

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 
 from agent.settings.core import ControlSettings, NodeSettings, ProcessSettings
+from agent.settings.daemons import DaemonSettings
 from agent.settings.drain import DrainSettings
 from agent.settings.gate import GateSettings
-from agent.settings.life import LifeSettings
 from agent.settings.option import defaults_of
 from agent.settings.s3 import S3Settings, VolumeSettings
 
@@ -24,4 +24,4 @@ class Settings:
         if self.s3.enabled:
             _ = self.volumes.policy  # A bad default stops the agent before it starts anything.
 
-    life: LifeSettings = field(default_factory=lambda: defaults_of(LifeSettings))
+    daemons: DaemonSettings = field(default_factory=lambda: defaults_of(DaemonSettings))

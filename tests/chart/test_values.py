@@ -10,7 +10,7 @@ import yaml
 from agent import __version__
 from agent.cli import cli
 from agent.cli.run import command
-from agent.settings.life import LifeSettings
+from agent.settings.daemons import DaemonSettings
 from hack.lab import released
 from hack.lab.process import CommandError, run
 from hack.lab.tools import tool
@@ -99,7 +99,7 @@ def test_every_flag_that_the_chart_can_render_reaches_its_setting(render, settin
     assert (got.volumes.backend, got.volumes.driver_name) == ("rclone", "s3.csi.aws.com")
     assert (got.volumes.memory_limit, got.volumes.extra_options) == (GIB, ("bind", "cache-xz"))
     assert got.s3.metrics_port == 0
-    assert got.life == LifeSettings("all", hold=0, drain=300, linger=600, head_start=False)
+    assert got.daemons == DaemonSettings("all", hold=0, drain=300, linger=600, head_start=False)
     assert got.volumes.policy.store_supports == {"rename", "append"}
     assert got.volumes.inline_volumes
     assert got.volumes.inline_endpoints == ("https://s3.example.com",)

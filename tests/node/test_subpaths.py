@@ -10,7 +10,7 @@ import pytest
 
 from agent.diagnosis import subpaths
 from agent.diagnosis.inspector import Inspector, Subject
-from agent.helpers.probes import Prober
+from agent.helpers.probes import MountProber
 from agent.kube.trim import trim_pod
 from agent.kube.volumes import VolumeId
 from agent.linux.disks import Disks
@@ -44,7 +44,7 @@ def bound_after_a_look(pod, phase, *, synced=True, driver=DRIVER, **states):
     pods = SimpleNamespace(items=lambda: [trim_pod(item)] * bool(phase), synced=threading.Event())
     if synced:
         pods.synced.set()
-    subpaths.SubPaths(pods, pod.node.kubelet, driver, lambda: [pod.uid], Prober(list))._step()
+    subpaths.SubPaths(pods, pod.node.kubelet, driver, lambda: [pod.uid], MountProber(list))._step()
     return [m.path.split("/")[-2] for m in pod.node.mounts() if "/volume-subpaths/" in m.path]
 
 

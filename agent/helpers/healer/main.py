@@ -193,7 +193,7 @@ class _Heal:
                     try:
                         kind = _kind(mount)
                         self._replaced += swapper.replace(mount, origin, subtree, kind, cargo)
-                        if cargo:  # It has only been set aside.
+                        if cargo:  # A mount with others inside it has only been set aside.
                             self._still_dead.add(mount.device)
                     except OSError as error:
                         self._fail(target, [mount], error)

@@ -27,7 +27,7 @@ def stale() -> OSError:
     return OSError(errno.ESTALE, os.strerror(errno.ESTALE))
 
 
-class Node:
+class RelayedNode:
     def __init__(self, number: int, generation: int, path: str, attributes: wire.Attributes):
         self.number = number
         self.generation = generation
@@ -49,37 +49,37 @@ class Node:
         return f".{self.path}"
 
 
-class Nodes:
+class RelayedNodes:
     """The nodes that the kernel knows, by number and by path.
 
     `covered` paths had another mount on top. A write meant for that must not reach the store.
     """
 
-    def __init__(self, known: Collection[Node], covered: Collection[str]) -> None:
+    def __init__(self, known: Collection[RelayedNode], covered: Collection[str]) -> None:
         self._covered = covered
         self._lock = threading.Lock()
         self._by_number = {node.number: node for node in known}
         self._by_path = {node.path: node for node in known}
-        self._retired: set[Node] = set()
+        self._retired: set[RelayedNode] = set()
         """Those whose path has, or will get, another node."""
         self._numbers = itertools.count(FIRST_OWN)
 
     def __contains__(self, number: object) -> bool:
         return number in self._by_number
 
-    def get(self, number: int) -> Node:
+    def get(self, number: int) -> RelayedNode:
         if node := self._by_number.get(number):
             return node
         raise stale()
 
-    def uncovered(self, number: int) -> Node:
+    def uncovered(self, number: int) -> RelayedNode:
         """The node with this number. Raises ESTALE if an inner mount covers its path."""
         node = self.get(number)
         if self._is_covered(node.path):
             raise stale()
         return node
 
-    def mount_point(self, parent: int, name: str) -> Node | None:
+    def mount_point(self, parent: int, name: str) -> RelayedNode | None:
         """The dead daemon's node, if an inner mount is on it. Another answer would drop that."""
         path = os.path.join(self.get(parent).path, name)
         return self._by_path.get(path) if path in self._covered else None
@@ -93,7 +93,7 @@ class Nodes:
             raise stale()
         return path
 
-    def enter(self, path: str, found: os.stat_result) -> Node:
+    def enter(self, path: str, found: os.stat_result) -> RelayedNode:
         """The node for a lookup's answer. A changed object gets a new one, with no cached pages."""
         with self._lock:
             node = self._by_path.get(path)
@@ -101,19 +101,19 @@ class Nodes:
                 if node:
                     self._retired.add(node)
                 number = next(self._numbers)
-                node = Node(number, 0, path, wire.Attributes.of(found, number))
+                node = RelayedNode(number, 0, path, wire.Attributes.of(found, number))
                 self._by_number[number] = self._by_path[path] = node
             node.lookups += 1
             return node
 
-    def retire(self, node: Node) -> OSError:
+    def retire(self, node: RelayedNode) -> OSError:
         """Have the next lookup of its path give a new node. Returns the error that causes one."""
         with self._lock:
             if self._by_path.get(node.path) is node:
                 self._retired.add(self._by_path.pop(node.path))
         return stale()
 
-    def written(self, node: Node) -> None:
+    def written(self, node: RelayedNode) -> None:
         """Note that the object changes through `node`, so that its earlier nodes end."""
         with self._lock:
             for other in self._retired:
@@ -151,12 +151,12 @@ class Nodes:
                 self._by_path[node.path] = node
 
 
-class Reader:
+class OpenReader:
     """A file that is open for reading. It is opened again on each new upstream mount."""
 
     _FLAGS = os.O_RDONLY | os.O_NOFOLLOW
 
-    def __init__(self, upstream: Upstream, node: Node) -> None:
+    def __init__(self, upstream: Upstream, node: RelayedNode) -> None:
         self._upstream = upstream
         self._node = node
         self._wanted = node.attributes
@@ -217,7 +217,7 @@ def _read_all(file: Descriptor, offset: int, size: int) -> bytes:
     return data
 
 
-class Listing(Reader):
+class OpenListing(OpenReader):
     """A folder that is open.
 
     An offset only counts entries, so it leads elsewhere on a new mount if the folder has changed.
@@ -227,7 +227,7 @@ class Listing(Reader):
 
     _FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
-    def __init__(self, upstream: Upstream, node: Node) -> None:
+    def __init__(self, upstream: Upstream, node: RelayedNode) -> None:
         super().__init__(upstream, node)
         self._folder: Descriptor | None = None
         self._offset = 0
@@ -286,10 +286,10 @@ class Listing(Reader):
         return bool(self._ahead)
 
 
-class Writer:
+class OpenWriter:
     """A file that was opened for writing through the relay. It lives and dies with its mount."""
 
-    def __init__(self, file: Descriptor, node: Node, pid: int) -> None:
+    def __init__(self, file: Descriptor, node: RelayedNode, pid: int) -> None:
         self.file = file
         self._node = node
         self.opener = _process_of(pid)

@@ -25,12 +25,12 @@ from agent.helpers.fuse.requests import Flush, GetAttributes, Open, Release, Req
 from agent.helpers.fuse.serving import Disconnected, RequestReader, Server, respond
 from agent.helpers.jobs import RelayJob, RelayStart
 from agent.helpers.relay import report
-from agent.helpers.relay.files import FIRST_OWN, Node, Nodes
+from agent.helpers.relay.files import FIRST_OWN, RelayedNode, RelayedNodes
+from agent.helpers.relay.losses import LossFinder
 from agent.helpers.relay.operations import Operations
 from agent.helpers.relay.report import Loss
 from agent.helpers.relay.samples import Sample
-from agent.helpers.relay.survey import Survey, cached_attributes, survey
-from agent.helpers.relay.toll import Toll
+from agent.helpers.relay.survey import HeldFiles, cached_attributes, survey
 from agent.helpers.relay.upstream import Upstream
 from agent.linux import confine, mounts
 from agent.linux.openfiles import Search
@@ -63,7 +63,8 @@ def main() -> None:
 
     start: RelayStart = read_job()
     covered = start["covered"]
-    signal.setitimer(signal.ITIMER_REAL, job["patience"])  # Its death frees whoever waits.
+    # If the relay is not ready in time, this alarm kills it, which frees the callers.
+    signal.setitimer(signal.ITIMER_REAL, job["patience"])
     sender, (mount, inherited) = _receive(listener)
     sender.close()
     wire.clone(fuse, inherited)
@@ -79,20 +80,21 @@ def main() -> None:
             report.write(writing, (Loss(pod_of(pid), path[1:]) for pid, path in writers))
 
     note_writers([])
-    known = [Node(n, g, path, wire.Attributes(*rest)) for n, g, path, rest in found["nodes"]]
+    known = [RelayedNode(n, g, path, wire.Attributes(*rest)) for n, g, path, rest in found["nodes"]]
     for node in known:
         node.samples = [Sample(*each) for each in found["samples"].get(node.number, ())]
-    nodes = Nodes([Node(wire.ROOT, 0, "/", root), *known], covered)
+    nodes = RelayedNodes([RelayedNode(wire.ROOT, 0, "/", root), *known], covered)
     upstream = Upstream(mount, job["patience"])
     owner = Owner(*job["owner"]) if job["owner"] else None
     operations = Operations(upstream, nodes, job["users"], found["writers"], note_writers, owner)
-    toll = Toll(found, early, nodes)
+    loss_finder = LossFinder(found, early, nodes)
 
     def serve(request: Request) -> None:
         try:
-            toll.see(request)
+            loss_finder.see(request)
             respond(fuse, request, operations.answer)
-        except Exception as error:  # Its death would cost every file that is open through it.
+        # The relay's death would cost every file that is open through it.
+        except Exception as error:
             print(f"Error: the relay failed request {request.opcode}: {error!r}", file=sys.stderr)
             wire.reply(fuse, request.unique, error=errno.EIO)
 
@@ -106,13 +108,17 @@ def main() -> None:
         # Before Linux 6.9, what the daemon had taken can only be failed. IDs count up in twos.
         for unique in range(first_id - 2, max(0, first_id - 2 * _IDS_TO_ANSWER), -2):
             unread |= wire.reply(inherited, unique, error=errno.ESTALE)
-    os.close(inherited)  # This fails any that is older still.
-    unsure = [Loss()] if unread and not job["read_only"] else []  # One may have been an upload.
-    threading.Thread(target=lambda: report.write(lost, toll.losses() + unsure)).start()
+    # Closing the dead daemon's descriptor fails any request that is older still.
+    os.close(inherited)
+    # One of the failed requests may have been an upload.
+    unsure = [Loss()] if unread and not job["read_only"] else []
+    threading.Thread(target=lambda: report.write(lost, loss_finder.losses() + unsure)).start()
     while True:
         sender, received = _receive(listener)
         switched = [upstream.switch(fd) for fd in received]
-        sender.close()  # The agent waits for this. Closing files may wait for the agent.
+        # The agent waits for this close, so it comes before closing files, which may wait for the
+        # agent.
+        sender.close()
         if any(switched):
             threading.Thread(target=operations.let_go_of_upstream).start()
 
@@ -172,7 +178,7 @@ class _Surveyor:
         finally:
             os._exit(0)
 
-    def finish(self, fuse: int, covered: list[str]) -> tuple[Survey, list[Request], int]:
+    def finish(self, fuse: int, covered: list[str]) -> tuple[HeldFiles, list[Request], int]:
         """Returns the survey, the requests that came meanwhile, and the lowest request ID seen."""
         os.set_blocking(fuse, False)
         reader = RequestReader(fuse, _LARGEST_WRITE)
@@ -201,6 +207,6 @@ class _Surveyor:
             request.early = True
         os.set_blocking(fuse, True)
         os.waitpid(self._pid, 0)
-        failed = Survey(nodes=[], samples={}, writers=True, losses=[("", "", False)], closed={})
+        failed = HeldFiles(nodes=[], samples={}, writers=True, losses=[("", "", False)], closed={})
         found = marshal.loads(data) if data else failed
         return found, early, min((n for n in ids if n and n % 2 == 0), default=0)

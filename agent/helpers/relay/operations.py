@@ -16,7 +16,15 @@ from typing import Any
 from agent.helpers.fuse import requests, wire
 from agent.helpers.fuse.access import Owner, rights_needed
 from agent.helpers.fuse.requests import Request
-from agent.helpers.relay.files import FIRST_OWN, Listing, Node, Nodes, Reader, Writer, stale
+from agent.helpers.relay.files import (
+    FIRST_OWN,
+    OpenListing,
+    OpenReader,
+    OpenWriter,
+    RelayedNode,
+    RelayedNodes,
+    stale,
+)
 from agent.helpers.relay.upstream import Descriptor, Upstream
 from agent.linux import syscalls as linux
 from agent.linux.mounts import fd_path
@@ -26,7 +34,7 @@ _ON_AN_OPEN_FILE = (requests.HandleRequest, requests.Forget, requests.Interrupt)
 _VALID_SECONDS = 1
 _PASSED_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_TRUNC | os.O_EXCL | os.O_SYNC
 
-_Open = Reader | Writer
+_Open = OpenReader | OpenWriter
 
 
 class Operations:
@@ -40,7 +48,7 @@ class Operations:
     def __init__(
         self,
         upstream: Upstream,
-        nodes: Nodes,
+        nodes: RelayedNodes,
         users: tuple[int, ...] | None,
         had_writers: bool,
         on_writers: Callable[[list[tuple[str, str]]], None],
@@ -96,7 +104,7 @@ class Operations:
     def let_go_of_upstream(self) -> None:
         """Close what can be opened again, so that an earlier upstream's daemon can exit."""
         for file in self._open.copy().values():
-            if isinstance(file, Reader):
+            if isinstance(file, OpenReader):
                 file.let_go()
 
     def _lookup(self, request: requests.Lookup) -> bytes:
@@ -104,11 +112,11 @@ class Operations:
         node = self._nodes.mount_point(parent, name) or self._find(self._nodes.child(parent, name))
         return self._entry(node)
 
-    def _find(self, path: str) -> Node:
+    def _find(self, path: str) -> RelayedNode:
         found = self._upstream.call(lambda root: os.lstat(f".{path}", dir_fd=root.fd))
         return self._nodes.enter(path, found)
 
-    def _entry(self, node: Node) -> bytes:
+    def _entry(self, node: RelayedNode) -> bytes:
         """A file is looked up each time, as it may change on the new mount."""
         return wire.entry_out(
             node.number,
@@ -128,11 +136,11 @@ class Operations:
     def _stat_filesystem(self, _: Request) -> bytes:
         return wire.statfs_out(self._upstream.call(lambda root: os.statvfs(root.fd)))
 
-    def _keep(self, node: Node, file: _Open) -> bytes:
+    def _keep(self, node: RelayedNode, file: _Open) -> bytes:
         handle = next(self._handles)
         self._open[node.number, handle] = file
         with self._lock:
-            if isinstance(file, Writer):
+            if isinstance(file, OpenWriter):
                 self._writers[handle] = file.opener, node.path
                 self._on_writers(list(self._writers.values()))
             else:
@@ -144,7 +152,7 @@ class Operations:
         try:
             if request.writes:
                 return self._keep(node, self._writer(node, request.flags, request.pid))
-            reader = Reader(self._upstream, node)
+            reader = OpenReader(self._upstream, node)
             reader.open()
             return self._keep(node, reader)
         except OSError as error:
@@ -152,7 +160,7 @@ class Operations:
                 raise self._nodes.retire(node) from error
             raise
 
-    def _writer(self, node: Node, flags: int, pid: int) -> Writer:
+    def _writer(self, node: RelayedNode, flags: int, pid: int) -> OpenWriter:
         """Open for writing. A node's files share its cached pages, so it must have no other."""
         if node.readers or node.writers or node.unlinked:
             raise stale()
@@ -165,13 +173,13 @@ class Operations:
             self._nodes.written(node)
         elif not node.attributes.describe_the_same(os.fstat(file.fd)):
             raise stale()
-        return Writer(file, node, pid)
+        return OpenWriter(file, node, pid)
 
     def _open_folder(self, request: Request) -> bytes:
         node = self._nodes.uncovered(request.node)
-        return self._keep(node, Listing(self._upstream, node))
+        return self._keep(node, OpenListing(self._upstream, node))
 
-    def _file(self, request: requests.Read, kind: type[Reader]) -> _Open:
+    def _file(self, request: requests.Read, kind: type[OpenReader]) -> _Open:
         """The open file that a request names.
 
         A handle that the dead daemon gave out gets its file at its first use.
@@ -182,17 +190,17 @@ class Operations:
         )
 
     def _read(self, request: requests.Read) -> bytes:
-        return self._file(request, Reader).read(request.offset, request.size)
+        return self._file(request, OpenReader).read(request.offset, request.size)
 
     def _list(self, request: requests.ReadFolder) -> bytes:
-        listing = self._file(request, Listing)
-        if not isinstance(listing, Listing):
+        listing = self._file(request, OpenListing)
+        if not isinstance(listing, OpenListing):
             raise stale()
         return listing.entries(request.offset, request.size, plus=request.plus)
 
     def _write(self, request: requests.Write) -> bytes:
         writer = self._open.get((request.node, request.handle))
-        if not isinstance(writer, Writer):
+        if not isinstance(writer, OpenWriter):
             raise stale()
         written = writer.write(request.offset, request.data)
         if not request.offset:  # An append leaves what earlier readers see as it was.
@@ -209,9 +217,9 @@ class Operations:
         handle = request.handle
         file = self._open.get((request.node, handle))
         unseen = request.early or request.node not in self._nodes
-        if isinstance(file, Writer) and isinstance(request, requests.Sync):
+        if isinstance(file, OpenWriter) and isinstance(request, requests.Sync):
             os.fsync(file.file.fd)
-        elif isinstance(file, Writer):
+        elif isinstance(file, OpenWriter):
             file.flush(request.pid)
         elif handle < FIRST_OWN and self._had_writers and unseen:
             raise stale()
@@ -230,7 +238,7 @@ class Operations:
                 node.readers -= 1
                 if not node.readers:  # The kernel drops its pages at the next open.
                     node.samples = []
-        if isinstance(file, Writer):
+        if isinstance(file, OpenWriter):
             file.release()
         return b""
 
@@ -257,7 +265,7 @@ class Operations:
         assert fd is not None
         file = Descriptor(fd)
         node = self._nodes.enter(path, os.fstat(fd))
-        return self._entry(node) + self._keep(node, Writer(file, node, request.pid))
+        return self._entry(node) + self._keep(node, OpenWriter(file, node, request.pid))
 
     def _make(self, request: requests.MakeNode | requests.MakeFolder) -> bytes:
         is_folder, mode = isinstance(request, requests.MakeFolder), request.mode
@@ -304,7 +312,9 @@ class Operations:
         writer = None if request.handle is None else self._open.get((node.number, request.handle))
 
         def change(root: Descriptor) -> os.stat_result:
-            what = writer.file.fd if isinstance(writer, Writer) else fd_path(root.fd) + node.path
+            what = (
+                writer.file.fd if isinstance(writer, OpenWriter) else fd_path(root.fd) + node.path
+            )
             follow = isinstance(what, int)  # A path may be a symlink's own.
             look = partial(os.stat, what, follow_symlinks=follow)
             if node.unlinked and not writer:

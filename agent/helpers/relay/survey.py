@@ -27,7 +27,7 @@ _MOST_SAMPLED, _LONGEST_SAMPLE = 32 << 20, 512 << 10
 _CACHED = linux.AT_EMPTY_PATH | linux.AT_STATX_DONT_SYNC
 
 
-class Survey(TypedDict):
+class HeldFiles(TypedDict):
     """What the survey found. It travels by marshal, so it has only plain tuples."""
 
     nodes: list[tuple[int, int, str, tuple[int, ...]]]
@@ -55,7 +55,7 @@ def survey(
     closed: Collection[tuple[int, int]],
     patience: float,
     announce: Callable[[wire.Attributes], None],
-) -> Survey:
+) -> HeldFiles:
     """Find what processes hold on the dead mount, well within `patience` seconds.
 
     The first look overlaps the new daemon's start. The second finds the files whose `open` the
@@ -69,7 +69,8 @@ def survey(
         unfinished = search.unfinished & {*pods}
         covered = wait_for_relay()
         held += search.look(patience / 20)
-        # The relay answers these. On old kernels it needs one request to learn their numbers.
+        # The relay answers the survey's requests. On old kernels it needs one, to learn how far the
+        # requests' IDs have counted.
         linux.ping(source)
         os.fchdir(root)
         prefix = os.readlink(fd_path(root))
@@ -81,7 +82,7 @@ def survey(
         node: Loss(search.pod_of(str(thread)), _name(wire.handle_of_node(node), prefix))
         for node, thread in closed
     } | {wire.node_of_handle(handle)[0]: loss for handle, loss in open_writers}
-    # Only now: its remount makes the kernel forget the names of files that are not open.
+    # Ask for writers last: that remount makes the kernel forget the names of closed files.
     writers = not read_only and has_writers(source)
     losses += (Loss(uid, written=kind) for uid in unfinished for kind in {False, writers})
     nodes: dict[int, tuple[Any, ...]] = {}

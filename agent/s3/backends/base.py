@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 
 from agent.base.units import MIB
-from agent.s3.capacity.buffers import Crowd
+from agent.s3.capacity.buffers import BudgetState
 from agent.s3.model import FUSE_FD, Command, Reporting, Resources
 from agent.s3.stored import Buffers
 from agent.s3.volume import Volume
@@ -44,7 +44,7 @@ class Backend(ABC):
         """
 
     def buffers(
-        self, asked: Volume, given: Resources, crowd: Crowd, help_text: str
+        self, asked: Volume, given: Resources, budget_state: BudgetState, help_text: str
     ) -> Buffers | None:
         """The sizes for a new daemon, or None if this backend's buffers are small and fixed."""
         return None

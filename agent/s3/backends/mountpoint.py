@@ -7,7 +7,7 @@ from dataclasses import replace
 from agent import __version__
 from agent.base.units import MIB, format_bytes
 from agent.s3.backends.base import MOUNT_POINT, Backend, as_flags, cache_mib
-from agent.s3.capacity.buffers import LEAST_TARGET, Crowd, size_buffers
+from agent.s3.capacity.buffers import LEAST_TARGET, BudgetState, size_buffers
 from agent.s3.credentials.providers import for_mount_s3
 from agent.s3.credentials.region import metadata_is_off
 from agent.s3.model import CA_BUNDLE, CACHE_DIR, Command, Reporting, Resources, VolumeError
@@ -62,13 +62,15 @@ class Mountpoint(Backend):
             },
         )
 
-    def buffers(self, asked: Volume, given: Resources, crowd: Crowd, help_text: str) -> Buffers:
+    def buffers(
+        self, asked: Volume, given: Resources, budget_state: BudgetState, help_text: str
+    ) -> Buffers:
         """The sizes for a new daemon.
 
         With no help text, as in `check`, it assumes the image's release.
         """
         strict = not help_text or "--memory-target" in help_text
-        return size_buffers(asked, given, crowd, strict=strict)
+        return size_buffers(asked, given, budget_state, strict=strict)
 
     def sized(self, command: Command, buffers: Buffers) -> Command:
         """The command with these sizes.

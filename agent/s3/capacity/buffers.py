@@ -31,8 +31,8 @@ _RAISE = "raise the attribute mountpointContainerResourcesLimitsMemory or the --
 
 
 @dataclass(frozen=True)
-class Crowd:
-    """The node that a new daemon joins."""
+class BudgetState:
+    """How much of the memory budget is spoken for, when a new daemon is sized."""
 
     budget: int
     promised: int = 0
@@ -49,7 +49,9 @@ def appetite(volume: Volume) -> int:
     return max(_READ_PARTS * read, _WRITE_PARTS * write + read) * 8 // 7
 
 
-def size_buffers(asked: Volume, given: Resources, crowd: Crowd, *, strict: bool) -> Buffers:
+def size_buffers(
+    asked: Volume, given: Resources, budget_state: BudgetState, *, strict: bool
+) -> Buffers:
     """The buffers of a new daemon whose memory limit and cache are those in `given`.
 
     It gets a quarter of the unpromised budget. A volume that asks for more, by its own limit or
@@ -59,13 +61,13 @@ def size_buffers(asked: Volume, given: Resources, crowd: Crowd, *, strict: bool)
     if pinned := int(asked.value("memory-target") or 0) * MIB:
         return Buffers(pinned, pinned, None, read, write, strict, pinned=True)
     cache = memory_cache(given.cache, given.cache_bytes)
-    most = int(((given.memory_limit or crowd.budget) - cache) * TARGET_SHARE)
+    most = int(((given.memory_limit or budget_state.budget) - cache) * TARGET_SHARE)
     wish = most if asked.resources.memory_limit else appetite(asked)
     requested = int(((given.memory_request or 0) - cache) * TARGET_SHARE)
-    free = crowd.budget - crowd.promised - cache
-    least = max(requested, crowd.inherited, _LEAST_SHARE)
+    free = budget_state.budget - budget_state.promised - cache
+    least = max(requested, budget_state.inherited, _LEAST_SHARE)
     share = min(most, max(free // 4, min(wish, free * 3 // 4), least))
-    even = min(most, crowd.budget // max(4, crowd.daemons + 1))
+    even = min(most, budget_state.budget // max(4, budget_state.daemons + 1))
     return _within(Buffers(0, 0, None, read, write, strict), share, even)
 
 

@@ -15,7 +15,7 @@ _NAMED = 5
 
 
 @dataclass(frozen=True)
-class Use:
+class MemoryUse:
     """What one of a daemon's cgroups holds, and the kernel cannot reclaim."""
 
     unit: str
@@ -25,7 +25,7 @@ class Use:
     writing: bool = False
 
 
-def fair_share(uses: Sequence[Use], budget: int) -> int:
+def fair_share(uses: Sequence[MemoryUse], budget: int) -> int:
     """The level to which the largest daemons must fall, with the others left as they are."""
     left = int(budget * WATCH_FROM)
     sizes = sorted(use.used for use in uses)
@@ -36,21 +36,21 @@ def fair_share(uses: Sequence[Use], budget: int) -> int:
     return budget
 
 
-def giving_way(uses: Sequence[Use], budget: int) -> list[Use]:
+def giving_way(uses: Sequence[MemoryUse], budget: int) -> list[MemoryUse]:
     """The daemons that are over their share, in the order in which they should go.
 
     Those with no upload under way come first, and of them the one that is furthest over.
     """
     share = fair_share(uses, budget)
 
-    def excess(use: Use) -> int:
+    def excess(use: MemoryUse) -> int:
         return use.used - max(share, use.request)
 
     over = (use for use in uses if excess(use) > 0)
     return sorted(over, key=lambda use: (use.writing, -excess(use)))
 
 
-def at_budget_kill(killed: Use, seen: Sequence[Use], budget: int) -> list[Use]:
+def at_budget_kill(killed: MemoryUse, seen: Sequence[MemoryUse], budget: int) -> list[MemoryUse]:
     """Who held what when the budget ran out. Empty if `killed` met its own limit first.
 
     `killed.used` is that limit. `seen` are measurements from about then, in any order.
@@ -63,7 +63,7 @@ def at_budget_kill(killed: Use, seen: Sequence[Use], budget: int) -> list[Use]:
     return [*largest.values(), replace(own, used=max(own.used, budget - others))]
 
 
-def budget_users(uses: Sequence[Use], budget: int) -> str:
+def budget_users(uses: Sequence[MemoryUse], budget: int) -> str:
     """Names the budget and the volumes that use the most of it."""
     by_volume: dict[str, int] = {}
     for use in uses:

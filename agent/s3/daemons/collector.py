@@ -68,7 +68,7 @@ class Collector:
 
         Removing can take long, as for a large cache, so start-up leaves that for later.
         """
-        # In this order: a daemon is in the pool for as long as anything of it is being made.
+        # Read the node before the pool, since a daemon joins the pool before any of it is made.
         found = ids_on_node(self._layout, self._cgroups)
         unknown = found - {daemon.id for daemon in self._pool.all()}
         table = read_mountinfo() if unknown else []

@@ -22,9 +22,9 @@ from agent.s3.daemons.lifecycle import (
     SERVING,
     STEADY_AFTER,
     Change,
-    Facts,
     State,
     Step,
+    StepFacts,
     Urgency,
     advance,
     next_step,
@@ -111,7 +111,7 @@ class Daemon:
         alive, wanted = bool(self.live_run()), self.is_wanted()
         due = self.due is not None and self.due <= time.monotonic()
         return next_step(
-            Facts(self.state, alive, wanted, due, self._has_ended(), self._start_failed, asked)
+            StepFacts(self.state, alive, wanted, due, self._has_ended(), self._start_failed, asked)
         )
 
     def needs_tending(self, now: float) -> bool:

@@ -22,11 +22,15 @@ def kill_if_quiet(daemon: Daemon, run: Run, why: str, *, no_calls: bool = False)
     if read_only and not no_calls:
         kill(daemon, run, why)
         return True
-    # A relay's mount has no source left to ask about. One that has been resumed is well again.
+    # A relay's mount has no source left to ask about, so a relay is never found quiet. A stopped
+    # run gets one try, because it is well again once it has been resumed.
     for _ in range(0 if run.role is Role.RELAY else 1 if run.stopped_since else _TRIES):
         if requests_under_way(run.device) == 0:
-            run.process.signal(signal.SIGSTOP)  # So that the answer holds until the kill.
-            time.sleep(_SETTLE_SECONDS)  # A busy caller shows itself, and meets no check.
+            # While the run is stopped, the kernel's answer holds until the kill.
+            run.process.signal(signal.SIGSTOP)
+            # A busy caller now queues a request, so it is seen before the check could fail its
+            # call.
+            time.sleep(_SETTLE_SECONDS)
             busy = requests_under_way(run.device) != 0 if read_only else may_be_writing(run.source)
             if not busy:
                 kill(daemon, run, why)

@@ -90,7 +90,7 @@ def advance(state: State, change: Change) -> State | None:
 
 
 @dataclass(frozen=True)
-class Facts:
+class StepFacts:
     state: State
     alive: bool
     """Its serving process runs."""
@@ -105,7 +105,7 @@ class Facts:
     """What other parts of the agent have asked for."""
 
 
-def next_step(facts: Facts) -> Step:
+def next_step(facts: StepFacts) -> Step:
     """The daemon's next step. A death and what follows from it come before any request."""
     if facts.state is State.STOPPING and Step.RETIRE in facts.asked:
         return Step.RETIRE

@@ -10,7 +10,7 @@ from agent import __version__
 from agent.linux.cgroups import Limits
 from agent.s3.backends import BACKENDS
 from agent.s3.capacity.budget import fit
-from agent.s3.capacity.buffers import Crowd, memory_cache
+from agent.s3.capacity.buffers import BudgetState, memory_cache
 from agent.s3.capacity.disk import room_for_cache
 from agent.s3.credentials import Credentials, Identities, Identity, SecretReferences
 from agent.s3.credentials.types import identity_changed
@@ -96,9 +96,9 @@ class Planner:
         )
         promised = sum(_promised(daemon.record.recipe, self.budget) for daemon in others)
         inherited = before.buffers.share if before and before.buffers else 0
-        crowd = Crowd(self.budget, promised, len(others), inherited)
+        budget_state = BudgetState(self.budget, promised, len(others), inherited)
         backend = BACKENDS[copy.backend]
-        buffers = backend.buffers(plan.volume, volume.resources, crowd, copy.help_text)
+        buffers = backend.buffers(plan.volume, volume.resources, budget_state, copy.help_text)
         return replace(plan, volume=volume, buffers=buffers)
 
     def _disk_room(self, plan: Plan, others: list[Daemon]) -> int:

@@ -183,7 +183,7 @@ class Pool:
         read_log = partial(daemon.output.forward, to_the_end=True)
         writable = [] if daemon.record.recipe.read_only else _live_sources(daemon)
         awaited = False
-        with suppress(OSError):  # `destroy` then looks for itself.
+        with suppress(OSError):  # After an error, `destroy` looks for uploads itself.
             if not (awaited := await_uploads(daemon.folder, self.cgroups, writable)):
                 log.info("a daemon with no pod is still uploading", daemon=daemon.id)
                 daemon.output.forward()
@@ -196,7 +196,7 @@ class Pool:
             read_log()
             destroy(daemon.folder, self.cgroups, process, read_log, awaited=awaited)
             for each in earlier:
-                each.wait(1)  # Or it would stay as a zombie.
+                each.wait(1)  # Reap the process, or it would stay as a zombie.
         except OSError as error:
             log.warning("could not remove all of a daemon yet", daemon=daemon.id, error=error)
         finally:
@@ -221,7 +221,8 @@ class Pool:
         return []
 
     def end_helpers(self) -> None:
-        with suppress(OSError):  # One that is stuck in FUSE has been killed, and will never act.
+        # A helper that is stuck in FUSE has been killed, and will never act.
+        with suppress(OSError):
             self.cgroups.remove(self._layout.helper_cgroup, patience=0.2)
 
 

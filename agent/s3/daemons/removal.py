@@ -110,7 +110,8 @@ def destroy(
     on_exit()
     for unit in units | {folder.id}:
         remove_unit(folder, cgroups, unit)
-    remove_tree(folder.credentials)  # Unmounting alone would leave them to whoever has a copy.
+    # Unmounting alone would leave the keys in any namespace that has a copy of the mount.
+    remove_tree(folder.credentials)
     for path in (folder.log, folder.path):
         mounts.detach(str(path))
     remove_tree(folder.path)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from agent.helpers.probes import Probe
-from agent.linux.connection import Connection
+from agent.linux.connection import FuseConnection
 from agent.linux.processes import Process
 from agent.s3.stored import Recipe
 
@@ -43,7 +43,7 @@ class Run:
     """The name of its cgroup, and of its cache folder."""
     recipe: Recipe | None = None
     """What it was started with. A relay has none."""
-    connection: Connection | None = None
+    connection: FuseConnection | None = None
     ended: bool = False
     """The supervisor has seen its process exit."""
     swapped_out: bool = False

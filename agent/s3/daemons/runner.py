@@ -17,7 +17,7 @@ from agent.helpers.jobs import Confinement, LaunchJob
 from agent.helpers.spawn import send, spawn
 from agent.linux import mounts
 from agent.linux.cgroups import Cgroups
-from agent.linux.connection import Connection
+from agent.linux.connection import FuseConnection
 from agent.linux.processes import Process
 from agent.linux.syscalls import ping
 from agent.s3.backends import BACKENDS
@@ -101,7 +101,8 @@ class Runner:
         daemon.save()
 
     def refresh_etc(self, daemon: Daemon) -> None:
-        if daemon.record.trust is None and daemon.record.process:  # Before the evidence goes.
+        # Work out what an old record's process trusts, before its files are overwritten.
+        if daemon.record.trust is None and daemon.record.process:
             visible, etc = daemon.credentials.visible, daemon.folder.etc
             daemon.set_identity(daemon.record.key, guess_trust(visible, etc, self._extra_ca))
         write_etc(daemon.folder.etc, self._extra_ca)
@@ -110,9 +111,9 @@ class Runner:
         """The keys and certificates that a process would start with now."""
         return read_trust(daemon.credentials.visible, self._extra_ca)
 
-    def hold(self, process: Process) -> Connection | None:
+    def hold(self, process: Process) -> FuseConnection | None:
         """Copy a serving process's FUSE descriptor. From here on, never wait on its mount."""
-        return Connection.take(process, FUSE_FD) if self._hold else None
+        return FuseConnection.take(process, FUSE_FD) if self._hold else None
 
     def start(
         self,

@@ -32,7 +32,7 @@ class TryAgain(Exception):
 
 
 @dataclass(eq=False)
-class _Request:
+class _AskedStep:
     step: Step
     work: Callable[[], Any]
     urgency: Callable[[], Urgency]
@@ -53,7 +53,7 @@ class WorkQueue:
         self._daemons = daemons
         self._changed = changed
         self._lock = threading.Lock()
-        self._asked: dict[Daemon, list[_Request]] = {}
+        self._asked: dict[Daemon, list[_AskedStep]] = {}
         self._running: dict[Daemon, Job] = {}
         self._tend = tend
 
@@ -65,7 +65,7 @@ class WorkQueue:
         urgency: Callable[[], Urgency] = lambda: Urgency.ROUTINE,
     ) -> Future[_T]:
         """Have `work` run when `step` is the daemon's next. It ends in Busy if the daemon stops."""
-        request = _Request(step, work, urgency)
+        request = _AskedStep(step, work, urgency)
         with self._lock:
             self._asked.setdefault(daemon, []).append(request)
         if self.dispatch():
@@ -97,7 +97,7 @@ class WorkQueue:
                 request.result.set_exception(Busy(f"its daemon is {daemon.state}"))
         return bool(waiting)
 
-    def _take_pointless(self) -> list[tuple[Daemon, _Request]]:
+    def _take_pointless(self) -> list[tuple[Daemon, _AskedStep]]:
         """Remove the requests that were withdrawn, and those that a daemon's stop has overtaken."""
         taken = []
         for daemon, requests in list(self._asked.items()):
@@ -110,7 +110,7 @@ class WorkQueue:
                 del self._asked[daemon]
         return taken
 
-    def _next(self, daemon: Daemon) -> tuple[Job, _Request | None] | None:
+    def _next(self, daemon: Daemon) -> tuple[Job, _AskedStep | None] | None:
         asked = self._asked.get(daemon, [])
         step = daemon.next_step(frozenset(request.step for request in asked))
         if step is Step.NOTHING:
@@ -119,7 +119,7 @@ class WorkQueue:
         urgency = min(daemon.urgency(), request.urgency() if request else Urgency.ROUTINE)
         return Job(daemon.id, step, urgency, request.since if request else daemon.due or 0), request
 
-    def _start(self, job: Job, daemon: Daemon, request: _Request | None) -> bool:
+    def _start(self, job: Job, daemon: Daemon, request: _AskedStep | None) -> bool:
         try:
             threading.Thread(target=self._run, args=(daemon, request), daemon=True).start()
         except RuntimeError as error:
@@ -130,7 +130,7 @@ class WorkQueue:
             self._asked[daemon].remove(request)
         return True
 
-    def _run(self, daemon: Daemon, request: _Request | None) -> None:
+    def _run(self, daemon: Daemon, request: _AskedStep | None) -> None:
         try:
             if request:
                 self._answer(daemon, request)
@@ -147,7 +147,7 @@ class WorkQueue:
             self.dispatch()
             self._changed()
 
-    def _answer(self, daemon: Daemon, request: _Request) -> None:
+    def _answer(self, daemon: Daemon, request: _AskedStep) -> None:
         if not _claim(request.result):
             return
         try:

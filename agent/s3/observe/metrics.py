@@ -13,7 +13,7 @@ from agent.s3.daemons.daemon import Daemon
 from agent.s3.daemons.lifecycle import State
 from agent.s3.daemons.pool import Pool
 from agent.s3.daemons.run import Role, Run
-from agent.s3.observe.traffic.monitor import Monitor
+from agent.s3.observe.traffic.monitor import TrafficMonitor
 from agent.s3.replace.outdated import old_keys
 
 _PREFIX = "csi_node_agent_"
@@ -21,7 +21,7 @@ _BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 10, 30, 120)
 _DAEMON = ["volume", "daemon"]
 
 
-def describe_daemon(daemon: Daemon, traffic: Monitor) -> dict[str, Any]:
+def describe_daemon(daemon: Daemon, traffic: TrafficMonitor) -> dict[str, Any]:
     watch = traffic.watch_of(daemon)
     state, detail = daemon.state, daemon.detail
     if watch and watch.stalled and state is State.RUNNING:
@@ -96,7 +96,7 @@ class Metrics:
         registry: CollectorRegistry,
         pool: Pool,
         budget: NodeBudget,
-        traffic: Monitor,
+        traffic: TrafficMonitor,
     ) -> None:
         self._traffic = traffic
         self._pool = pool

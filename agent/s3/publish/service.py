@@ -17,7 +17,7 @@ from agent.s3.daemons.pool import Pool
 from agent.s3.layout import parse_target
 from agent.s3.model import AccessMode, VolumeRequest
 from agent.s3.observe.traffic.export import INLINE
-from agent.s3.observe.traffic.monitor import Monitor
+from agent.s3.observe.traffic.monitor import TrafficMonitor
 from agent.s3.publish.targets import Publisher
 from agent.s3.stored import Target
 from agent.s3.volume.parse import is_inline
@@ -43,7 +43,7 @@ class Service:
         problem: Callable[[], str | None],
         publisher: Publisher,
         pool: Pool,
-        traffic: Monitor,
+        traffic: TrafficMonitor,
     ) -> None:
         self._name = name
         self._node_id = node_id

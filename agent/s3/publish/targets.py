@@ -13,7 +13,7 @@ from functools import partial
 
 from agent.base.logs import Log
 from agent.csi.plugin import Code, CsiError
-from agent.helpers.probes import Prober
+from agent.helpers.probes import MountProber
 from agent.linux import mounts
 from agent.linux.mountinfo import read_mountinfo
 from agent.report.events import Events, PodRef
@@ -54,7 +54,7 @@ class Publisher:
         planner: Planner,
         joiner: Joiner,
         healer: Healer,
-        prober: Prober,
+        prober: MountProber,
         events: Events,
         collect_soon: Callable[[], None],
         *,

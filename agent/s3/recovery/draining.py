@@ -68,7 +68,8 @@ class Drainer:
             read_only = daemon.record.recipe.read_only
             if verdict is Drain.UNUSED and run.swapped_out:
                 if read_only or not may_be_writing(run.source):
-                    remove_source(run.source)  # It then exits by itself.
+                    # The process exits by itself once its source has gone.
+                    remove_source(run.source)
                     continue
             elif verdict in (Drain.RELAY, Drain.RELAY_WHEN_QUIET) and kill_if_quiet(
                 daemon, run, "gave way to a relay", no_calls=verdict is Drain.RELAY_WHEN_QUIET

@@ -17,8 +17,8 @@ from agent.s3.daemons.run import Role, Run
 from agent.s3.daemons.runner import Runner, StartError
 from agent.s3.recovery.draining import Drainer
 from agent.s3.recovery.losses import Losses
-from agent.s3.recovery.relays import Handover, Relays
-from agent.s3.recovery.remount import SETTLE_SECONDS, Outcome, Remount
+from agent.s3.recovery.relays import PreparedRelay, Relays
+from agent.s3.recovery.remount import SETTLE_SECONDS, Remount, RemountResult
 from agent.s3.stored import Record
 
 log = Log(__name__)
@@ -82,25 +82,26 @@ class Healer:
             else:
                 self._announce(daemon, *death)
 
-    def remount(self, daemon: Daemon, run: Run) -> Outcome:
+    def remount(self, daemon: Daemon, run: Run) -> RemountResult:
         """Move the daemon's pods, and its relays, from its earlier mounts to `run`'s."""
-        with self._relays.preparing(daemon) as handovers:
-            if run.healer and not run.healer.wait(0):  # It waits for the store, as another would.
+        with self._relays.preparing(daemon) as prepared:
+            # The last healer still waits for the store, and a second one would only wait too.
+            if run.healer and not run.healer.wait(0):
                 daemon.look_again(SETTLE_SECONDS)
-                return Outcome(0, daemon.unhealed, settled=False)
+                return RemountResult(0, daemon.unhealed, settled=False)
             remount = self._survey(daemon) if daemon.dead_sources() else None
-            return self._swap(daemon, run, remount, handovers)
+            return self._swap(daemon, run, remount, prepared)
 
     def _survey(self, daemon: Daemon) -> Remount:
         return Remount(daemon, self._pool.helper_cgroups())
 
     def _swap(
-        self, daemon: Daemon, run: Run, remount: Remount | None, handovers: list[Handover]
-    ) -> Outcome:
+        self, daemon: Daemon, run: Run, remount: Remount | None, prepared: list[PreparedRelay]
+    ) -> RemountResult:
         def relay() -> None:
-            for handover in handovers:
+            for waiting_relay in prepared:
                 try:
-                    handover.complete(run)
+                    waiting_relay.complete(run)
                 except OSError as error:
                     log.warning("a relay did not start", daemon=daemon.id, error=error)
 
@@ -112,8 +113,9 @@ class Healer:
             outcome = remount.finish(run, self._timeout, relay, min(held, default=0) / 2)
         else:
             relay()
-            outcome = Outcome(0, {}, settled=not daemon.dead_sources())
-        if daemon.live_run() is run:  # Otherwise the next heal begins at once, and has the say.
+            outcome = RemountResult(0, {}, settled=not daemon.dead_sources())
+        # If this run has died too, the next heal begins at once and does the following up.
+        if daemon.live_run() is run:
             self._follow_up(daemon, outcome)
         return outcome
 
@@ -146,7 +148,7 @@ class Healer:
 
     def restart(
         self, daemon: Daemon, successor: Record | None = None, first: tuple[str, str] | None = None
-    ) -> Outcome:
+    ) -> RemountResult:
         """Start a new process for a daemon that is down, and move the pods to it.
 
         Raises StartError. `first` is the Event about the death. Posting it waits, to leave the CPU
@@ -164,7 +166,7 @@ class Healer:
         self._losses.after_heal(daemon, outcome.failures)
         return outcome
 
-    def succeed(self, daemon: Daemon, old: Run, successor: Record) -> Outcome:
+    def succeed(self, daemon: Daemon, old: Run, successor: Record) -> RemountResult:
         """Like `restart`, for a process that has just exited on request. Raises StartError."""
         daemon.saw_exit(old, self._hold)
         daemon.died("it is being replaced", max_backoff=0)
@@ -175,15 +177,15 @@ class Healer:
 
     def _start_anew(
         self, daemon: Daemon, successor: Record | None, count: Callable[[], None]
-    ) -> Outcome:
+    ) -> RemountResult:
         remount = self._survey(daemon)
         try:
-            with self._relays.preparing(daemon) as handovers:
+            with self._relays.preparing(daemon) as prepared:
                 # A staged daemon has files to keep, and callers who wait, whatever the store says.
                 preflight = preflight_of(successor) if successor and not daemon.staged else None
                 run = self._runner.start(daemon, preflight, successor)
                 try:
-                    return self._swap(daemon, run, remount, handovers)
+                    return self._swap(daemon, run, remount, prepared)
                 finally:
                     count()
         except StartError as error:
@@ -201,7 +203,7 @@ class Healer:
             down = (Finding("MountDown", volume, evidence, step, pod) for pod in daemon.pods())
             self._findings.set(f"s3/daemon/{daemon.id}", down)
 
-    def _follow_up(self, daemon: Daemon, outcome: Outcome) -> None:
+    def _follow_up(self, daemon: Daemon, outcome: RemountResult) -> None:
         """Look again soon, and name a pod only when it has stayed dead: most failures are races."""
         now = time.monotonic()
         age = now - max(daemon.dead_since.values(), default=now)

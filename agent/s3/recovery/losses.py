@@ -53,7 +53,7 @@ class _Death:
 
 
 @dataclass
-class _Case:
+class _Untold:
     """What is still to be said about one daemon."""
 
     deaths: dict[str, _Death | None] = field(default_factory=dict)
@@ -85,7 +85,7 @@ class Losses:
         self._findings = findings
         self._on_lost = on_lost
         self._lock = threading.RLock()
-        self._cases: dict[Daemon, _Case] = {}
+        self._cases: dict[Daemon, _Untold] = {}
         self._shown: dict[Finding, float] = {}
         self._spent: dict[str, float] = {}
         """Reports stay a little, so that the next agent repeats an Event that was not posted."""
@@ -115,7 +115,7 @@ class Losses:
                 self._note(daemon, "its daemon died", source, mounted_device(source))
 
     def at_failed_upload(self, daemon: Daemon, path: str) -> None:
-        if daemon.staged:  # It keeps the file, and tries again.
+        if daemon.staged:  # A staged daemon keeps the file, and tries again.
             return
         with self._lock:
             case = self._case(daemon)
@@ -150,7 +150,8 @@ class Losses:
             if target and (run.process.wait(0) or requests_under_way(run.device)):
                 with self._lock:
                     self._case(daemon).left[path, run] = target, time.monotonic() + _UPLOAD_SECONDS
-                if run is daemon.run and run.process.wait(0):  # The last pod's gets no heal.
+                # If the last pod leaves a dead daemon, no heal follows, so record the death here.
+                if run is daemon.run and run.process.wait(0):
                     self.at_death(daemon)
                 self._wake()
 
@@ -184,8 +185,8 @@ class Losses:
         elif run.process.exit_code or mounted_device(run.source) == run.device:
             self._note(daemon, f"its replaced daemon {how}", run.source, run.device)
 
-    def _case(self, daemon: Daemon) -> _Case:
-        return self._cases.setdefault(daemon, _Case())
+    def _case(self, daemon: Daemon) -> _Untold:
+        return self._cases.setdefault(daemon, _Untold())
 
     def _note(
         self, daemon: Daemon, how: str, source: str, device: int | None, kind: str = LOST
@@ -198,7 +199,7 @@ class Losses:
         self._wake()
 
     def _wake(self) -> None:
-        with suppress(RuntimeError):  # It has been started already.
+        with suppress(RuntimeError):  # The loop has been started already.
             self.loop.start()
         self.loop.wake()
 
@@ -218,7 +219,7 @@ class Losses:
             1 if self._spent or any(c.left or c.failed for c in self._cases.copy().values()) else 60
         )
 
-    def _tend(self, daemon: Daemon, case: _Case, now: float) -> bool:
+    def _tend(self, daemon: Daemon, case: _Untold, now: float) -> bool:
         """Tell what can be told by now. Returns whether a death is still open."""
         for (path, run), (_, until) in case.left.copy().items():
             has_ended, is_stopping = run.process.wait(0), daemon.state is State.STOPPING
@@ -226,9 +227,10 @@ class Losses:
                 self._note(daemon, f"its daemon {run.process.describe_exit()}", run.source, None)
             is_noted = any(key.startswith(f"{run.source}.") for key in case.deaths.copy())
             is_over = is_noted or is_stopping
-            is_late = now > until and not is_stopping  # Other pods can keep it busy for ever.
+            # Other pods can keep the daemon busy for ever.
+            is_late = now > until and not is_stopping
             if is_late or (is_over if has_ended else not requests_under_way(run.device)):
-                daemon.output.forward()  # It may say that the upload has failed.
+                daemon.output.forward()  # The daemon's log may say that the upload has failed.
                 del case.left[path, run]
         if case.failed and (now >= case.quiet_until or daemon.state is State.STOPPING):
             with self._lock:

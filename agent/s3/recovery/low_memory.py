@@ -16,7 +16,7 @@ from agent.s3.capacity.buffers import memory_cache, tightened
 from agent.s3.capacity.pressure import (
     ACT_FROM,
     WATCH_FROM,
-    Use,
+    MemoryUse,
     at_budget_kill,
     budget_users,
     fair_share,
@@ -33,13 +33,13 @@ from agent.s3.stored import Recipe, Record
 
 log = Log(__name__)
 
-_FASTEST_GROWTH = 2 * GIB  # In a second.
+_FASTEST_GROWTH = 2 * GIB  # Bytes in a second.
 _SHORTEST_PAUSE = 0.05
 _LONGEST_PAUSE = 2.0
 _WAIT_FOR_TURN = 0.1
 _SURVEY_EVERY = 2.0
 _SURVEY_AFTER_GROWTH = 0.04
-# For the kernel's choice. One point weighs as much as a thousandth of the budget.
+# OOM score adjustments. One point weighs as much as a thousandth of the budget.
 _GOES_FIRST = 1000
 _GOES_NEXT = 300
 
@@ -48,7 +48,7 @@ class LowMemory:
     def __init__(self, pool: Pool, cgroups: Cgroups) -> None:
         self._pool = pool
         self._cgroups = cgroups
-        self._uses: list[Use] = []
+        self._uses: list[MemoryUse] = []
         self._surveyed_at, self._surveyed_use = 0.0, 0
         self._ranked = False
         self.loop = Loop("s3-memory", self._step)
@@ -64,10 +64,10 @@ class LowMemory:
         if uses and (smaller := _smaller(daemon.record.recipe, fair_share(uses, budget))):
             _lower(daemon, smaller)
 
-    def _at_kill(self, daemon: Daemon, record: Record) -> tuple[list[Use], int]:
+    def _at_kill(self, daemon: Daemon, record: Record) -> tuple[list[MemoryUse], int]:
         budget = self._cgroups.budget_in_force() or 0
         recent = time.monotonic() - self._surveyed_at < 2 * _SURVEY_EVERY
-        killed = Use(record.unit or daemon.id, record.volume, record.recipe.limits.memory)
+        killed = MemoryUse(record.unit or daemon.id, record.volume, record.recipe.limits.memory)
         now = [self._use(*each) for each in self._runs().values()]
         return at_budget_kill(killed, [*now, *(self._uses if recent else ())], budget), budget
 
@@ -90,9 +90,11 @@ class LowMemory:
         runs = ((daemon, run) for daemon in self._pool.all() for run in daemon.runs())
         return {run.unit: (daemon, run) for daemon, run in runs if not run.ended}
 
-    def _use(self, daemon: Daemon, run: Run) -> Use:
+    def _use(self, daemon: Daemon, run: Run) -> MemoryUse:
         request = (run.recipe and run.recipe.limits.memory_request) or 0
-        return Use(run.unit, daemon.record.volume, self._cgroups.memory_held(run.unit), request)
+        return MemoryUse(
+            run.unit, daemon.record.volume, self._cgroups.memory_held(run.unit), request
+        )
 
     def _survey(self, budget: int, *, act: bool) -> None:
         runs = self._runs()
@@ -113,7 +115,9 @@ class LowMemory:
             if not use.writing and self._restart_smaller(daemon, run, uses, budget):
                 return
 
-    def _restart_smaller(self, daemon: Daemon, run: Run, uses: list[Use], budget: int) -> bool:
+    def _restart_smaller(
+        self, daemon: Daemon, run: Run, uses: list[MemoryUse], budget: int
+    ) -> bool:
         """Does nothing unless the connection is held: readers would fail, and perhaps in vain."""
 
         def shrink() -> bool:
@@ -129,7 +133,7 @@ class LowMemory:
             return result_of(asked, _WAIT_FOR_TURN)
         return False
 
-    def _evict_lingering(self, uses: list[Use], runs: dict[str, tuple[Daemon, Run]]) -> bool:
+    def _evict_lingering(self, uses: list[MemoryUse], runs: dict[str, tuple[Daemon, Run]]) -> bool:
         """Remove the largest daemon that no pod uses. Returns whether there was one."""
         lingering = self._pool.lingering()
         for use in sorted(uses, key=lambda use: -use.used):

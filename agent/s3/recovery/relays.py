@@ -30,7 +30,7 @@ _ANSWER_SECONDS = 1.0
 _DENIES_OWNER = re.compile(r"--file-(mode|perms)=0*[0-5]?[0-7]?[0-7]")
 
 
-class Handover:
+class PreparedRelay:
     """A relay that gets ready while the new daemon starts. End it with `complete` or `cancel`."""
 
     def __init__(self, daemon: Daemon, dead: Run, cgroups: Cgroups, patience: float) -> None:
@@ -111,9 +111,9 @@ class Relays:
         self._patience = patience
 
     @contextmanager
-    def preparing(self, daemon: Daemon) -> Iterator[list[Handover]]:
-        """A handover for each run that waits. Those that were not completed are cancelled."""
-        handovers = []
+    def preparing(self, daemon: Daemon) -> Iterator[list[PreparedRelay]]:
+        """A prepared relay for each run that waits. Those that were not completed are cancelled."""
+        prepared = []
         try:
             for run in daemon.earlier:
                 if run.role is Role.WAITING and run.is_held():
@@ -122,14 +122,14 @@ class Relays:
                             raise OSError(
                                 f"the volume already has {MOST_EARLIER} earlier processes"
                             )
-                        handovers.append(Handover(daemon, run, self._cgroups, self._patience))
+                        prepared.append(PreparedRelay(daemon, run, self._cgroups, self._patience))
                     except OSError as error:
                         log.warning("no relay can start", daemon=daemon.id, error=error)
                         run.let_go()
-            yield handovers
+            yield prepared
         finally:
-            for handover in handovers:
-                handover.cancel()
+            for waiting_relay in prepared:
+                waiting_relay.cancel()
 
     def point_at(self, daemon: Daemon, serving: Run) -> None:
         """Have every relay serve from `serving`'s mount. Repeating it is harmless."""

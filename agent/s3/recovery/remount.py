@@ -24,7 +24,7 @@ _TENANTS = "a user namespace that the pod made has its own copy, which the agent
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RemountResult:
     replaced: int
     failures: dict[str, str]
     """By target: why one of its pod's mounts is still the earlier one."""
@@ -55,7 +55,8 @@ class Remount:
 
     def cancel(self) -> None:
         self._helper.kill()
-        with suppress(subprocess.TimeoutExpired):  # Stuck in FUSE, but it will never act again.
+        # A killed healer can stay stuck in FUSE, but it will never act again.
+        with suppress(subprocess.TimeoutExpired):
             self._helper.communicate(timeout=_SLICE)
 
     def finish(
@@ -64,7 +65,7 @@ class Remount:
         timeout: float,
         on_swapped: Callable[[], None],
         impatient_after: float,
-    ) -> Outcome:
+    ) -> RemountResult:
         """Swap the pods' mounts for `run`'s, and then call `on_swapped`.
 
         From `impatient_after` seconds on, that is called as soon as the plain mounts are done.
@@ -89,14 +90,14 @@ class Remount:
                 told = True
         if report is None:
             failures = dict.fromkeys(daemon.record.targets, last_words or "the heal was killed")
-            return Outcome(0, failures, self._release(set(self._dead.values())))
+            return RemountResult(0, failures, self._release(set(self._dead.values())))
         failures, still_shown = {}, report["still_dead"]
         for target, devices in report["left_to_tenants"].items():
             if unserved := devices - self._relayable(devices):
                 failures[target] = _TENANTS
                 still_shown |= unserved
         failures |= report["failures"]
-        return Outcome(report["replaced"], failures, self._release(still_shown))
+        return RemountResult(report["replaced"], failures, self._release(still_shown))
 
     def _relayable(self, devices: set[int]) -> set[int]:
         """Those of a tenant's devices that a relay serves, or will after the drain."""

@@ -18,7 +18,7 @@ class Health(StrEnum):
 
 
 @dataclass(frozen=True)
-class Signs:
+class LifeSigns:
     alive: bool
     stopped_for: float = 0
     disconnected: bool = False
@@ -27,7 +27,7 @@ class Signs:
     """The probe ended with neither an answer nor a lost connection."""
 
 
-def judge(signs: Signs, *, slow_after: float, replace_after: float) -> Health:
+def judge(signs: LifeSigns, *, slow_after: float, replace_after: float) -> Health:
     """The verdict on a daemon's signs of life.
 
     Silence alone is no reason to kill: a slow store looks the same, on every node at once.

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from agent.base.logs import Log
 from agent.base.loop import Loop
-from agent.helpers.probes import Prober
+from agent.helpers.probes import MountProber
 from agent.linux.mounts import DISCONNECTED
 from agent.report.findings import Finding, Findings
 from agent.s3.daemons.daemon import Daemon
@@ -16,7 +16,7 @@ from agent.s3.daemons.lifecycle import State
 from agent.s3.daemons.pool import Pool
 from agent.s3.daemons.run import Role, Run
 from agent.s3.recovery.healing import Healer
-from agent.s3.recovery.signs import Health, Signs, judge
+from agent.s3.recovery.signs import Health, LifeSigns, judge
 
 log = Log(__name__)
 
@@ -30,7 +30,7 @@ class Supervisor:
         self,
         pool: Pool,
         healer: Healer,
-        prober: Prober,
+        prober: MountProber,
         findings: Findings,
         *,
         probe_interval: float,
@@ -66,7 +66,7 @@ class Supervisor:
         until = self._next_tick if daemons else now + _IDLE
         if self._pool.work.dispatch():
             until = min(until, now + _WHILE_WORK_WAITS)
-        # One that was due before the dispatch has its step under way, or waiting.
+        # A daemon that was due before the dispatch already has its step running or queued.
         until = min([until, *(d.due for d in daemons if d.due is not None and d.due > now)])
 
         poller = select.poll()
@@ -83,7 +83,8 @@ class Supervisor:
         except RuntimeError as error:
             log.warning("no thread could start; trying again", error=error)
             return _WHILE_WORK_WAITS
-        self._pool.work.dispatch()  # At once: the next pass may begin with an inspection.
+        # Start any heal at once, since the next pass may begin with a slow inspection.
+        self._pool.work.dispatch()
         return 0
 
     def _lapsed(self, daemon: Daemon) -> bool:
@@ -105,7 +106,8 @@ class Supervisor:
     def _inspect(self, daemons: list[Daemon], now: float) -> None:
         for daemon in daemons:
             for run in daemon.runs():
-                is_new = now - run.started < 2 * _TICK  # The last one's findings are to clear.
+                # A new run is inspected too, to clear the findings about the run before it.
+                is_new = now - run.started < 2 * _TICK
                 in_doubt = is_new or run.probe or run.stopped_since or self._is_stopped(run)
                 if in_doubt and run.role is not Role.WAITING:
                     self._act(daemon, run, now)
@@ -123,7 +125,8 @@ class Supervisor:
         return is_frozen or run.process.is_stopped()
 
     def _act(self, daemon: Daemon, run: Run, now: float) -> None:
-        answered = run.probe is not None and run.probe.done.is_set()  # First: it may come now.
+        # Read this first, so that an answer that comes during the verdict is not dropped unseen.
+        answered = run.probe is not None and run.probe.done.is_set()
         daemon.saw_stopped(run, now if self._is_stopped(run) else None)
         signs = _signs(run, now)
         verdict = judge(signs, slow_after=self._probe_interval, replace_after=self._replace_after)
@@ -146,10 +149,10 @@ class Supervisor:
             daemon.set_probe(run, None)
 
 
-def _signs(run: Run, now: float) -> Signs:
+def _signs(run: Run, now: float) -> LifeSigns:
     probe = run.probe
     disconnected = probe is not None and probe.errno in DISCONNECTED
-    return Signs(
+    return LifeSigns(
         alive=not run.process.wait(0),
         stopped_for=now - (run.stopped_since or now),
         disconnected=disconnected,

@@ -70,7 +70,8 @@ def by_files(then: Trust | None, now: Trust) -> Outdated | None:
     if (bool(then.keys), then.has_own_identity) != (bool(now.keys), now.has_own_identity):
         return Outdated(Cause.TRUST, "its identity has changed", needs_plan=True, towards=now)
     if (then.volume_ca, then.agent_ca) != (now.volume_ca, now.agent_ca):
-        names_it = bool(then.volume_ca) != bool(now.volume_ca)  # Its command does, or does not.
+        # Adding or removing ca.crt changes the command, so a new plan is needed.
+        names_it = bool(then.volume_ca) != bool(now.volume_ca)
         return Outdated(Cause.TRUST, "its CA certificates have changed", names_it, towards=now)
     if then.keys != now.keys:
         return Outdated(Cause.KEYS, "its keys have changed", towards=now)

@@ -11,14 +11,14 @@ from typing import Any
 
 from agent.base.logs import Log
 from agent.base.loop import Loop
-from agent.helpers.probes import Probe, Prober
+from agent.helpers.probes import MountProber, Probe
 from agent.report.control import ControlError
 from agent.report.findings import Finding, Findings
 from agent.s3.daemons.daemon import Daemon
 from agent.s3.daemons.lifecycle import REPLACEMENTS_AT_ONCE, State, Urgency
 from agent.s3.daemons.pool import Pool
 from agent.s3.daemons.work import Busy
-from agent.s3.recovery.remount import Outcome
+from agent.s3.recovery.remount import RemountResult
 from agent.s3.replace.outdated import Assessor, Cause, Outdated, is_replaced_unasked
 from agent.s3.replace.swap import NotReplaced, Replacer
 
@@ -32,7 +32,7 @@ _AFTER_A_FAILURE = "The agent tries again. Check the new keys, role or certifica
 
 
 @dataclass
-class _Case:
+class _Pursuit:
     """What is known about one outdated daemon. It ends when the reason changes."""
 
     outdated: Outdated
@@ -52,7 +52,7 @@ class Schedule:
         pool: Pool,
         assessor: Assessor,
         replacer: Replacer,
-        prober: Prober,
+        prober: MountProber,
         findings: Findings,
         policy: str,
         is_refused: Callable[[Daemon], bool],
@@ -66,8 +66,8 @@ class Schedule:
         self._prober = prober
         self._findings = findings
         self._policy = policy
-        self._cases: dict[str, _Case] = {}
-        self._asked: dict[str, Future[Outcome]] = {}
+        self._pursuits: dict[str, _Pursuit] = {}
+        self._asked: dict[str, Future[RemountResult]] = {}
         """The unasked replacements that wait in the queue, or run."""
         self._assessed: dict[str, float] = {}
         """When each daemon was last assessed, unless there has been news of it since."""
@@ -84,94 +84,99 @@ class Schedule:
     def _step(self) -> float:
         daemons, pause = self._serving(), _IDLE
         ids = {daemon.id for daemon in daemons}
-        self._cases = {name: case for name, case in self._cases.copy().items() if name in ids}
+        self._pursuits = {
+            name: pursuit for name, pursuit in self._pursuits.copy().items() if name in ids
+        }
         for name, at in self._assessed.copy().items():
             if name not in ids or time.monotonic() - at >= _IDLE:
                 self._assessed.pop(name, None)
         for daemon in daemons:
-            case = self._cases.get(daemon.id)
+            pursuit = self._pursuits.get(daemon.id)
             if daemon.id not in self._assessed and daemon.id not in self._asked:
-                case = self._assess(daemon)
-            if case:
-                pause = min(pause, self._pursue(daemon, case))
+                pursuit = self._assess(daemon)
+            if pursuit:
+                pause = min(pause, self._pursue(daemon, pursuit))
         return pause
 
     def _serving(self) -> list[Daemon]:
         waiting = (State.STARTING, State.STOPPING)
         return [d for d in self._pool.all() if d.state not in waiting and d.record.targets]
 
-    def _assess(self, daemon: Daemon) -> _Case | None:
-        self._assessed[daemon.id] = time.monotonic()  # First, so that no later news is lost.
+    def _assess(self, daemon: Daemon) -> _Pursuit | None:
+        # Note the time first, so that news that comes during the assessment is not lost.
+        self._assessed[daemon.id] = time.monotonic()
         try:
             outdated = self._assessor.assess(daemon)
         except OSError:  # It has just been removed.
             return None
         daemon.set_outdated(outdated.words if outdated else "")
-        case = self._cases.get(daemon.id)
+        pursuit = self._pursuits.get(daemon.id)
         if not outdated:
-            if self._cases.pop(daemon.id, None):
+            if self._pursuits.pop(daemon.id, None):
                 self._findings.set(f"s3/replace/{daemon.id}", ())
             return None
-        if not case or case.outdated != outdated:
-            case = self._cases[daemon.id] = _Case(outdated)
-        return case
+        if not pursuit or pursuit.outdated != outdated:
+            pursuit = self._pursuits[daemon.id] = _Pursuit(outdated)
+        return pursuit
 
-    def _pursue(self, daemon: Daemon, case: _Case) -> float:
+    def _pursue(self, daemon: Daemon, pursuit: _Pursuit) -> float:
         """Ask for the daemon's replacement if it is time to. Returns when to look again."""
-        outdated, now, recipe = case.outdated, time.monotonic(), daemon.record.recipe
-        pause = self._watch_for_refusal(daemon, case) if outdated.cause is Cause.KEYS else _IDLE
+        outdated, now, recipe = pursuit.outdated, time.monotonic(), daemon.record.recipe
+        pause = self._watch_for_refusal(daemon, pursuit) if outdated.cause is Cause.KEYS else _IDLE
         if daemon.id in self._asked or not is_replaced_unasked(
             outdated.cause,
             self._policy,
             read_only=recipe.read_only,
-            refused=case.refused,
+            refused=pursuit.refused,
             keeps_folders=recipe.backend == "rclone",
         ):
             return pause
         if outdated.needs_plan and not daemon.requests:
-            return _IDLE  # The publish wakes us.
+            return _IDLE  # kubelet's next publish wakes the loop.
         if self._is_starting():  # No daemon could start yet, and that is no failure to report.
             return _BUSY
-        if now < case.retry_at:
-            return min(_IDLE, case.retry_at - now)
+        if now < pursuit.retry_at:
+            return min(_IDLE, pursuit.retry_at - now)
         successor = partial(self._assessor.successor, daemon)
-        asked = self._replacer.ask(daemon, successor, outdated.words, case.urgency)
+        asked = self._replacer.ask(daemon, successor, outdated.words, pursuit.urgency)
         self._asked[daemon.id] = asked
-        asked.add_done_callback(partial(self._after_unasked, daemon, case))
+        asked.add_done_callback(partial(self._after_unasked, daemon, pursuit))
         return pause
 
-    def _watch_for_refusal(self, daemon: Daemon, case: _Case) -> float:
+    def _watch_for_refusal(self, daemon: Daemon, pursuit: _Pursuit) -> float:
         """Note whether the store refuses its keys. An idle volume is made to ask, three times."""
-        age, run = time.monotonic() - case.since, daemon.run
-        answers = {probe.errno for probe in case.probes if probe.done.is_set()}
+        age, run = time.monotonic() - pursuit.since, daemon.run
+        answers = {probe.errno for probe in pursuit.probes if probe.done.is_set()}
         is_mute = "--no-log" in daemon.record.recipe.argv
         fails = self._is_refused(daemon) or answers & {errno.EIO, errno.EACCES, errno.EPERM}
         if is_mute or not run or fails:
-            case.refused = True
-        elif len(case.probes) < sum(age >= after for after in _PROBE_AFTER):
+            pursuit.refused = True
+        elif len(pursuit.probes) < sum(age >= after for after in _PROBE_AFTER):
             name = f"{run.source}/.csi-node-agent-{secrets.token_hex(8)}"
-            case.probes.append(self._prober.probe([name])[name])
+            pursuit.probes.append(self._prober.probe([name])[name])
         return _BUSY if age < _PROBE_AFTER[-1] + 10 else _IDLE
 
-    def _after_unasked(self, daemon: Daemon, case: _Case, asked: Future[Outcome]) -> None:
+    def _after_unasked(
+        self, daemon: Daemon, pursuit: _Pursuit, asked: Future[RemountResult]
+    ) -> None:
         try:
             asked.result()
             self._after_replacement(daemon)
-            cause = case.outdated.cause
-            if cause in (Cause.RELEASE, Cause.UNSAFE) and daemon.outdated == case.outdated.words:
-                case.retry_at = float("inf")  # Another would not cure it either.
+            cause = pursuit.outdated.cause
+            if cause in (Cause.RELEASE, Cause.UNSAFE) and daemon.outdated == pursuit.outdated.words:
+                pursuit.retry_at = float("inf")  # Another replacement would not cure it either.
                 if cause is Cause.UNSAFE:
                     why = "its PV or its defaults have changed since it was mounted"
-                    self._report(daemon, case.outdated, why, "Restart the pod.")
+                    self._report(daemon, pursuit.outdated, why, "Restart the pod.")
             else:
-                self._cases.pop(daemon.id, None)
+                self._pursuits.pop(daemon.id, None)
         except Exception as error:
             if not isinstance(error, NotReplaced | Busy | CancelledError | FileNotFoundError):
                 log.exception("replacement failed", daemon=daemon.id)
-            delay = min(_FIRST_RETRY * 2 ** min(case.failures, 10), _LONGEST_RETRY)
-            case.retry_at, case.failures = time.monotonic() + delay, case.failures + 1
+            delay = min(_FIRST_RETRY * 2 ** min(pursuit.failures, 10), _LONGEST_RETRY)
+            pursuit.retry_at, pursuit.failures = time.monotonic() + delay, pursuit.failures + 1
             if not asked.cancelled():
-                self._report(daemon, case.outdated, str(error), _AFTER_A_FAILURE)
+                self._report(daemon, pursuit.outdated, str(error), _AFTER_A_FAILURE)
         finally:
             self._assessed.pop(daemon.id, None)
             del self._asked[daemon.id]
@@ -214,7 +219,8 @@ class Schedule:
             _wait(asked.done, deadline)
         problem, left = "", dict[str, str]()
         try:
-            if daemon.record.replacements == before:  # Otherwise it has just been done unasked.
+            # Otherwise the daemon has just been replaced unasked.
+            if daemon.record.replacements == before:
                 successor = partial(self._assessor.successor, daemon)
                 outcome = self._replacer.replace(daemon, successor, "an operator asked for one")
                 left = outcome.failures

@@ -17,7 +17,7 @@ from agent.s3.daemons.run import MOST_EARLIER, Run
 from agent.s3.daemons.runner import Runner, StartError
 from agent.s3.daemons.work import Busy, TryAgain, result_of
 from agent.s3.recovery.healing import Healer
-from agent.s3.recovery.remount import Outcome
+from agent.s3.recovery.remount import RemountResult
 from agent.s3.staged.folder import StagingFolder
 from agent.s3.stored import Record
 
@@ -41,7 +41,7 @@ class Replacer:
         self._events = events
         self._changed = changed
 
-    def replace(self, daemon: Daemon, successor: Callable[[], Record], why: str) -> Outcome:
+    def replace(self, daemon: Daemon, successor: Callable[[], Record], why: str) -> RemountResult:
         """Like `ask`, but it returns after the swap. Raises NotReplaced."""
         try:
             return result_of(
@@ -56,16 +56,17 @@ class Replacer:
         successor: Callable[[], Record],
         why: str,
         urgency: Callable[[], Urgency],
-    ) -> Future[Outcome]:
+    ) -> Future[RemountResult]:
         """Have a new process started, and the pods moved to it."""
         tries = itertools.count(1)
 
-        def work() -> Outcome:
+        def work() -> RemountResult:
             old = daemon.run
             try:
                 outcome = self._replace(daemon, successor, urgency() is Urgency.REFUSED)
             except StartError as error:
-                if old and old.ended and next(tries) < _MOST_TRIES:  # The heal comes first.
+                # The old process died during the start, so heal the daemon before trying again.
+                if old and old.ended and next(tries) < _MOST_TRIES:
                     raise TryAgain from error
                 raise NotReplaced(str(error)) from error
             self._tell(daemon, outcome, why)
@@ -73,7 +74,9 @@ class Replacer:
 
         return self._healer.work.ask(daemon, Step.REPLACE, work, urgency)
 
-    def _replace(self, daemon: Daemon, successor: Callable[[], Record], refused: bool) -> Outcome:
+    def _replace(
+        self, daemon: Daemon, successor: Callable[[], Record], refused: bool
+    ) -> RemountResult:
         if len(daemon.earlier) >= MOST_EARLIER:
             raise NotReplaced(f"{MOST_EARLIER} of its earlier processes still have open files")
         record, old = successor(), daemon.run
@@ -100,7 +103,7 @@ class Replacer:
         finally:
             daemon.count_replacement()
 
-    def _tell(self, daemon: Daemon, outcome: Outcome, why: str) -> None:
+    def _tell(self, daemon: Daemon, outcome: RemountResult, why: str) -> None:
         record = daemon.record
         log.info("daemon replaced", volume=record.volume, daemon=daemon.id, reason=why)
         message = f"Volume {record.volume} has a new daemon ({record.recipe.version}), as {why}."

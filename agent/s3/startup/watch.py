@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from agent.helpers import enter_host_namespace
-from agent.helpers.probes import Prober
+from agent.helpers.probes import MountProber
 from agent.s3.startup.inquiry import Inquiry, Outcome, StoreState
 from agent.s3.startup.store import ABSENT_NAME, Store
 
@@ -153,5 +153,5 @@ def _lookup_fails(source: str, patience: float) -> bool:
     It runs in a helper, which can be left waiting if the store is slow.
     """
     path = f"{source}/{ABSENT_NAME}"
-    probe = Prober(list).probe([path])[path]
+    probe = MountProber(list).probe([path])[path]
     return probe.done.wait(patience) and probe.errno not in (None, 0, errno.ENOENT)

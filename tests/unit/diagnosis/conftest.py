@@ -14,7 +14,7 @@ from agent.diagnosis.monitor import Monitor
 from agent.diagnosis.notes import Notes
 from agent.diagnosis.observer import Observer
 from agent.diagnosis.repair import Repairer
-from agent.linux.disks import Disk
+from agent.linux.disks import BlockDevice
 from agent.linux.mountinfo import Mount
 from agent.linux.processes import boot_id
 from agent.report.findings import Findings
@@ -31,7 +31,7 @@ class Rig:
         self.api = self.cluster.api
         self.clock = 1000.0
         self.events, self.mounts = [], []
-        self.verdict = Inspection(disks=(Disk("vdb", frozenset(), (("vdb", 1),)),))
+        self.verdict = Inspection(disks=(BlockDevice("vdb", frozenset(), (("vdb", 1),)),))
         self.claimed_at = []
 
     def start(self, repair="off"):

@@ -17,7 +17,7 @@ from agent.diagnosis.signals import drained_by
 from agent.diagnosis.suspects import Stage, find_suspects
 from agent.kube import intree, scheduling
 from agent.kube.volumes import Volume, VolumeId
-from agent.linux.disks import Disk, Disks
+from agent.linux.disks import BlockDevice, Disks
 from agent.report.control import ControlError
 from agent.report.events import PodRef
 
@@ -131,14 +131,14 @@ def test_an_in_tree_gce_disk_is_named_by_its_zone(zone, location):
     ],
 )
 def test_which_disk_is_the_volume(identity, handle, matches):
-    assert is_named_after(Disk("x", frozenset({identity}), ()), handle) == matches
+    assert is_named_after(BlockDevice("x", frozenset({identity}), ()), handle) == matches
 
 
 def test_a_device_path_alone_never_identifies_a_disk_with_another_serial():
     subject = Subject(VolumeId("ebs", "vol-0aaaaaaaa"))
-    ours = Disk("nvme1n1", frozenset({"vol0aaaaaaaa"}), (("nvme1n1", 1),), has_serial=True)
-    other = Disk("nvme2n1", frozenset({"vol0bbbbbbbb"}), (("nvme2n1", 2),), has_serial=True)
-    plain = Disk("xvdaa", frozenset(), (("xvdaa", 3),))
+    ours = BlockDevice("nvme1n1", frozenset({"vol0aaaaaaaa"}), (("nvme1n1", 1),), has_serial=True)
+    other = BlockDevice("nvme2n1", frozenset({"vol0bbbbbbbb"}), (("nvme2n1", 2),), has_serial=True)
+    plain = BlockDevice("xvdaa", frozenset(), (("xvdaa", 3),))
     assert disks_of(subject, [other, plain], hinted=2) == ()
     assert disks_of(subject, [other, plain], hinted=3) == (plain,)
     assert disks_of(subject, [ours, other], hinted=2) == (ours, other)

@@ -8,7 +8,7 @@ import pytest
 
 from agent.diagnosis import inspector
 from agent.diagnosis.signals import Linger
-from agent.linux.holders import Holder
+from agent.linux.holders import VolumeUser
 from tests.support.fake_cluster import ATTACHMENTS
 
 HOUR = 3600
@@ -98,7 +98,9 @@ def test_a_lookup_that_fails_neither_clears_findings_nor_holds_back_new_ones(rig
 
 def test_a_volume_in_use_without_a_mount_names_the_namespace_that_kept_it(rig):
     rig.cluster.list_volumes(in_use=["pv"], attached=["pv"])
-    rig.verdict = replace(rig.verdict, holders=(Holder("private mount", "/x", 7, "logger", None),))
+    rig.verdict = replace(
+        rig.verdict, holders=(VolumeUser("private mount", "/x", 7, "logger", None),)
+    )
     rig.start()
     rig.run(110)
     assert rig.events == []
@@ -111,8 +113,13 @@ def test_a_volume_in_use_without_a_mount_names_the_namespace_that_kept_it(rig):
 def test_a_left_over_target_does_not_blame_the_pod_that_shares_the_volume(rig):
     running(rig, "pv")
     left = f"{rig.mount('pv', pod='gone')}/mount"
-    holders = [Holder("open", "/data/x", 5, "app", "uid-pv"), Holder("cwd", left, 6, "sh", None)]
-    rig.verdict = replace(rig.verdict, holders=(*holders, Holder("host mount", left, 1, "", None)))
+    holders = [
+        VolumeUser("open", "/data/x", 5, "app", "uid-pv"),
+        VolumeUser("cwd", left, 6, "sh", None),
+    ]
+    rig.verdict = replace(
+        rig.verdict, holders=(*holders, VolumeUser("host mount", left, 1, "", None))
+    )
     rig.start()
     rig.run(200)
     ((reason, message),) = rig.events
@@ -201,7 +208,7 @@ def test_a_finished_pod_that_only_a_finalizer_keeps_is_no_storage_problem(rig):
 
 def test_the_next_step_fits_in_the_event_however_many_hold_the_volume(rig):
     rig.mount("pvc-0c6f9d2e-58c1-4a7b-9f3e-0123456789ab", pod="gone")
-    holders = (Holder("private mount", "/x" * 900, pid, "c" * 15, "u" * 36) for pid in range(9))
+    holders = (VolumeUser("private mount", "/x" * 900, pid, "c" * 15, "u" * 36) for pid in range(9))
     rig.verdict = replace(rig.verdict, holders=tuple(holders))
     rig.start()
     rig.run(200)

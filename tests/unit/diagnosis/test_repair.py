@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from agent.diagnosis.inspector import Inspection
-from agent.linux.holders import Holder
+from agent.linux.holders import VolumeUser
 
 
 def leak(rig, repair):
@@ -82,7 +82,7 @@ def a_torn_record(rig, item):
 
 
 def a_process(rig, item):
-    rig.verdict = replace(rig.verdict, holders=(Holder("open", "/dev/vdb", 9, "dd", None),))
+    rig.verdict = replace(rig.verdict, holders=(VolumeUser("open", "/dev/vdb", 9, "dd", None),))
     return "process 9 (dd)"
 
 

@@ -10,10 +10,10 @@ import pytest
 from agent.helpers.fuse import wire
 from agent.helpers.fuse.requests import parse
 from agent.helpers.relay import report
-from agent.helpers.relay.files import Node, Nodes
+from agent.helpers.relay.files import RelayedNode, RelayedNodes
+from agent.helpers.relay.losses import LossFinder
 from agent.helpers.relay.operations import Operations
 from agent.helpers.relay.report import Loss
-from agent.helpers.relay.toll import Toll
 from agent.helpers.relay.upstream import Upstream
 
 OLD_NODE, OLD_HANDLE = 2, 7
@@ -50,11 +50,13 @@ class Kernel:
         self.folder, self.writers = folder, []
         (folder / "file").write_bytes(b"old")
         known = [
-            Node(number, 0, f"/{name}", wire.Attributes.of((folder / name).stat(), number))
+            RelayedNode(number, 0, f"/{name}", wire.Attributes.of((folder / name).stat(), number))
             for number, name in ((wire.ROOT, ""), (OLD_NODE, "file"))
         ]
         upstream = Upstream(os.open(folder, os.O_PATH), 0)
-        operations = Operations(upstream, Nodes(known, ()), None, False, self.writers.append, None)
+        operations = Operations(
+            upstream, RelayedNodes(known, ()), None, False, self.writers.append, None
+        )
         self.answer = operations.answer
 
     def send(self, *fields):
@@ -179,11 +181,13 @@ CLOSED = [Loss("pod", "closed")]
         pytest.param(False, [release(6, os.O_WRONLY)], [], [Loss()], id="a-file-with-no-name"),
     ],
 )
-def test_the_toll(writers, early, later, want):
-    toll = Toll({"writers": writers, "losses": [], "closed": {5: ("pod", "closed")}}, early, ())
+def test_what_a_death_has_cost(writers, early, later, want):
+    loss_finder = LossFinder(
+        {"writers": writers, "losses": [], "closed": {5: ("pod", "closed")}}, early, ()
+    )
     for each in early + later:
-        toll.see(each)
-    assert toll.losses(patience=0) == want
+        loss_finder.see(each)
+    assert loss_finder.losses(patience=0) == want
 
 
 @pytest.mark.parametrize("seed", range(5))

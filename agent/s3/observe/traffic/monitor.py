@@ -12,7 +12,7 @@ from functools import partial
 from prometheus_client.core import Metric
 
 from agent.base.loop import Loop
-from agent.helpers.probes import Probe, Prober
+from agent.helpers.probes import MountProber, Probe
 from agent.linux.files import write_atomic
 from agent.linux.writes import requests_under_way
 from agent.report.findings import Finding, Findings
@@ -32,7 +32,7 @@ _SAMPLES_IN_AN_INTERVAL = 3
 _PREFIX = re.compile(r"(?:--prefix=|:s3:[^/]*/)(.+)", re.DOTALL)
 
 
-class Monitor:
+class TrafficMonitor:
     """Follows every daemon's I/O.
 
     A `port` of 0 takes no reports. The log and the kernel's counts are still followed.
@@ -61,7 +61,7 @@ class Monitor:
         self._tokens: dict[bytes, str] = {}
         """Daemons' IDs by their tokens' digests, so that a lookup's time gives no token away."""
         self._notices = Notices(findings)
-        self._prober = Prober(pool.helper_cgroups)
+        self._prober = MountProber(pool.helper_cgroups)
         self._listings: dict[str, Probe] = {}
         """By daemon, until its answer has been used."""
         self.failed_publishes = FailedPublishes()

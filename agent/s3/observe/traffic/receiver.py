@@ -23,7 +23,7 @@ class Receiver(BoundedServer):
     """`sink_for` gives where a token's reports go, or None if no daemon has that token."""
 
     def __init__(self, port: int, sink_for: Callable[[str], Sink | None]) -> None:
-        super().__init__(HOST, port, _Handler)
+        super().__init__(HOST, port, _ReportHandler)
         self.sink_for = sink_for
         self.refused = 0
         self.port: int = self.socket.getsockname()[1]
@@ -36,7 +36,7 @@ class Receiver(BoundedServer):
             self.handle_request()
 
 
-class _Handler(BoundedHandler):
+class _ReportHandler(BoundedHandler):
     server: Receiver
     head_limit = 4 << 10
 

@@ -8,7 +8,7 @@ _STAGED = " Or give the volume the attribute writeMode: staged, on which this wo
 
 
 @dataclass(frozen=True)
-class Cause:
+class RefusalCause:
     name: str
     signs: str
     """Matches the start of `call: error`, where `inode ""` stands for the file."""
@@ -17,7 +17,7 @@ class Cause:
 
 
 _CAUSES = (
-    Cause(
+    RefusalCause(
         "overwrite",
         r'open: inode "" is not writable$|\w+: file overwrite is disabled'
         r"|write: file handle is not open for writes|\w+: Can't (?:open for write|change size)",
@@ -25,59 +25,59 @@ _CAUSES = (
         "Write a new file. To replace one, truncate it on opening, and give the volume the mount "
         "option allow-overwrite." + _STAGED,
     ),
-    Cause(
+    RefusalCause(
         "seek",
         r"write: (?:out-of-order write|can't seek)|read: (?:file handle is not open|Can't read)",
         "a file can only be written from start to end, with no seeking or reading back",
         _LOCAL + _STAGED,
     ),
-    Cause(
+    RefusalCause(
         "attributes",
         r'setattr: inode "" is a remote inode',
         "a stored file's mode, owner, times and size cannot be changed",
         "Copy only the content: cp without -p, or shutil.copyfile in place of copy and copy2."
         + _STAGED,
     ),
-    Cause(
+    RefusalCause(
         "delete",
         r"\w+: Deletes are disabled",
         "the volume does not allow deleting",
         "Give the volume the mount option allow-delete.",
     ),
-    Cause(
+    RefusalCause(
         "sync",
         r"write: upload already completed|open: O_SYNC",
         "fsync, or the close of a duplicated descriptor, ends a file, and O_SYNC is not supported",
         "Sync only after the last write, or write the file in an emptyDir and copy it here."
         + _STAGED,
     ),
-    Cause(
+    RefusalCause(
         "writers",
         r"open: cannot open file for writing: exceeded max",
         "the daemon has no memory for one more file that is open for writing",
         "Keep fewer files open at once, or raise the volume's attribute "
         "mountpointContainerResourcesLimitsMemory." + _STAGED,
     ),
-    Cause(
+    RefusalCause(
         "busy",
         r'\w+: inode "" (?:is already being written|[a-z ]+ while being (?:read|written))',
         "a file that is being written can have no other user",
         "Close the file everywhere first, or use another name." + _STAGED,
     ),
-    Cause(
+    RefusalCause(
         "rename",
         r'rename: (?:rename is not supported|inode "" is a directory)',
         "this store cannot rename it",
         "Write under the final name, or copy and delete, as mv and shutil.move do." + _STAGED,
     ),
-    Cause(
+    RefusalCause(
         "special",
         r"(?:sym)?link: (?:operation|symlinks) not supported|mknod: invalid mknod type",
         "a bucket holds only files and folders, and no links, pipes or sockets",
         "Copy the file in place of a link, or use an emptyDir. Symlinks work with the attribute "
         "writeMode: staged.",
     ),
-    Cause(
+    RefusalCause(
         "size",
         r"\w+: object (?:exceeded maximum upload size|too big)",
         "the file needs more than 10,000 parts",
@@ -107,7 +107,7 @@ _PATH_LIMIT = 200
 @dataclass(frozen=True)
 class Refusal:
     call: str
-    cause: Cause
+    cause: RefusalCause
     path: str
     """Quoted and bounded. It is only the file's name, or empty, if the log has no more."""
     pid: str = ""

@@ -13,7 +13,7 @@ _IDLE_BYTES_PER_SECOND = 8 << 10  # Its own housekeeping, and the retries of a r
 
 
 @dataclass(frozen=True)
-class Sample:
+class Progress:
     at: float
     waiting: int
     """FUSE requests that have not been answered."""
@@ -26,7 +26,7 @@ def shows_progress(report: Report) -> bool:
     return report.calls_answered > 0 or report.requests.total() > failed
 
 
-def waiting_since(since: float | None, before: Sample | None, now: Sample) -> float | None:
+def waiting_since(since: float | None, before: Progress | None, now: Progress) -> float | None:
     """Since when a caller has been waiting at every sample, with next to no bytes moving."""
     if not now.waiting:
         return None

@@ -54,7 +54,7 @@ class Watch:
         self._lock = threading.Lock()
         self._recent: deque[tuple[float, int, int]] = deque(maxlen=_MOST_RECENT)
         self._failing: failures.Failing = {}
-        self._sample: stalls.Sample | None = None
+        self._sample: stalls.Progress | None = None
         self._waiting_since: float | None = None
         self._left: dict[PodRef, float] = {}
         """Pods that have been unpublished, and until when an upload of theirs may yet fail."""
@@ -83,7 +83,7 @@ class Watch:
 
     def take_sample(self, waiting: int, moved: int) -> None:
         with self._lock:
-            sample = stalls.Sample(time.monotonic(), waiting, moved)
+            sample = stalls.Progress(time.monotonic(), waiting, moved)
             self._waiting_since = stalls.waiting_since(self._waiting_since, self._sample, sample)
             self._sample = sample
             self._failing = failures.still_failing(self._failing, sample.at, self._interval)

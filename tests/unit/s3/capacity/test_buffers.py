@@ -10,8 +10,14 @@ from agent.base.units import GIB, MIB
 from agent.cli import check
 from agent.s3.backends import BACKENDS
 from agent.s3.capacity.budget import cuts, fit, plan_budget
-from agent.s3.capacity.buffers import LEAST_TARGET, Crowd, size_buffers, tightened
-from agent.s3.capacity.pressure import Use, at_budget_kill, budget_users, fair_share, giving_way
+from agent.s3.capacity.buffers import LEAST_TARGET, BudgetState, size_buffers, tightened
+from agent.s3.capacity.pressure import (
+    MemoryUse,
+    at_budget_kill,
+    budget_users,
+    fair_share,
+    giving_way,
+)
 from tests.support.volumes import command, volume
 
 LIMIT = "mountpointContainerResourcesLimitsMemory"
@@ -31,7 +37,9 @@ def size(asked, crowd, strict=True):
 def fill(budget, count):
     dealt = []
     for _ in range(count):
-        dealt.append(size(volume(), Crowd(budget, sum(b.share for b in dealt), len(dealt)))[0])
+        dealt.append(
+            size(volume(), BudgetState(budget, sum(b.share for b in dealt), len(dealt)))[0]
+        )
     return dealt
 
 
@@ -47,7 +55,7 @@ def fill(budget, count):
 )
 def test_a_lone_volumes_target_grows_with_the_node(node, volumes, target, window, writers):
     budget = plan_budget(node * GIB, None, None, None)
-    buffers, warnings = size(volume(), Crowd(budget.memory))
+    buffers, warnings = size(volume(), BudgetState(budget.memory))
     assert (buffers.target, buffers.window, buffers.writers) == (target * MIB, window, writers)
     assert (budget.max_volumes, warnings) == (volumes, [])
 
@@ -76,7 +84,7 @@ def test_daemons_that_read_ahead_freely_fit_in_the_budget_together(budget):
 )  # fmt: skip
 def test_what_a_volume_asks_for_sets_its_target(options, attributes, promised, target):
     asked = volume(*options, attributes=attributes)
-    assert size(asked, Crowd(8 * GIB, promised * GIB, 1))[0].target == target * MIB
+    assert size(asked, BudgetState(8 * GIB, promised * GIB, 1))[0].target == target * MIB
 
 
 @pytest.mark.parametrize(
@@ -94,14 +102,14 @@ def test_what_a_volume_asks_for_sets_its_target(options, attributes, promised, t
     ],
 )
 def test_a_volume_is_told_what_does_not_fit(options, attributes, strict, words):
-    warnings = size(volume(*options, attributes=attributes), Crowd(2 * GIB), strict)[1]
+    warnings = size(volume(*options, attributes=attributes), BudgetState(2 * GIB), strict)[1]
     assert [words in warning for warning in warnings] == ([True] if words else [])
 
 
 @pytest.mark.parametrize("strict", [True, False])
 def test_sizes_replace_those_in_the_command(strict):
     asked = volume("part-size 67108864", "maximum-throughput-gbps 25")
-    backend, buffers = BACKENDS["mountpoint"], size(asked, Crowd(8 * GIB), strict)[0]
+    backend, buffers = BACKENDS["mountpoint"], size(asked, BudgetState(8 * GIB), strict)[0]
     first = backend.sized(command(asked), buffers)
     assert WINDOW not in first.environment
     assert "--maximum-throughput-gbps=25" in first.arguments
@@ -124,7 +132,9 @@ def test_tightening_never_grows_a_daemon_or_takes_its_last_writer():
     changed = 0
     for _ in range(500):
         asked = volume(f"write-part-size {dice.choice([8, 64, 512]) * MIB}")
-        crowd = Crowd(dice.randint(1, 32) * GIB, dice.randint(0, 8) * GIB, dice.randint(0, 40))
+        crowd = BudgetState(
+            dice.randint(1, 32) * GIB, dice.randint(0, 8) * GIB, dice.randint(0, 40)
+        )
         before = size(asked, crowd, strict=dice.random() < 0.5)[0]
         after = tightened(before, dice.randint(0, 4096) * MIB)
         assert LEAST_TARGET <= after.target <= before.target
@@ -135,14 +145,14 @@ def test_tightening_never_grows_a_daemon_or_takes_its_last_writer():
 
 
 def test_a_volumes_own_target_is_never_tightened():
-    buffers = size(volume("memory-target 2048"), Crowd(8 * GIB))[0]
+    buffers = size(volume("memory-target 2048"), BudgetState(8 * GIB))[0]
     assert tightened(buffers, 0) == buffers
 
 
 def uses(**sizes):
     """Names that start with w are writing, and those with r have requested 500."""
     return [
-        Use(name, name, used, request=500 * (name[0] == "r"), writing=name[0] == "w")
+        MemoryUse(name, name, used, request=500 * (name[0] == "r"), writing=name[0] == "w")
         for name, used in sizes.items()
     ]
 
@@ -174,15 +184,17 @@ def test_idle_daemons_leave_their_share_to_busy_ones():
     ],
 )
 def test_a_kill_is_put_down_to_the_limit_that_came_first(limit, seen, want):
-    assert {u.unit: u.used for u in at_budget_kill(Use("k", "k", limit), seen, 1000)} == want
+    assert {u.unit: u.used for u in at_budget_kill(MemoryUse("k", "k", limit), seen, 1000)} == want
 
 
 def test_a_replacement_keeps_the_share_of_the_process_before_it():
-    assert size(volume(), Crowd(16 * GIB, 12 * GIB, 7, inherited=4 * GIB))[0].target == 4 * GIB
+    assert (
+        size(volume(), BudgetState(16 * GIB, 12 * GIB, 7, inherited=4 * GIB))[0].target == 4 * GIB
+    )
 
 
 def test_the_largest_users_of_the_budget_are_named():
-    many = [Use(str(n), f"v{n % 7}", n * MIB) for n in range(8)]
+    many = [MemoryUse(str(n), f"v{n % 7}", n * MIB) for n in range(8)]
     assert budget_users(many, GIB) == (
         "the node's --mount-budget of 1Gi, used by volumes v0 (7Mi), v6 (6Mi), v5 (5Mi), "
         "v4 (4Mi), v3 (3Mi) and 2 more"
@@ -200,6 +212,6 @@ def test_check_says_how_many_files_fit():
 
 def test_a_slowed_daemon_on_a_large_node_aims_no_higher_than_the_slowest_instance():
     asked = volume()
-    buffers = size(asked, Crowd(64 * GIB, promised=64 * GIB, daemons=13))[0]
+    buffers = size(asked, BudgetState(64 * GIB, promised=64 * GIB, daemons=13))[0]
     sized = BACKENDS["mountpoint"].sized(command(asked), buffers)
     assert "--maximum-throughput-gbps=3" in sized.arguments

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agent.s3.daemons.daemon import NotServing
-from agent.s3.daemons.lifecycle import SERVING, Change, Facts, State, Step, advance, next_step
+from agent.s3.daemons.lifecycle import SERVING, Change, State, Step, StepFacts, advance, next_step
 from agent.s3.daemons.run import Role, Run
 from agent.s3.recovery.signs import Drain, DrainSigns, judge_drain
 from agent.s3.stored import read_record
@@ -38,20 +38,22 @@ def test_advance(state, change, after):
 @pytest.mark.parametrize(
     ("facts", "step"),
     [
-        (Facts(State.STARTING, alive=False, wanted=False, due=True), Step.NOTHING),
-        (Facts(State.STOPPING, alive=True, wanted=True, due=True), Step.NOTHING),
-        (Facts(State.RUNNING, alive=True, wanted=False, due=True), Step.SETTLE),
-        (Facts(State.RUNNING, alive=False, wanted=False, due=False), Step.RETIRE),
-        (Facts(State.UNRESPONSIVE, alive=False, wanted=True, due=False), Step.NOTE_DEATH),
-        (Facts(State.DOWN, alive=False, wanted=True, due=False), Step.NOTHING),
-        (Facts(State.DOWN, alive=False, wanted=True, due=True), Step.RESTART),
+        (StepFacts(State.STARTING, alive=False, wanted=False, due=True), Step.NOTHING),
+        (StepFacts(State.STOPPING, alive=True, wanted=True, due=True), Step.NOTHING),
+        (StepFacts(State.RUNNING, alive=True, wanted=False, due=True), Step.SETTLE),
+        (StepFacts(State.RUNNING, alive=False, wanted=False, due=False), Step.RETIRE),
+        (StepFacts(State.UNRESPONSIVE, alive=False, wanted=True, due=False), Step.NOTE_DEATH),
+        (StepFacts(State.DOWN, alive=False, wanted=True, due=False), Step.NOTHING),
+        (StepFacts(State.DOWN, alive=False, wanted=True, due=True), Step.RESTART),
     ],
 )
 def test_next_step(facts, step):
     assert next_step(facts) is step
 
 
-@given(st.builds(Facts, asked=st.frozensets(st.sampled_from(Step)), ended=..., start_failed=...))
+@given(
+    st.builds(StepFacts, asked=st.frozensets(st.sampled_from(Step)), ended=..., start_failed=...)
+)
 def test_no_request_overtakes_a_death_or_outlives_the_stop(facts):
     step = next_step(facts)
     if step in (Step.SHRINK, Step.TAKE_OVER, Step.REPLACE, Step.TIDY):

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent.linux.connection import Connection
+from agent.linux.connection import FuseConnection
 from agent.s3.daemons import work
 from agent.s3.daemons.lifecycle import REPLACEMENTS_AT_ONCE, Job, Step, Urgency, admit
 from agent.s3.daemons.work import Busy, TryAgain, WorkQueue, result_of
@@ -180,7 +180,7 @@ def test_a_request_can_be_withdrawn_repeated_or_overtaken_by_the_stop(node):
 def test_a_hold_whose_timer_does_not_start_gets_one_later_and_is_prolonged_within_a_bound(
     monkeypatch,
 ):
-    connection = Connection(os.eventfd(0))
+    connection = FuseConnection(os.eventfd(0))
     fail_once(monkeypatch)
     with pytest.raises(RuntimeError):
         connection.close_after(0.05)
@@ -189,7 +189,7 @@ def test_a_hold_whose_timer_does_not_start_gets_one_later_and_is_prolonged_withi
     wait_until(lambda: connection.prolong() or not connection.is_open(), interval=0.001)
     assert time.monotonic() - began >= 0.05
 
-    held = Connection(os.eventfd(0))
+    held = FuseConnection(os.eventfd(0))
     held.close_after(100)
     monkeypatch.setattr(time, "monotonic", lambda: began + 1150)
     held.prolong()

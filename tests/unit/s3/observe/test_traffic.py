@@ -334,7 +334,7 @@ def test_a_failure_clears_by_itself(since, clears_at):
 def test_a_stall_is_waiting_with_nothing_moving(waiting, bytes_per_second, stalled):
     since = before = None
     for n, count in enumerate(waiting):
-        sample = stalls.Sample(5 * n, count, 5 * n * bytes_per_second)
+        sample = stalls.Progress(5 * n, count, 5 * n * bytes_per_second)
         since, before = stalls.waiting_since(since, before, sample), sample
     assert stalls.is_stalled(since, before.at, 30) is stalled
 

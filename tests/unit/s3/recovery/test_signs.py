@@ -8,19 +8,19 @@ from agent.base.units import GIB
 from agent.linux.cgroups import Hierarchy, Limits, limit_files
 from agent.s3.capacity.budget import Budget, plan_budget
 from agent.s3.daemons.lifecycle import restart_delay
-from agent.s3.recovery.signs import Health, Signs, judge
+from agent.s3.recovery.signs import Health, LifeSigns, judge
 
 
 @pytest.mark.parametrize(
     ("signs", "replace_after", "verdict"),
     [
-        pytest.param(Signs(True), 0, Health.FINE, id="answering"),
-        pytest.param(Signs(False, silent_for=99), 0, Health.DEAD, id="dead"),
-        pytest.param(Signs(True, stopped_for=0.1), 0, Health.FINE, id="paused-by-a-profiler"),
-        pytest.param(Signs(True, stopped_for=3), 0, Health.STOPPED, id="stopped"),
-        pytest.param(Signs(True, disconnected=True), 0, Health.DISCONNECTED, id="aborted"),
-        pytest.param(Signs(True, silent_for=31), 60, Health.SLOW, id="slow-is-reported"),
-        pytest.param(Signs(True, silent_for=61), 60, Health.SILENT, id="replaced-on-request"),
+        pytest.param(LifeSigns(True), 0, Health.FINE, id="answering"),
+        pytest.param(LifeSigns(False, silent_for=99), 0, Health.DEAD, id="dead"),
+        pytest.param(LifeSigns(True, stopped_for=0.1), 0, Health.FINE, id="paused-by-a-profiler"),
+        pytest.param(LifeSigns(True, stopped_for=3), 0, Health.STOPPED, id="stopped"),
+        pytest.param(LifeSigns(True, disconnected=True), 0, Health.DISCONNECTED, id="aborted"),
+        pytest.param(LifeSigns(True, silent_for=31), 60, Health.SLOW, id="slow-is-reported"),
+        pytest.param(LifeSigns(True, silent_for=61), 60, Health.SILENT, id="replaced-on-request"),
     ],
 )
 def test_judging_a_daemon(signs, replace_after, verdict):
@@ -29,7 +29,7 @@ def test_judging_a_daemon(signs, replace_after, verdict):
 
 @given(st.floats(0, 1e9))
 def test_silence_alone_never_kills(seconds):
-    verdict = judge(Signs(True, silent_for=seconds), slow_after=30, replace_after=0)
+    verdict = judge(LifeSigns(True, silent_for=seconds), slow_after=30, replace_after=0)
     assert verdict in (Health.FINE, Health.SLOW)
 
 

@@ -7,7 +7,7 @@ from agent.settings.option import option
 
 
 @dataclass(frozen=True)
-class LifeSettings:
+class DaemonSettings:
     replace_outdated: str = option(
         "--replace-outdated",
         "Which outdated daemons are replaced unasked. Refused keys, and a changed role or CA, "

@@ -5,19 +5,19 @@ from collections.abc import Container
 
 from agent.helpers.fuse.requests import Flush, Release, Request
 from agent.helpers.relay.report import Loss
-from agent.helpers.relay.survey import Survey
+from agent.helpers.relay.survey import HeldFiles
 
 _RELEASE_SECONDS = 0.5
 
 
-class Toll:
+class LossFinder:
     """Adds to the survey's losses what the `early` requests show.
 
     A FLUSH among them is a `close` under way. Only the RELEASE that follows it says how the file
     was opened. A writer's RELEASE among them is an upload that goes on after its `close`.
     """
 
-    def __init__(self, survey: Survey, early: list[Request], readable: Container[int]) -> None:
+    def __init__(self, survey: HeldFiles, early: list[Request], readable: Container[int]) -> None:
         self._survey = survey
         self._readable = readable
         self._written = {r.node for r in early if isinstance(r, Release) and r.was_writer}

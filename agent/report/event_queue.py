@@ -14,7 +14,7 @@ NODE = ""
 _POD_LIMIT = 25
 
 
-class Backlog:
+class EventQueue:
     """A bounded queue, for one thread at a time. Each subject's Events keep their order."""
 
     def __init__(self, limit: int) -> None:

@@ -18,7 +18,7 @@ from hack.lab import mount_s3_standin as mount_s3
 
 pytestmark = pytest.mark.usefixtures("no_defaults_from_this_machine")
 
-REPO = Path(__file__).parents[2]
+REPO = Path(__file__).parents[3]
 EXAMPLES = sorted((REPO / "daemonset/examples").glob("volume-*.yaml"))
 PV = {
     "apiVersion": "v1",
