@@ -23,6 +23,10 @@ _JITTER = 30
 def measure(options) -> Iterator[Row]:
     with start_lab(Options(audit=True, **NO_KUBELET)) as lab:
         names = [f"fleet-{number:04}" for number in range(options.agents)]
+        accounts = "--group=system:serviceaccounts:default"
+        lab.kubectl(
+            "create", "clusterrolebinding", "fleet", "--clusterrole=cluster-admin", accounts
+        )
         for name in names:
             _make_node(lab, name)
         # A first run leaves each Node as a restart finds it: with its condition set.
@@ -80,6 +84,7 @@ def _make_node(lab: Lab, name: str) -> None:
     driver = {"name": "disks.example.com", "nodeID": name, "allocatable": {"count": 25}}
     csinode = objects.resource("CSINode", name, api="storage.k8s.io/v1", spec={"drivers": [driver]})
     lab.apply(objects.resource("Node", name), csinode)
+    lab.apply(objects.resource("ServiceAccount", name, "default"))
     for number in range(_PODS):
         item = f"{name}-{number}"
         if number < _CLAIMS:
@@ -93,17 +98,18 @@ def _start(lab: Lab, name: str, *more: str, until: str = "/readyz") -> AgentProc
     folder = lab.machine.folder / name
     (folder / "plugins_registry").mkdir(parents=True, exist_ok=True)
     flags = ["--no-s3", f"--kubelet-dir={folder}", f"--control-socket={folder}/control.sock"]
-    agent = AgentProcess(lab, *flags, *more, node=name, port=20000 + int(name[-4:]))
+    port, kubeconfig = 20000 + int(name[-4:]), lab.kubeconfig_for(name)
+    agent = AgentProcess(lab, *flags, *more, node=name, port=port, kubeconfig=kubeconfig)
     agent.wait_ready(until)
     return agent
 
 
 def _requests(lab: Lab, since: float) -> dict[str, list[tuple[float, str]]]:
-    """Times and verbs by node. Every object of a node has the node's name in its own."""
+    """Times and verbs by node. Each agent has a service account with its node's name."""
     by_node, seen = defaultdict(list), set()
     for event in lab.control_plane.audit_events():
         when = datetime.fromisoformat(event["requestReceivedTimestamp"]).timestamp()
-        node = re.search(r"fleet-\d{4}", event["requestURI"])
+        node = re.search(r"fleet-\d{4}", event["user"].get("username", ""))
         ours = event.get("userAgent", "").startswith("csi-node-agent")
         if ours and node and when >= since and event["auditID"] not in seen:
             seen.add(event["auditID"])
