@@ -30,6 +30,7 @@ def conditions(lab):
 
 
 def test_with_s3_off_an_unprivileged_pod_gates_and_registers(lab, release):
+    lab.apply(objects.csi_driver(DISK))
     with PluginProcess(lab, DISK, limit=3, registrar=False):
         # The next test needs the condition to stay true after this plugin has gone.
         values = {"s3": {"enabled": False}, "gate": {"register": [DISK]}}
