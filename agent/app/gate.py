@@ -5,16 +5,16 @@ from collections.abc import Callable
 from agent.app.context import Context, OwnDriver
 from agent.base.loop import Loop
 from agent.gate import summary
-from agent.gate.driver import Driver
+from agent.gate.driver import GatedDriver
 from agent.gate.gate import Gate
 from agent.gate.handover import Handover
-from agent.gate.holds import Holds
+from agent.gate.holds import NodeHolds
 from agent.gate.model import Required
 from agent.gate.outlets import Outlets
 from agent.gate.prober import Prober
 from agent.gate.registry import Registry
 from agent.gate.survey import Survey
-from agent.gate.upkeep import Upkeep
+from agent.gate.upkeep import GateUpkeep
 from agent.report import metrics
 
 _LONGEST_PLUGIN_RESTART = 300.0
@@ -35,7 +35,7 @@ def start(context: Context, own: OwnDriver | None) -> None:
         for name, each in required.items()
     ]
     survey = Survey(cluster.api, wake)
-    holds = Holds(
+    holds = NodeHolds(
         cluster,
         registry,
         survey,
@@ -51,7 +51,7 @@ def start(context: Context, own: OwnDriver | None) -> None:
     )
 
     outlets = Outlets(gate, context.events, context.findings, settings.debounce)
-    upkeep = Upkeep(gate, cluster, context.events, settings.resync)
+    upkeep = GateUpkeep(gate, cluster, context.events, settings.resync)
     gate.subscribe(outlets.publish)
     gate.subscribe(upkeep.publish)
     metrics.register(context.registry, outlets.collect)
@@ -68,7 +68,7 @@ def _driver(
     registry: Registry,
     required: Required,
     own: OwnDriver | None,
-) -> Driver:
+) -> GatedDriver:
     prober = Prober(
         required,
         registry,
@@ -77,7 +77,7 @@ def _driver(
         info_interval=context.settings.gate.info_interval,
         problem=own.problem if own else lambda: None,
     )
-    driver = Driver(required, registry, prober, wake_gate)
+    driver = GatedDriver(required, registry, prober, wake_gate)
     if own:
         own.subscribe(prober.start_afresh)
         context.ready.add("registered", lambda: driver.state.verdict.detail or None)

@@ -87,7 +87,7 @@ def run(settings: Settings) -> NoReturn:
         while not lock.acquire():
             if stop.wait(0.5):
                 _exit(context)
-        time.sleep(0.5)  # Its lock may go a moment before its sockets.
+        time.sleep(0.5)  # The last agent's lock may go a moment before its sockets do.
     for serve in outlets:
         serve(context)
     log.info("starting", version=__version__, node=cluster.node_name)

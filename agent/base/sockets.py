@@ -28,7 +28,7 @@ def is_listening(path: Path) -> bool:
         with short_address(path) as address, socket.socket(socket.AF_UNIX) as client:
             client.setblocking(False)
             client.connect(address)
-    except BlockingIOError:  # Its backlog is full.
+    except BlockingIOError:  # The listener's backlog is full.
         return True
     except OSError:
         return False

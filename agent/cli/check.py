@@ -12,7 +12,14 @@ import click
 
 from agent.base.units import MIB, format_bytes
 from agent.cli.manifests.documents import ManifestError, as_meant, read_objects
-from agent.cli.manifests.volumes import Found, FoundClaim, FoundClass, FoundSecret, Item, found_in
+from agent.cli.manifests.volumes import (
+    FoundClaim,
+    FoundClass,
+    FoundSecret,
+    FoundVolume,
+    Item,
+    found_in,
+)
 from agent.cli.options import with_settings
 from agent.s3.backends import BACKENDS, STAGED
 from agent.s3.capacity.budget import LEAST_DEFAULT_LIMIT, cuts, fit
@@ -63,7 +70,7 @@ def command(
             _say(f"csi-node-agent: {'standard input' if file == '-' else file}: {error}", err=True)
 
     claims = [item for item in read if isinstance(item, FoundClaim)]
-    found: list[Found | FoundClass] = [item for item in read if isinstance(item, Found)]
+    found: list[FoundVolume | FoundClass] = [item for item in read if isinstance(item, FoundVolume)]
     for item in read:
         if isinstance(item, FoundClass):
             found += item.with_claims(claims)
@@ -108,7 +115,7 @@ def _read(file: str) -> bytes:
 
 
 def _report(
-    found: Found | FoundClass,
+    found: FoundVolume | FoundClass,
     settings: VolumeSettings,
     fs_group: str,
     handles: dict[tuple[str, str], str],

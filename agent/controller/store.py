@@ -116,7 +116,7 @@ class Stores:
                     hidden += keys.secrets
                 endpoint, region = volume.value("endpoint-url"), volume.value("region")
                 with closing(self._client("s3", endpoint, region, volume, keys, trust)) as client:
-                    yield Folder(_Bucket(client, volume), volume.value("prefix"))
+                    yield Folder(_BotoBucket(client, volume), volume.value("prefix"))
         except (BotoCoreError, ClientError) as error:
             is_placed = volume.has("endpoint-url") or volume.has("region") or self._own_region()
             raise _store_error(error, hidden, "" if is_placed else _GUESSED_REGION) from None
@@ -188,7 +188,7 @@ class Stores:
             yield f"/proc/self/fd/{file.fileno()}"
 
 
-class _Bucket:
+class _BotoBucket:
     """The requests that a Folder makes."""
 
     def __init__(self, client: Any, volume: Volume) -> None:

@@ -1,7 +1,7 @@
 """Serves a CSI plugin that is written as plain functions from request to response."""
 
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,12 +30,10 @@ class CsiError(Exception):
         self.code = code
 
 
-def serve_plugin(
-    path: Path, methods: Mapping[str, Method], observe: Observer, *, instant: Collection[str] = ()
-) -> SocketServer:
+def serve_plugin(path: Path, methods: Mapping[str, Method], observe: Observer) -> SocketServer:
     """Serve a CSI plugin on the socket `path`.
 
-    `methods` is keyed by rpc name. Any other rpc answers UNIMPLEMENTED. `instant` has no effect.
+    `methods` is keyed by rpc name. Any other rpc answers UNIMPLEMENTED.
     """
 
     def add_services(server: grpc.Server) -> None:

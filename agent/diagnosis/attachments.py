@@ -10,7 +10,7 @@ from typing import Self
 from agent.diagnosis.inventory.model import timestamp
 from agent.diagnosis.inventory.pacing import Backoff
 from agent.diagnosis.notes import Notes
-from agent.kube.claims import Lookup, volume_id_of
+from agent.kube.claims import VolumeLookup, volume_id_of
 from agent.kube.client import Api, ApiError, Json, segment
 from agent.kube.volumes import VolumeId
 
@@ -78,7 +78,7 @@ class Attachment:
         return self.id == volume or self.name == volume.attachment_name(self.node)
 
 
-def read_attachment(api: Api, lookup: Lookup, name: str) -> Attachment | None:
+def read_attachment(api: Api, lookup: VolumeLookup, name: str) -> Attachment | None:
     item = api.find(f"{PATH}/{segment(name)}")
     if item is None:
         return None
@@ -89,7 +89,7 @@ def read_attachment(api: Api, lookup: Lookup, name: str) -> Attachment | None:
     return found
 
 
-def _with_pv(attachment: Attachment, lookup: Lookup) -> Attachment:
+def _with_pv(attachment: Attachment, lookup: VolumeLookup) -> Attachment:
     if attachment.pv is None:
         return attachment
     pv = lookup.pv(attachment.pv)
@@ -133,7 +133,7 @@ class Attachments:
             name: self._rereads.get(name) or Backoff(self._first_reread, _SLOWEST_REREAD)
             for name in names
         }
-        lookup = Lookup(self._api)
+        lookup = VolumeLookup(self._api)
         for name, backoff in self._rereads.items():
             if backoff.take_turn() or now:
                 found = read_attachment(self._api, lookup, name)
@@ -155,6 +155,6 @@ class Attachments:
                             found.append(attachment)
                 elif attachment.name not in accounted_for:
                     strays.append(attachment)
-        lookup = Lookup(self._api)
+        lookup = VolumeLookup(self._api)
         self.here |= {attachment.name: _with_pv(attachment, lookup) for attachment in strays}
         self.elsewhere = elsewhere

@@ -12,7 +12,7 @@ from agent.diagnosis.attachments import Attachment
 from agent.diagnosis.inventory.slots import slots_needed, too_many_volumes
 from agent.diagnosis.verdict import explain_command
 from agent.kube import scheduling
-from agent.kube.claims import Lookup, Use, claim_names, volume_id_of
+from agent.kube.claims import Use, VolumeLookup, claim_names, volume_id_of
 from agent.kube.client import Api, Json, segment
 from agent.kube.trim import trim_node
 from agent.report.events import PodRef
@@ -134,7 +134,7 @@ def node_held(node: Json, keys: list[str], pod: PodRef | None = None) -> Finding
 class Causes:
     """Reads each object at most once, so make a new one for each answer."""
 
-    def __init__(self, api: Api, lookup: Lookup, trying: Trying) -> None:
+    def __init__(self, api: Api, lookup: VolumeLookup, trying: Trying) -> None:
         self._api = api
         self._lookup = lookup
         self._trying = trying

@@ -14,7 +14,7 @@ from agent.diagnosis.observer import DriverProblem
 from agent.diagnosis.suspects import is_complete
 from agent.diagnosis.verdict import explain_command, ranked, verdict
 from agent.kube import scheduling
-from agent.kube.claims import Lookup, Use, claim_names
+from agent.kube.claims import Use, VolumeLookup, claim_names
 from agent.kube.client import ApiError, Json, segment
 from agent.kube.cluster import Cluster
 from agent.report.control import SCHEMA_VERSION, ControlError
@@ -116,7 +116,7 @@ class _Draft:
         self._report = report
         self._view = view
         self._gate_keys = gate_keys
-        self._lookup = Lookup(cluster.api)
+        self._lookup = VolumeLookup(cluster.api)
         self._causes = causes.Causes(cluster.api, self._lookup, self.trying)
         self.pods: list[Json] = []
         self.volumes: list[Json] = []

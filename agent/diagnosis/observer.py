@@ -92,7 +92,8 @@ class Observer:
         for (volume, stage), age in stuck.items():
             name = volume.attachment_name(node.name)
             gone = here[name] is None if name in here else age > self._patience + _SLOWEST_SURVEY
-            if stage is Stage.DETACHING and gone:  # Or unreadable for so long that we give up.
+            # The attachment has gone, or has been unreadable for so long that we give up.
+            if stage is Stage.DETACHING and gone:
                 self._once_attached.discard(volume)
 
         now = time.time()

@@ -12,7 +12,7 @@ from agent.diagnosis.inventory.slots import (
 )
 from agent.kube.client import Json
 from agent.kube.scheduling import selects, untolerated
-from agent.kube.volumes import Volume
+from agent.kube.volumes import PersistentVolume
 
 
 def driver_behind(taint_key: str) -> str | None:
@@ -31,7 +31,11 @@ def way_past(key: str) -> str:
 
 
 def obstacles(
-    spec: Json, volumes: tuple[Volume, ...], node: Json, slots: Slots, own_driver: str | None
+    spec: Json,
+    volumes: tuple[PersistentVolume, ...],
+    node: Json,
+    slots: Slots,
+    own_driver: str | None,
 ) -> Iterator[str]:
     """The reasons, as far as the node can tell, why the pod does not fit on it.
 

@@ -16,7 +16,7 @@ from agent.diagnosis.inspector import Inspection, Inspector, Subject
 from agent.diagnosis.inventory.local import read_local
 from agent.diagnosis.inventory.model import Node, Pod, Snapshot
 from agent.diagnosis.inventory.pacing import Backoff, Stopwatch
-from agent.kube.claims import Lookup
+from agent.kube.claims import VolumeLookup
 from agent.kube.client import ApiError, segment
 from agent.kube.cluster import Cluster
 from agent.linux.disks import Disks
@@ -141,7 +141,7 @@ class Repairer:
         api = self._cluster.api
         with ExitStack() as claims:
             try:
-                attachment = read_attachment(api, Lookup(api), seen.name)
+                attachment = read_attachment(api, VolumeLookup(api), seen.name)
                 if attachment is None or attachment.uid != seen.uid:
                     raise _Refused("it has been deleted or replaced")
                 subject = Subject(attachment.id, attachment)
@@ -160,7 +160,7 @@ class Repairer:
 
     def _read_afresh(self) -> Snapshot:
         cluster = self._cluster
-        lookup = Lookup(cluster.api)
+        lookup = VolumeLookup(cluster.api)
         pods = tuple(Pod.parse(item, lookup.volumes(item)) for item in cluster.read_pods())
         node = cluster.read_node()
         # Node names are reused, and flags mistyped. This host's word counts only for this host.

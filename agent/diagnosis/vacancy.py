@@ -14,7 +14,7 @@ from agent.base.loop import Loop
 from agent.diagnosis.inventory.model import Snapshot, timestamp
 from agent.diagnosis.inventory.slots import slots_needed, too_many_volumes
 from agent.kube import scheduling
-from agent.kube.claims import Lookup, claim_names
+from agent.kube.claims import VolumeLookup, claim_names
 from agent.kube.client import ApiError, Json
 from agent.kube.cluster import Cluster
 from agent.report.events import Events, PodRef
@@ -107,7 +107,7 @@ class Vacancy:
             and scheduling.selects(pod["spec"], node)
             and not scheduling.untolerated(pod["spec"], node)
         )
-        lookup = Lookup(api)
+        lookup = VolumeLookup(api)
         for pod in itertools.islice(suspects, _MOST_PODS):
             if (count := slots_needed(lookup.volumes(pod))[self._driver]) > limit:
                 yield count, PodRef(*(pod["metadata"][key] for key in ("namespace", "name", "uid")))

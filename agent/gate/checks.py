@@ -2,23 +2,29 @@
 
 from dataclasses import dataclass, replace
 
-from agent.gate.model import UNKNOWN, Entry, Fault, Plugin, Verdict
+from agent.gate.model import UNKNOWN, CsiNodeEntry, Fault, Plugin, Verdict
 from agent.kube.client import Json
 
 _READINGS_FOR_A_FALL = 2
 _READINGS_FOR_A_RISE = 12
 
 
-def entries_of(csinode: Json | None) -> dict[str, Entry]:
+def entries_of(csinode: Json | None) -> dict[str, CsiNodeEntry]:
     drivers = ((csinode or {}).get("spec") or {}).get("drivers") or ()
     return {
-        driver["name"]: Entry(driver["nodeID"], (driver.get("allocatable") or {}).get("count"))
+        driver["name"]: CsiNodeEntry(
+            driver["nodeID"], (driver.get("allocatable") or {}).get("count")
+        )
         for driver in drivers
     }
 
 
-def disagree(plugin: Plugin, entry: Entry | None) -> bool:
-    return not plugin.fault and entry is not None and entry != Entry(plugin.node_id, plugin.limit)
+def disagree(plugin: Plugin, entry: CsiNodeEntry | None) -> bool:
+    return (
+        not plugin.fault
+        and entry is not None
+        and entry != CsiNodeEntry(plugin.node_id, plugin.limit)
+    )
 
 
 def could_not_check(plugin: Plugin, why: str) -> Plugin:
@@ -30,7 +36,7 @@ def limit_text(limit: int | None) -> str:
 
 
 def judge(
-    name: str, plugin: Plugin, entry: Entry | None, *, can_fix_limit: bool = False
+    name: str, plugin: Plugin, entry: CsiNodeEntry | None, *, can_fix_limit: bool = False
 ) -> Verdict:
     """Whether a driver is ready, and if not why.
 

@@ -21,7 +21,7 @@ class Fit(Enum):
 
 
 @dataclass(frozen=True)
-class Found:
+class FoundPlugin:
     """A plugin that is meant for this node."""
 
     folder: str
@@ -48,13 +48,13 @@ def fit_of(daemonset: PluginDaemonSet | None, node: Json, key: str) -> Fit:
 
 def find_plugins(
     pods: Iterable[Json], daemonsets: Iterable[PluginDaemonSet], node: Json, key: str
-) -> list[Found]:
+) -> list[FoundPlugin]:
     """The plugins that have a pod here, and those whose DaemonSet has yet to make one."""
-    found: dict[str, Found] = {}
+    found: dict[str, FoundPlugin] = {}
     for daemonset in daemonsets:
         fit, folder = fit_of(daemonset, node, key), daemonset.folder
         if fit is Fit.COMING or (fit is Fit.BLOCKED and folder not in found):
-            found[folder] = Found(folder, daemonset.name, fit is Fit.COMING)
+            found[folder] = FoundPlugin(folder, daemonset.name, fit is Fit.COMING)
     for pod in filter(is_live_plugin, pods):
         metadata, folder = pod["metadata"], pod["pluginFolder"]
         owners = (
@@ -62,7 +62,7 @@ def find_plugins(
         )
         owner = next((DaemonSetName(metadata["namespace"], name) for name in owners), None)
         uids = frozenset({metadata["uid"], *(found[folder].pods if folder in found else ())})
-        found[folder] = Found(folder, owner, _tolerates_gate(pod["spec"], node, key), uids)
+        found[folder] = FoundPlugin(folder, owner, _tolerates_gate(pod["spec"], node, key), uids)
     return list(found.values())
 
 
@@ -86,7 +86,9 @@ class DriverNames:
         self._registry = registry
         self._by_folder: dict[str, str] = {}
 
-    def name(self, plugins: list[Found], registered: Collection[str]) -> dict[str, Found]:
+    def name(
+        self, plugins: list[FoundPlugin], registered: Collection[str]
+    ) -> dict[str, FoundPlugin]:
         """The plugins by name. `registered` has the drivers that registered themselves here."""
         named = self._named(plugins)
         if named.keys() - registered and set(registered) - named.keys():
@@ -94,5 +96,5 @@ class DriverNames:
             return self._named(plugins)
         return named
 
-    def _named(self, plugins: list[Found]) -> dict[str, Found]:
+    def _named(self, plugins: list[FoundPlugin]) -> dict[str, FoundPlugin]:
         return {self._by_folder.get(p.folder, posixpath.basename(p.folder)): p for p in plugins}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from agent.gate.checks import Drift, Trend, could_not_check, disagree, follow, follow_drift, judge
 from agent.gate.linking import Move, next_move
-from agent.gate.model import UNKNOWN, Entry, Fault, Required, Verdict
+from agent.gate.model import UNKNOWN, CsiNodeEntry, Fault, Required, Verdict
 from agent.gate.prober import Prober
 from agent.gate.registrar import Registrar
 from agent.gate.registry import Registry
@@ -29,7 +29,7 @@ class DriverState:
     """Its own registrar has gone, and kubelet does not have the agent's registration yet."""
 
 
-class Driver:
+class GatedDriver:
     def __init__(
         self, required: Required, registry: Registry, prober: Prober, on_change: Callable[[], None]
     ) -> None:
@@ -42,7 +42,9 @@ class Driver:
             judge(self.name, prober.plugin, None), Trend(False, time.monotonic())
         )
 
-    def assess(self, entry: Entry | None, *, may_taint: bool, debounce: float) -> DriverState:
+    def assess(
+        self, entry: CsiNodeEntry | None, *, may_taint: bool, debounce: float
+    ) -> DriverState:
         plugin = self.prober.plugin
         failing = plugin.fault not in (None, *UNKNOWN)
         if entry and entry != self.state.verdict.entry and (failing or disagree(plugin, entry)):

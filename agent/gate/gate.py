@@ -10,10 +10,10 @@ import tenacity
 from agent.base.loop import Loop
 from agent.gate.checks import entries_of
 from agent.gate.discovery import is_live_plugin
-from agent.gate.driver import Driver, DriverState
-from agent.gate.holds import Holds, Outlook
+from agent.gate.driver import DriverState, GatedDriver
+from agent.gate.holds import NodeHolds, Outlook
 from agent.gate.linking import Move
-from agent.gate.model import Entry, Fault, Hold, Mode
+from agent.gate.model import CsiNodeEntry, Fault, Mode, NodeHold
 from agent.gate.taints import (
     Storage,
     driver_taint_key,
@@ -39,7 +39,7 @@ _WHILE_WAITING = 1.0
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class GateSnapshot:
     """The gate after one pass. All that people see of it is rendered from this."""
 
     mode: Mode
@@ -61,7 +61,7 @@ class Snapshot:
     """The drivers that are going back to their own registrars, under the taint."""
     earlier_csinode: bool = False
     """The CSINode is that of an earlier Node with this name, so its entries do not count."""
-    holds: tuple[Hold, ...] = ()
+    holds: tuple[NodeHold, ...] = ()
     found: tuple[str, ...] = ()
     """The drivers that nobody listed, but that were found and have registered."""
     remarks: tuple[Finding, ...] = ()
@@ -74,8 +74,8 @@ class Gate:
     def __init__(
         self,
         cluster: Cluster,
-        drivers: Sequence[Driver],
-        holds: Holds,
+        drivers: Sequence[GatedDriver],
+        holds: NodeHolds,
         mode: Mode,
         taint_key: str,
         debounce: float,
@@ -94,18 +94,18 @@ class Gate:
         self._handing_back: set[str] = set()
         self.node = View(cluster.node, cluster.read_node)
         self.csinode = View(cluster.csinode, cluster.read_csinode)
-        self._listeners: list[Callable[[Snapshot], None]] = []
+        self._listeners: list[Callable[[GateSnapshot], None]] = []
         self.lost_races = 0
         self.loop = Loop(
             "gate", self.step, stuck_after=3 * _PASS_SECONDS, on_failing=self._withdraw
         )
-        self._published = Snapshot(mode, taint_key, ())
+        self._published = GateSnapshot(mode, taint_key, ())
         self._plugin_pods: set[str] | None = None
         for watch in (cluster.node, cluster.csinode, cluster.csidrivers):
             watch.subscribe(self.loop.wake)
         cluster.pods.subscribe(self._wake_for_plugin_pods)
 
-    def subscribe(self, listener: Callable[[Snapshot], None]) -> None:
+    def subscribe(self, listener: Callable[[GateSnapshot], None]) -> None:
         """Call `listener` after each pass."""
         self._listeners.append(listener)
 
@@ -137,16 +137,16 @@ class Gate:
             self._handing_back.remove(driver)
             self.loop.wake()
 
-    def entries(self) -> dict[str, Entry]:
+    def entries(self) -> dict[str, CsiNodeEntry]:
         """What kubelet has registered for this very Node."""
         return self._entries_for(self.node.current())
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> GateSnapshot:
         node, required = self.node.current(), {driver.name for driver in self._drivers}
         before, after = self._changed
         covered = required.union(self._outlook.found, (hold.driver for hold in self._outlook.holds))
         theirs = sorted({driver_taint_key(name) for name in required} - {self._key})
-        return Snapshot(
+        return GateSnapshot(
             self._mode,
             self._key,
             tuple(driver.state for driver in self._drivers),
@@ -176,7 +176,7 @@ class Gate:
         others = self._cluster.pods, self._cluster.csidrivers
         return self.csinode.known() and all(w.synced.is_set() or w.forbidden for w in others)
 
-    def _entries_for(self, node: Json | None) -> dict[str, Entry]:
+    def _entries_for(self, node: Json | None) -> dict[str, CsiNodeEntry]:
         csinode = self.csinode.current()
         return {} if is_of_earlier_node(csinode, node) else entries_of(csinode)
 

@@ -10,8 +10,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from agent.base.units import format_duration
-from agent.gate.discovery import DriverNames, Fit, Found, find_plugins, fit_of
-from agent.gate.model import Entry, Fault, Hold, Required
+from agent.gate.discovery import DriverNames, Fit, FoundPlugin, find_plugins, fit_of
+from agent.gate.model import CsiNodeEntry, Fault, NodeHold, Required
 from agent.gate.registry import Registry, socket_id
 from agent.gate.restarts import SETTLE_SECONDS, Restart, Signs, follow_restart
 from agent.gate.survey import Survey
@@ -30,7 +30,7 @@ _READ_ITS_LOGS = "Check the driver's pod on this node, and the log of its regist
 class Outlook:
     """What one pass has seen."""
 
-    holds: list[Hold] = field(default_factory=list)
+    holds: list[NodeHold] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     """The problems that do not hold the node."""
     found: list[str] = field(default_factory=list)
@@ -41,7 +41,7 @@ class Outlook:
     """The DaemonSets whose pod is awaited, and how often to check that they still exist."""
 
 
-class Holds:
+class NodeHolds:
     def __init__(
         self,
         cluster: Cluster,
@@ -72,9 +72,11 @@ class Holds:
         """What has held the node. Only that can be reported as having timed out."""
         self._own_missing_since: float | None = None
         self._states: dict[str, Signs | Restart] = {}
-        self._last_found: dict[str, Found] = {}
+        self._last_found: dict[str, FoundPlugin] = {}
 
-    def assess(self, node: Json, entries: Mapping[str, Entry], *, is_joining: bool) -> Outlook:
+    def assess(
+        self, node: Json, entries: Mapping[str, CsiNodeEntry], *, is_joining: bool
+    ) -> Outlook:
         """`is_joining` says that the Node has the taint, and not by the agent's doing."""
         now, outlook = time.monotonic(), Outlook()
         if is_joining and self._joined_at is None:
@@ -110,7 +112,7 @@ class Holds:
         if waits and not (error and error.status == 403):
             detail = "The agent is looking for this node's CSI drivers"
             detail += f", but cannot list DaemonSets: {error}." if error else "."
-            outlook.holds.append(Hold("", Fault.UNCHECKED, detail, "", since))
+            outlook.holds.append(NodeHold("", Fault.UNCHECKED, detail, "", since))
         elif error:
             outlook.findings.append(
                 Finding(
@@ -123,7 +125,13 @@ class Holds:
             )
 
     def _await_start(
-        self, outlook: Outlook, name: str, plugin: Found, since: float, now: float, waits: bool
+        self,
+        outlook: Outlook,
+        name: str,
+        plugin: FoundPlugin,
+        since: float,
+        now: float,
+        waits: bool,
     ) -> None:
         source = f"DaemonSet {plugin.daemonset}" if plugin.daemonset else "a pod"
         if plugin.pods:
@@ -134,7 +142,7 @@ class Holds:
             outlook.findings.append(self._lacks_toleration(name, source, "wait for it"))
             return
         if waits:
-            outlook.holds.append(Hold(name, Fault.STARTING, detail, _READ_ITS_LOGS, since))
+            outlook.holds.append(NodeHold(name, Fault.STARTING, detail, _READ_ITS_LOGS, since))
         elif (name, Fault.STARTING) not in self._awaited:
             return
         elif now >= since + self._timeout:
@@ -150,7 +158,9 @@ class Holds:
         since = self._own_missing_since = self._own_missing_since or now
         detail = f"the CSIDriver object {name} does not exist, so no pod can mount its volumes"
         next_step = "Upgrade the chart with s3.csiDriver.create=true, which makes that object."
-        outlook.holds.append(Hold(name, Fault.NO_CSIDRIVER, detail, next_step, since, endless=True))
+        outlook.holds.append(
+            NodeHold(name, Fault.NO_CSIDRIVER, detail, next_step, since, endless=True)
+        )
 
     def _check_csidriver(self, outlook: Outlook, name: str, since: float, waits: bool) -> None:
         """Without a CSIDriver, Kubernetes waits for an attacher. An old driver may have one."""
@@ -161,7 +171,7 @@ class Holds:
         attachers = self._survey.attachers()
         if attachers and name in attachers:
             return
-        hold = Hold(
+        hold = NodeHold(
             name,
             Fault.NO_CSIDRIVER,
             f"the CSIDriver object {name} does not exist, so its pods wait for an attacher, and "
@@ -182,7 +192,7 @@ class Holds:
         return next((each["spec"] for each in drivers if each["metadata"]["name"] == name), None)
 
     def _follow_restarts(
-        self, found: Mapping[str, Found], entries: Mapping[str, Entry], now: float
+        self, found: Mapping[str, FoundPlugin], entries: Mapping[str, CsiNodeEntry], now: float
     ) -> dict[str, Restart]:
         """The restarts under way, of the drivers that have a limit and a registrar of their own."""
         running = {name: plugin for name, plugin in found.items() if plugin.pods}
@@ -221,7 +231,7 @@ class Holds:
         if plugin and not plugin.tolerates_gate:
             outlook.findings.append(self._lacks_toleration(name, "its pod", "cover its restart"))
         elif waits:
-            hold = Hold(name, Fault.RESTARTING, detail, _READ_ITS_LOGS, restart.began)
+            hold = NodeHold(name, Fault.RESTARTING, detail, _READ_ITS_LOGS, restart.began)
             outlook.holds.append(hold)
         else:
             outlook.findings.append(self._timed_out(name, detail))

@@ -60,7 +60,7 @@ class Plugin:
 
 
 @dataclass(frozen=True)
-class Entry:
+class CsiNodeEntry:
     """A driver's entry in CSINode, which is all that the scheduler knows of it."""
 
     node_id: str
@@ -73,7 +73,7 @@ class Verdict:
 
     name: str
     plugin: Plugin
-    entry: Entry | None
+    entry: CsiNodeEntry | None
     fault: Fault | None = None
     detail: str = ""
     drift: bool = False
@@ -97,7 +97,7 @@ class Verdict:
 
 
 @dataclass(frozen=True)
-class Hold:
+class NodeHold:
     """A reason to hold the node that does not come from a required driver's socket."""
 
     driver: str

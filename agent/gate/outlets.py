@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from agent.base.logs import Log
 from agent.gate import summary
-from agent.gate.gate import Gate, Snapshot
+from agent.gate.gate import Gate, GateSnapshot
 from agent.gate.model import Fault
 from agent.report.events import Events
 from agent.report.findings import Findings
@@ -28,7 +28,7 @@ class Outlets:
         self._changes: Counter[str] = Counter(added=0, removed=0)
         self.snapshot = gate.snapshot()
 
-    def publish(self, snapshot: Snapshot) -> None:
+    def publish(self, snapshot: GateSnapshot) -> None:
         self.snapshot = snapshot
         if not snapshot.known:
             return
@@ -36,7 +36,7 @@ class Outlets:
         self._tell_of_taints(snapshot)
         self._findings.set("gate", summary.findings(snapshot, time.monotonic() - self._debounce))
 
-    def _tell_of_drivers(self, snapshot: Snapshot) -> None:
+    def _tell_of_drivers(self, snapshot: GateSnapshot) -> None:
         for verdict in (state.verdict for state in snapshot.drivers):
             if self._logged.get(verdict.name, Fault.UNCHECKED) == verdict.fault:
                 continue
@@ -58,7 +58,7 @@ class Outlets:
                 f"Add --driver {name} if it should.",
             )
 
-    def _tell_of_taints(self, snapshot: Snapshot) -> None:
+    def _tell_of_taints(self, snapshot: GateSnapshot) -> None:
         for key in snapshot.added:
             self._changes["added"] += 1
             why = summary.readiness(snapshot).message

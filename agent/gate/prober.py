@@ -52,7 +52,7 @@ class Prober:
         *,
         interval: float,
         info_interval: float,
-        problem: Callable[[], str | None] = lambda: None,
+        problem: Callable[[], str | None],
     ) -> None:
         self._required = required
         self._registry = registry

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from agent.gate.checks import limit_text
 from agent.gate.driver import DriverState
-from agent.gate.gate import Snapshot
-from agent.gate.model import OPEN_ANNOTATION, Fault, Hold, Mode, Verdict
+from agent.gate.gate import GateSnapshot
+from agent.gate.model import OPEN_ANNOTATION, Fault, Mode, NodeHold, Verdict
 from agent.gate.taints import driver_taint_key
 from agent.kube.client import ApiError, Json
 from agent.report.findings import Finding
@@ -41,7 +41,7 @@ _FAULTS = {
 
 
 @dataclass(frozen=True)
-class Readiness:
+class StorageReadiness:
     ready: bool
     reason: str
     message: str
@@ -51,28 +51,28 @@ class Readiness:
     """False if no driver is known to be down, but the agent's own check of one is broken."""
 
 
-def readiness(snapshot: Snapshot) -> Readiness:
+def readiness(snapshot: GateSnapshot) -> StorageReadiness:
     verdicts = (state.verdict for state in snapshot.drivers if not state.verdict.ready)
-    causes: list[Verdict | Hold] = [*verdicts, *snapshot.holds]
+    causes: list[Verdict | NodeHold] = [*verdicts, *snapshot.holds]
     if causes:
         message = " ".join(cause.message for cause in causes)
         is_held = snapshot.tainted and any(hold.driver for hold in snapshot.holds)
         settled = snapshot.down or is_held
         if not settled and any(cause.fault is Fault.CHECK_FAILED for cause in causes):
-            return Readiness(False, str(Fault.CHECK_FAILED), message, known=False)
-        return Readiness(False, str(causes[0].fault), message, settled)
+            return StorageReadiness(False, str(Fault.CHECK_FAILED), message, known=False)
+        return StorageReadiness(False, str(causes[0].fault), message, settled)
     if back := ", ".join(state.verdict.name for state in snapshot.drivers if state.trend.down):
         message = f"Working again, but not yet for as long as --gate-debounce: {back}."
-        return Readiness(False, "DriverRecovering", message)
+        return StorageReadiness(False, "DriverRecovering", message)
     if names := ", ".join(snapshot.handing_back):
         message = f"Going back to a registrar of its own: {names}."
-        return Readiness(False, "RegistrarChanging", message, settled=False)
+        return StorageReadiness(False, "RegistrarChanging", message, settled=False)
     names = ", ".join([*(state.verdict.name for state in snapshot.drivers), *snapshot.found])
     message = f"CSI drivers are ready: {names}." if names else "No CSI driver is required."
-    return Readiness(True, "DriversReady", message)
+    return StorageReadiness(True, "DriversReady", message)
 
 
-def status(snapshot: Snapshot) -> Json:
+def status(snapshot: GateSnapshot) -> Json:
     state = readiness(snapshot)
     reason, message = state.reason, state.message
     if not snapshot.known:
@@ -118,7 +118,7 @@ def _driver_status(state: DriverState) -> Json:
     }
 
 
-def findings(snapshot: Snapshot, failing_before: float) -> Iterator[Finding]:
+def findings(snapshot: GateSnapshot, failing_before: float) -> Iterator[Finding]:
     """The gate's findings.
 
     A driver that began to fail after `failing_before` may just be starting.
@@ -149,7 +149,7 @@ def findings(snapshot: Snapshot, failing_before: float) -> Iterator[Finding]:
         )
 
 
-def _not_ready(snapshot: Snapshot, state: DriverState, fault: Fault) -> Finding:
+def _not_ready(snapshot: GateSnapshot, state: DriverState, fault: Fault) -> Finding:
     evidence, next_step = state.verdict.message, _FAULTS[fault][1]
     if state.registered_by_agent and not state.verdict.plugin.fault:
         next_step = _READ_KUBELET_LOG

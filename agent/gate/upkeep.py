@@ -11,9 +11,9 @@ import tenacity
 
 from agent.base.logs import Log
 from agent.base.loop import Loop
-from agent.gate.gate import Gate, Snapshot
+from agent.gate.gate import Gate, GateSnapshot
 from agent.gate.model import CONDITION
-from agent.gate.summary import Readiness, readiness
+from agent.gate.summary import StorageReadiness, readiness
 from agent.kube.client import STRATEGIC_PATCH, ApiError, Json
 from agent.kube.cluster import Cluster
 from agent.kube.retry import retrying
@@ -33,7 +33,7 @@ def condition_of(node: Json) -> Json | None:
     return next((each for each in conditions if each["type"] == CONDITION), None)
 
 
-def wanted_condition(state: Readiness, old: Json | None, now: str) -> Json:
+def wanted_condition(state: StorageReadiness, old: Json | None, now: str) -> Json:
     """The StorageReady condition that the Node should have.
 
     A failure too short to count, such as the agent's own restart, changes nothing.
@@ -52,13 +52,13 @@ def wanted_condition(state: Readiness, old: Json | None, now: str) -> Json:
     }
 
 
-class Upkeep:
+class GateUpkeep:
     def __init__(self, gate: Gate, cluster: Cluster, events: Events, resync: float) -> None:
         self._gate = gate
         self._cluster = cluster
         self._events = events
         self._resync = resync
-        self._state: Readiness | None = None
+        self._state: StorageReadiness | None = None
         self._seen: Json | None = None
         self._held_since: float | None = None
         self._written_at = -_REWORD_AFTER
@@ -69,7 +69,7 @@ class Upkeep:
         self._failing = False
         self.loop = Loop("gate-upkeep", self._step, stuck_after=float("inf"))
 
-    def publish(self, snapshot: Snapshot) -> None:
+    def publish(self, snapshot: GateSnapshot) -> None:
         if not snapshot.known or not (node := self._gate.node.current()):
             return
         before = self._state, self._seen, self._held_since

@@ -4,7 +4,7 @@ from typing import NamedTuple, Protocol
 
 from agent.kube import intree
 from agent.kube.client import Json, segment
-from agent.kube.volumes import Volume, VolumeId
+from agent.kube.volumes import PersistentVolume, VolumeId
 
 _CLASS_ANNOTATION = "volume.beta.kubernetes.io/storage-class"
 
@@ -14,7 +14,7 @@ class Use(NamedTuple):
 
     name: str
     """In the pod's spec."""
-    volume: Volume
+    volume: PersistentVolume
     driver: str | None
     secrets: tuple[str, ...] = ()
     """Those that kubelet reads before it calls the driver, as namespace/name."""
@@ -63,9 +63,9 @@ def _secrets(csi: Json, namespace: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(f"{r.get('namespace') or namespace}/{r.get('name')}" for r in refs))
 
 
-def in_tree_volumes(pod: Json) -> list[Volume]:
+def in_tree_volumes(pod: Json) -> list[PersistentVolume]:
     ids = (intree.translate(volume) for volume in pod["spec"].get("volumes") or ())
-    return [Volume(volume_id) for volume_id in ids if volume_id]
+    return [PersistentVolume(volume_id) for volume_id in ids if volume_id]
 
 
 def volume_id_of(pv: Json) -> VolumeId | None:
@@ -78,7 +78,7 @@ class Objects(Protocol):
     def find(self, path: str) -> Json | None: ...
 
 
-class Lookup:
+class VolumeLookup:
     """Finds the CSI volumes of pods.
 
     It reads each object at most once, so make a new one for each pass. Raises ApiError.
@@ -88,7 +88,7 @@ class Lookup:
         self._api = api
         self._seen: dict[str, Json | None] = {}
 
-    def volumes(self, pod: Json) -> tuple[Volume, ...]:
+    def volumes(self, pod: Json) -> tuple[PersistentVolume, ...]:
         namespace = pod["metadata"]["namespace"]
         return (*(self._volume(namespace, n) for n in claim_names(pod)), *in_tree_volumes(pod))
 
@@ -98,7 +98,9 @@ class Lookup:
         for entry in pod["spec"].get("volumes") or ():
             if csi := entry.get("csi"):
                 secrets = _secrets(csi, namespace)
-                uses.append(Use(entry["name"], Volume(None), csi["driver"], secrets, inline=True))
+                uses.append(
+                    Use(entry["name"], PersistentVolume(None), csi["driver"], secrets, inline=True)
+                )
             elif claim := _claim_name(pod, entry):
                 volume = self._volume(namespace, claim)
                 if volume.id and volume.pv:
@@ -109,7 +111,7 @@ class Lookup:
                 elif not volume.settled:
                     uses.append(Use(entry["name"], volume, volume.provisioner))
             elif volume_id := intree.translate(entry):
-                uses.append(Use(entry["name"], Volume(volume_id), volume_id.driver))
+                uses.append(Use(entry["name"], PersistentVolume(volume_id), volume_id.driver))
         return uses
 
     def pv(self, name: str) -> Json | None:
@@ -125,17 +127,17 @@ class Lookup:
     def csidriver(self, name: str) -> Json | None:
         return self._find(f"/apis/storage.k8s.io/v1/csidrivers/{segment(name)}")
 
-    def _volume(self, namespace: str, name: str) -> Volume:
+    def _volume(self, namespace: str, name: str) -> PersistentVolume:
         label, claim = f"{namespace}/{name}", self.claim(namespace, name)
         if claim is None:
-            return Volume(None, claim=label, settled=False)
+            return PersistentVolume(None, claim=label, settled=False)
         pv_name = claim["spec"].get("volumeName") or None
         pv = self.pv(pv_name) if pv_name else None
         if pv is None:
-            return Volume(None, pv_name, label, self._provisioner(claim), settled=False)
+            return PersistentVolume(None, pv_name, label, self._provisioner(claim), settled=False)
         modes = pv["spec"].get("accessModes") or ()
         multi_node = "ReadWriteMany" in modes or "ReadOnlyMany" in modes
-        return Volume(volume_id_of(pv), pv_name, label, multi_node=multi_node)
+        return PersistentVolume(volume_id_of(pv), pv_name, label, multi_node=multi_node)
 
     def _provisioner(self, claim: Json) -> str | None:
         annotations = claim["metadata"].get("annotations") or {}

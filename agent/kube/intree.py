@@ -6,18 +6,20 @@ from agent.kube.client import Json
 from agent.kube.volumes import VolumeId
 
 
-class _Plugin(NamedTuple):
+class _InTreePlugin(NamedTuple):
     name: str
     driver: str
     handle_field: str
 
 
 _PLUGINS = {
-    "awsElasticBlockStore": _Plugin("kubernetes.io/aws-ebs", "ebs.csi.aws.com", "volumeID"),
-    "gcePersistentDisk": _Plugin("kubernetes.io/gce-pd", "pd.csi.storage.gke.io", "pdName"),
-    "azureDisk": _Plugin("kubernetes.io/azure-disk", "disk.csi.azure.com", "diskURI"),
-    "cinder": _Plugin("kubernetes.io/cinder", "cinder.csi.openstack.org", "volumeID"),
-    "portworxVolume": _Plugin("kubernetes.io/portworx-volume", "pxd.portworx.com", "volumeID"),
+    "awsElasticBlockStore": _InTreePlugin("kubernetes.io/aws-ebs", "ebs.csi.aws.com", "volumeID"),
+    "gcePersistentDisk": _InTreePlugin("kubernetes.io/gce-pd", "pd.csi.storage.gke.io", "pdName"),
+    "azureDisk": _InTreePlugin("kubernetes.io/azure-disk", "disk.csi.azure.com", "diskURI"),
+    "cinder": _InTreePlugin("kubernetes.io/cinder", "cinder.csi.openstack.org", "volumeID"),
+    "portworxVolume": _InTreePlugin(
+        "kubernetes.io/portworx-volume", "pxd.portworx.com", "volumeID"
+    ),
 }
 _ZONE_LABELS = ("topology.kubernetes.io/zone", "failure-domain.beta.kubernetes.io/zone")
 

@@ -17,7 +17,7 @@ class VolumeId(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Volume:
+class PersistentVolume:
     """One persistent volume of a pod."""
 
     id: VolumeId | None

@@ -213,7 +213,7 @@ class Upkeep:
 
     def recover(self) -> None:
         """Adopt what the last agent left."""
-        self.pool.end_helpers()  # Its healer must not act beside ours.
+        self.pool.end_helpers()  # The last agent's healer must not act beside ours.
         self.cgroups.apply_budget()
         self.collector.collect(remove=False)
         self._refresh_credentials()
@@ -223,7 +223,8 @@ class Upkeep:
         self.cgroups.apply_budget()
         self.publisher.forget_vanished()
         self.collector.collect()
-        if not self.readiness.problem():  # Or the driver that made them may be back.
+        # While this driver is not ready, the one that made those mounts may be back.
+        if not self.readiness.problem():
             self.collector.remove_inherited_sources()
         if self.readiness.copy:
             with self.readiness.installing:

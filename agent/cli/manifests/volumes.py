@@ -36,7 +36,7 @@ _PV_FIELDS = (
 
 
 @dataclass(frozen=True)
-class Found:
+class FoundVolume:
     """A volume of any CSI driver. `spec` is the PV's, or for an inline volume the pod's."""
 
     label: str
@@ -174,7 +174,7 @@ class FoundSecret:
     settings: Mapping[str, str]
 
 
-Item = Found | FoundClass | FoundClaim | FoundSecret
+Item = FoundVolume | FoundClass | FoundClaim | FoundSecret
 
 
 def found_in(manifest: Json) -> Iterator[Item]:
@@ -204,10 +204,10 @@ def found_in(manifest: Json) -> Iterator[Item]:
             yield FoundClaim(f"{label}, volume {scalar(volume)}", Claim(namespace), spec)
 
 
-def volumes_in(manifest: Json) -> Iterator[Found]:
+def volumes_in(manifest: Json) -> Iterator[FoundVolume]:
     if manifest["kind"] == "PersistentVolume":
         if csi := dig(manifest, "spec", "csi"):
-            yield Found(_label(manifest), _name(manifest), False, csi, manifest["spec"])
+            yield FoundVolume(_label(manifest), _name(manifest), False, csi, manifest["spec"])
         return
     for path in _POD_SPECS:
         spec = dig(manifest, *path)
@@ -215,7 +215,7 @@ def volumes_in(manifest: Json) -> Iterator[Found]:
             if csi := dig(volume, "csi"):
                 name = scalar(volume.get("name"))
                 label = f"{_label(manifest)}, volume {name}"
-                yield Found(label, name, True, csi, spec, _namespace(manifest))
+                yield FoundVolume(label, name, True, csi, spec, _namespace(manifest))
 
 
 def _name(manifest: Json) -> str:

@@ -88,7 +88,8 @@ class Remote:
         from agent.cli.remote.reader import AT_ONCE, Reader
         from agent.kube.client import Api
 
-        logging.getLogger("agent.kube").setLevel(logging.CRITICAL)  # Its advice is for the agent.
+        # The API adapter's advice is meant for the agent, not for a laptop.
+        logging.getLogger("agent.kube").setLevel(logging.CRITICAL)
         with self._reporting():
             api = Api(self._login, connections=AT_ONCE, waits_if_throttled=True)
             yield Reader(api, self.default_namespace(), self.agent_namespace, _progress)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import TypeVar
 
-from agent.kube.claims import Lookup
+from agent.kube.claims import VolumeLookup
 from agent.kube.client import Api, ApiError, Json, segment
 from agent.settings.option import Option
 
@@ -34,7 +34,7 @@ class Reader:
         self, api: Api, namespace: str, agent_namespace: str | None, progress: Progress
     ) -> None:
         self.api = api
-        self.lookup = Lookup(api)
+        self.lookup = VolumeLookup(api)
         self.namespace = namespace
         self._agent_namespace = agent_namespace
         self._progress = progress

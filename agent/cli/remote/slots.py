@@ -8,7 +8,7 @@ from agent.diagnosis.attachments import PATH as ATTACHMENTS
 from agent.diagnosis.causes import awaits_volumes, is_finished
 from agent.diagnosis.inventory.model import Node, Pod, Snapshot
 from agent.diagnosis.inventory.slots import Usage, count_slots
-from agent.kube.claims import Lookup, volume_id_of
+from agent.kube.claims import VolumeLookup, volume_id_of
 from agent.kube.client import Json, segment
 from agent.kube.volumes import VolumeId
 from agent.report.control import SCHEMA_VERSION
@@ -40,7 +40,7 @@ def fleet_slots(reader: Reader) -> Json:
         (name := n["metadata"]["name"]): Node.parse(name, n) for n in reader.items("/api/v1/nodes")
     }
     csinodes = {item["metadata"]["name"]: item for item in reader.items(_CSINODES)}
-    lookup = Lookup(_ListedVolumes(reader))
+    lookup = VolumeLookup(_ListedVolumes(reader))
     pods: dict[str, list[Pod]] = defaultdict(list)
     mounted: dict[str, set[tuple[str, str]]] = defaultdict(set)
     for item in reader.items("/api/v1/pods", fieldSelector="spec.nodeName!="):
@@ -68,7 +68,7 @@ def fleet_slots(reader: Reader) -> Json:
     }
 
 
-def _mounted(pod: Json, lookup: Lookup) -> set[tuple[str, str]]:
+def _mounted(pod: Json, lookup: VolumeLookup) -> set[tuple[str, str]]:
     """The driver and the name of each CSI volume of a pod that has started."""
     namespace, name = pod["metadata"]["namespace"], pod["metadata"]["name"]
     return {

@@ -7,7 +7,7 @@ from typing import Self
 
 from agent.base.units import parse_quantity
 from agent.kube.client import Json
-from agent.kube.volumes import Volume, VolumeId
+from agent.kube.volumes import PersistentVolume, VolumeId
 from agent.linux.holders import Subtree
 from agent.report.events import PodRef
 
@@ -22,7 +22,7 @@ def timestamp(text: str | None) -> float | None:
 class Pod:
     ref: PodRef
     phase: str = "Running"
-    volumes: tuple[Volume, ...] = ()
+    volumes: tuple[PersistentVolume, ...] = ()
     resolved: bool = True
     """False until its claims have been looked up, so `volumes` may be short."""
     deadline: float | None = None
@@ -55,7 +55,7 @@ class Pod:
         return list(dict.fromkeys(volume.id for volume in self.volumes if volume.id))
 
     @classmethod
-    def parse(cls, pod: Json, volumes: tuple[Volume, ...] | None) -> Self:
+    def parse(cls, pod: Json, volumes: tuple[PersistentVolume, ...] | None) -> Self:
         metadata, status = pod["metadata"], pod.get("status") or {}
         owners = {owner["kind"] for owner in metadata.get("ownerReferences") or ()}
         containers = status.get("containerStatuses") or ()

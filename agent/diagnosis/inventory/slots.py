@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from agent.diagnosis.inventory.model import Snapshot
-from agent.kube.volumes import Volume, VolumeId
+from agent.kube.volumes import PersistentVolume, VolumeId
 from agent.report.findings import Finding
 
 
@@ -26,7 +26,7 @@ class Slots:
     """The slots that pods take. A new pod that shares one needs no other."""
 
 
-def slot_of(volume: Volume) -> VolumeId | None:
+def slot_of(volume: PersistentVolume) -> VolumeId | None:
     """The slot that a volume takes, if any.
 
     A claim without a PV takes a slot of its provisioner's under a made-up handle.
@@ -36,7 +36,7 @@ def slot_of(volume: Volume) -> VolumeId | None:
     return volume.id
 
 
-def slots_needed(volumes: Iterable[Volume]) -> Counter[str]:
+def slots_needed(volumes: Iterable[PersistentVolume]) -> Counter[str]:
     """How many slots of each driver a pod with these volumes takes on an empty node."""
     return Counter(slot.driver for slot in set(map(slot_of, volumes)) if slot)
 

@@ -15,10 +15,10 @@ from agent.diagnosis.inventory.local import read_local
 from agent.diagnosis.inventory.model import LocalVolume, Node, Pod, Snapshot
 from agent.diagnosis.inventory.pacing import Backoff
 from agent.kube import intree
-from agent.kube.claims import Lookup, claim_names, in_tree_volumes
+from agent.kube.claims import VolumeLookup, claim_names, in_tree_volumes
 from agent.kube.client import ApiError, Json
 from agent.kube.cluster import Cluster, is_of_earlier_node
-from agent.kube.volumes import Volume
+from agent.kube.volumes import PersistentVolume
 
 log = Log(__name__)
 
@@ -26,14 +26,14 @@ log = Log(__name__)
 @dataclass
 class _KnownVolumes:
     retry: Backoff
-    volumes: tuple[Volume, ...] | None = None
+    volumes: tuple[PersistentVolume, ...] | None = None
 
     @property
     def settled(self) -> bool:
         return self.volumes is not None and all(volume.settled for volume in self.volumes)
 
 
-def volumes_on_disk(pod: Json, local: list[LocalVolume]) -> tuple[Volume, ...] | None:
+def volumes_on_disk(pod: Json, local: list[LocalVolume]) -> tuple[PersistentVolume, ...] | None:
     """The pod's volumes if kubelet's files account for every claim, one each."""
     inline = in_tree_volumes(pod)
     claims = claim_names(pod)
@@ -44,7 +44,7 @@ def volumes_on_disk(pod: Json, local: list[LocalVolume]) -> tuple[Volume, ...] |
         return None
     if any(volume.id.driver in intree.UNCOUNTED_DRIVERS for volume in found):
         return None
-    return tuple(Volume(volume.id, volume.name) for volume in found)
+    return tuple(PersistentVolume(volume.id, volume.name) for volume in found)
 
 
 class Tracker:
@@ -75,7 +75,7 @@ class Tracker:
         for volume in local:
             by_pod[volume.pod_uid].append(volume)
 
-        lookup, entries, pods = Lookup(cluster.api), {}, []
+        lookup, entries, pods = VolumeLookup(cluster.api), {}, []
         for pod in cluster.pods.items():
             uid = pod["metadata"]["uid"]
             entry = entries[uid] = self._entries.get(uid) or _KnownVolumes(Backoff(5, 600))

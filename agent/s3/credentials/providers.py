@@ -144,6 +144,6 @@ def for_mount_s3(identity_environment: _Settings) -> tuple[list[Option], dict[st
                 f"the agent's {STS_ENDPOINT} is {url}, but mount-s3 reaches STS only with TLS, on "
                 "port 443 and with no path; serve it there, and write https://HOST"
             )
-        environment[STS_ENDPOINT] = match[1]  # It takes the whole value for a host name.
+        environment[STS_ENDPOINT] = match[1]  # mount-s3 takes the whole value for a host name.
     profile = environment.get("AWS_PROFILE")
     return [("profile", profile)] if profile else [], environment

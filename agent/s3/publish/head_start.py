@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from agent.base.loop import Loop
-from agent.kube.claims import Lookup
+from agent.kube.claims import VolumeLookup
 from agent.kube.client import ApiError, Json
 from agent.kube.cluster import Cluster
 from agent.report.events import PodRef
@@ -79,7 +79,7 @@ class HeadStart:
             if not claim[1] or claim in self._known:
                 continue
             self._known[claim] = time.monotonic() + 1
-            lookup = Lookup(self._cluster.api)
+            lookup = VolumeLookup(self._cluster.api)
             [volume] = lookup.volumes(pod | {"spec": {"volumes": [entry]}})
             pv = lookup.pv(volume.pv) if volume.pv else None
             if pv and (request := expected_request(pod, entry, pv, self._driver)):

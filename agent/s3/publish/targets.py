@@ -117,7 +117,7 @@ class Publisher:
                 if (owner := self._pool.owner_of(path)) and owner.staged:
                     owner.stop_awaiting_keys_of(
                         {owner.record.targets[path].pod_uid}
-                    )  # It may wait for new keys.
+                    )  # The pod's uploads may be waiting for the other pods' new keys.
                 if why := self._let_go(path):
                     raise CsiError(Code.UNAVAILABLE, why)
                 if owner := self._pool.owner_of(path):

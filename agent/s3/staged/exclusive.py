@@ -22,7 +22,7 @@ from weakref import WeakValueDictionary
 from agent.base.logs import Log
 from agent.base.loop import Loop
 from agent.csi.plugin import Code, CsiError
-from agent.kube.claims import BoundClaim, Lookup, bound_claim
+from agent.kube.claims import BoundClaim, VolumeLookup, bound_claim
 from agent.kube.client import ApiError, Json, segment
 from agent.kube.cluster import Cluster
 from agent.kube.leases import Lease, Leases, Purpose
@@ -136,7 +136,7 @@ class ExclusiveClaims:
         self._refuse_stale_files(request.name, folder)
         if not may_be_exclusive(request):
             return
-        claim = exclusive_claim(request, Lookup(self._cluster.api).pv(request.name))
+        claim = exclusive_claim(request, VolumeLookup(self._cluster.api).pv(request.name))
         if not claim:
             return
         node = self._cluster.node.one() or self._cluster.api.get(self._cluster.node_path)

@@ -13,7 +13,7 @@ from functools import partial
 from agent.base.logs import Log
 from agent.base.loop import Loop
 from agent.base.units import format_duration
-from agent.kube.claims import Lookup, bound_claim
+from agent.kube.claims import VolumeLookup, bound_claim
 from agent.kube.client import ApiError, Json
 from agent.kube.cluster import Cluster
 from agent.kube.leases import Lease, Leases, Purpose
@@ -111,7 +111,7 @@ class LateFiles:
     def _post(self, node_uid: str, volume: str, folder: Json) -> None:
         if time.monotonic() < self._tell_at[volume]:
             return
-        if claim := bound_claim(Lookup(self._cluster.api).pv(volume)):
+        if claim := bound_claim(VolumeLookup(self._cluster.api).pv(volume)):
             lease = Lease(Purpose.LATE_FILES, claim, self._cluster.node_name, node_uid)
             self._events.warning("UploadsPending", _warning(lease, folder), claim)
             posted, self._posted = self._posted, None  # A request that fails may yet take effect.

@@ -39,7 +39,7 @@ class StoreState(Enum):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class StoreAnswer:
     verdict: StoreState
     words: str
 
@@ -57,7 +57,7 @@ class Inquiry:
         self.so_far = self._outcome(StoreState.WAITING, "has not been asked yet")
         """The last outcome, or what to make of the step that `ask` is waiting in."""
 
-    def ask(self) -> Outcome:
+    def ask(self) -> StoreAnswer:
         """Make the request, and return the outcome. It waits for a slow store until `cancel`."""
         try:
             self.so_far = self._ask()
@@ -75,14 +75,14 @@ class Inquiry:
             with suppress(OSError):
                 socket.socket.shutdown(in_use, socket.SHUT_RDWR)
 
-    def _outcome(self, verdict: StoreState, words: str) -> Outcome:
-        return Outcome(verdict, f"endpoint {self._store.endpoint} {words}")
+    def _outcome(self, verdict: StoreState, words: str) -> StoreAnswer:
+        return StoreAnswer(verdict, f"endpoint {self._store.endpoint} {words}")
 
-    def _waits(self, words: str) -> Outcome:
+    def _waits(self, words: str) -> StoreAnswer:
         self.so_far = self._outcome(StoreState.WAITING, words)
         return self.so_far
 
-    def _ask(self) -> Outcome:
+    def _ask(self) -> StoreAnswer:
         store, is_plain, proxy = self._store, self._store.url.scheme == "http", None
         if store.proxy:
             proxy = urlsplit(store.proxy if "://" in store.proxy else f"//{store.proxy}")
@@ -99,7 +99,7 @@ class Inquiry:
         if not status:
             raise _Unreachable("takes the connection but gives no HTTP answer; check its port")
         if self._for_bucket and status == 404 and b"NoSuchBucket</" in answer:
-            return Outcome(StoreState.NO_BUCKET, store.no_bucket)
+            return StoreAnswer(StoreState.NO_BUCKET, store.no_bucket)
         if status >= 500 or status == 429:
             return self._waits(f"answers with HTTP {status}")
         return self._outcome(StoreState.ANSWERS, "answers")

@@ -10,7 +10,7 @@ from typing import Self
 
 from agent.helpers import enter_host_namespace
 from agent.helpers.probes import MountProber
-from agent.s3.startup.inquiry import Inquiry, Outcome, StoreState
+from agent.s3.startup.inquiry import Inquiry, StoreAnswer, StoreState
 from agent.s3.startup.store import ABSENT_NAME, Store
 
 
@@ -56,7 +56,7 @@ class StartWatch:
         self._began = time.monotonic()
         self._over, self._answered = threading.Event(), threading.Event()
         self._lock, self._first_to_ask = threading.Lock(), threading.Lock()
-        self._latest: Outcome | None = None
+        self._latest: StoreAnswer | None = None
         self._failures = 0
         self.ended_by = ""
         """The store's fault, if that made this watch abort the start."""
@@ -99,7 +99,7 @@ class StartWatch:
     def _age(self) -> float:
         return time.monotonic() - self._began
 
-    def _known(self) -> Outcome | None:
+    def _known(self) -> StoreAnswer | None:
         """The best that is known about the store.
 
         An earlier failure is stale if the try after it is being kept waiting.

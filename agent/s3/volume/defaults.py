@@ -83,6 +83,7 @@ def default_options(
         left_out.add("max-cache-size")
     chosen = [(name, value) for name, value in defaults if name not in left_out]
     halves = {"read-part-size", "write-part-size"}
-    if "part-size" in given and own.keys() & halves:  # It still holds for the other direction.
+    # The default part size still holds for the other direction.
+    if "part-size" in given and own.keys() & halves:
         chosen += [(name, given["part-size"]) for name in halves - own.keys()]
     return chosen

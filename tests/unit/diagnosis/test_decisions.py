@@ -16,7 +16,7 @@ from agent.diagnosis.inventory.slots import count_slots
 from agent.diagnosis.signals import drained_by
 from agent.diagnosis.suspects import Stage, find_suspects
 from agent.kube import intree, scheduling
-from agent.kube.volumes import Volume, VolumeId
+from agent.kube.volumes import PersistentVolume, VolumeId
 from agent.linux.disks import BlockDevice, Disks
 from agent.report.control import ControlError
 from agent.report.events import PodRef
@@ -27,7 +27,7 @@ pods = st.builds(
     Pod,
     ref=st.builds(PodRef, st.just("ns"), st.just("pod"), st.uuids().map(str)),
     phase=st.sampled_from(["Pending", "Running", "Succeeded", "Failed"]),
-    volumes=st.lists(st.builds(Volume, ids), max_size=3).map(tuple),
+    volumes=st.lists(st.builds(PersistentVolume, ids), max_size=3).map(tuple),
 )
 json_values = st.recursive(
     st.none() | st.integers() | st.text(),
@@ -79,7 +79,7 @@ def test_each_unwanted_volume_is_suspected_once_and_no_wanted_one(some, in_use, 
 
 
 def test_drivers_that_are_not_registered_share_one_metric_label():
-    volumes = tuple(Volume(VolumeId(f"made-up-{n}", "h")) for n in range(100))
+    volumes = tuple(PersistentVolume(VolumeId(f"made-up-{n}", "h")) for n in range(100))
     snapshot = Snapshot(Node("n"), (Pod(PodRef("a", "b", "c"), volumes=volumes),), {"real": 3})
     families = {f.name: f for f in export.metrics(snapshot, count_slots(snapshot, ()))}
     samples = families["csi_node_agent_volume_slots_used"].samples

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 
 from agent.gate.checks import Trend, entries_of, follow, follow_drift, judge
 from agent.gate.driver import DriverState
-from agent.gate.gate import Snapshot
+from agent.gate.gate import GateSnapshot
 from agent.gate.linking import LinkState, Move, next_move
-from agent.gate.model import Entry, Fault, Mode, Plugin, Verdict
+from agent.gate.model import CsiNodeEntry, Fault, Mode, Plugin, Verdict
 from agent.gate.outlets import Outlets
-from agent.gate.summary import Readiness, findings
+from agent.gate.summary import StorageReadiness, findings
 from agent.gate.taints import Storage, taint_patch, wanted_taints
 from agent.gate.upkeep import wanted_condition
 
@@ -30,14 +30,20 @@ DEAD = Plugin(Fault.NO_ANSWER, "refused")
 @pytest.mark.parametrize(
     ("seen", "entry", "fault", "drift"),
     [
-        pytest.param(plugin(), Entry("id", None), None, False, id="no-limit-passes"),
-        pytest.param(plugin(25), Entry("id", 25), None, False, id="same-limit-passes"),
+        pytest.param(plugin(), CsiNodeEntry("id", None), None, False, id="no-limit-passes"),
+        pytest.param(plugin(25), CsiNodeEntry("id", 25), None, False, id="same-limit-passes"),
         pytest.param(plugin(), None, Fault.NO_ENTRY, False, id="no-entry-holds"),
-        pytest.param(plugin(25), Entry("id", None), Fault.NO_COUNT, False, id="no-count-holds"),
-        pytest.param(plugin(), Entry("x", None), Fault.WRONG_NODE_ID, False, id="other-id-holds"),
-        pytest.param(DEAD, Entry("id", 25), Fault.NO_ANSWER, False, id="an-entry-proves-no-life"),
-        pytest.param(plugin(24), Entry("id", 26), None, True, id="other-count-is-drift"),
-        pytest.param(plugin(), Entry("id", 26), None, True, id="dropped-limit-is-drift"),
+        pytest.param(
+            plugin(25), CsiNodeEntry("id", None), Fault.NO_COUNT, False, id="no-count-holds"
+        ),
+        pytest.param(
+            plugin(), CsiNodeEntry("x", None), Fault.WRONG_NODE_ID, False, id="other-id-holds"
+        ),
+        pytest.param(
+            DEAD, CsiNodeEntry("id", 25), Fault.NO_ANSWER, False, id="an-entry-proves-no-life"
+        ),
+        pytest.param(plugin(24), CsiNodeEntry("id", 26), None, True, id="other-count-is-drift"),
+        pytest.param(plugin(), CsiNodeEntry("id", 26), None, True, id="dropped-limit-is-drift"),
     ],
 )
 def test_verdict(seen, entry, fault, drift):
@@ -46,7 +52,9 @@ def test_verdict(seen, entry, fault, drift):
 
 
 def test_a_limit_that_the_agent_can_put_right_holds_the_node():
-    assert judge("d", plugin(24), Entry("id", 26), can_fix_limit=True).fault is Fault.NEW_LIMIT
+    assert (
+        judge("d", plugin(24), CsiNodeEntry("id", 26), can_fix_limit=True).fault is Fault.NEW_LIMIT
+    )
 
 
 @pytest.mark.parametrize("csinode", [None, {}, {"spec": {}}, {"spec": {"drivers": None}}])
@@ -55,9 +63,9 @@ def test_an_empty_csinode_has_no_entries(csinode):
 
 
 VERDICTS = {
-    "+": judge("d", plugin(), Entry("id", None)),
-    "-": judge("d", DEAD, Entry("id", None)),
-    "?": judge("d", Plugin(), Entry("id", None)),
+    "+": judge("d", plugin(), CsiNodeEntry("id", None)),
+    "-": judge("d", DEAD, CsiNodeEntry("id", None)),
+    "?": judge("d", Plugin(), CsiNodeEntry("id", None)),
     "0": judge("d", plugin(), None),
 }
 
@@ -180,8 +188,8 @@ def test_every_patch_has_a_precondition():
 
 
 NO_ENTRY = VERDICTS["0"]
-NEW_LIMIT = judge("d", plugin(2), Entry("id", 1), can_fix_limit=True)
-UNCONFIRMED = Verdict("d", plugin(), Entry("id", None), Fault.UNCONFIRMED)
+NEW_LIMIT = judge("d", plugin(2), CsiNodeEntry("id", 1), can_fix_limit=True)
+UNCONFIRMED = Verdict("d", plugin(), CsiNodeEntry("id", None), Fault.UNCONFIRMED)
 OLD = 1e6
 
 
@@ -231,9 +239,11 @@ def test_link(verdict, link, move):
 @pytest.mark.parametrize(
     ("state", "status", "since"),
     [
-        pytest.param(Readiness(True, "R", "reworded"), "True", "then", id="no-flip-keeps-the-time"),
-        pytest.param(Readiness(False, "R", "m"), "False", "now", id="a-flip-moves-the-time"),
-        pytest.param(Readiness(False, "R", "m", settled=False), "True", "then", id="a-blip"),
+        pytest.param(
+            StorageReadiness(True, "R", "reworded"), "True", "then", id="no-flip-keeps-the-time"
+        ),
+        pytest.param(StorageReadiness(False, "R", "m"), "False", "now", id="a-flip-moves-the-time"),
+        pytest.param(StorageReadiness(False, "R", "m", settled=False), "True", "then", id="a-blip"),
     ],
 )
 def test_condition(state, status, since):
@@ -248,7 +258,7 @@ def drifts(limits):
     drift, marks = None, ""
     for now, limit in enumerate(limits):
         seen = Plugin(None, "", None, "id", int(limit), len(set(limits[: now + 1])) > 1)
-        drift = follow_drift(drift, judge("d", seen, Entry("id", 5)), now, 1)
+        drift = follow_drift(drift, judge("d", seen, CsiNodeEntry("id", 5)), now, 1)
         marks += "." if not drift or now < drift.due else "L" if drift.lower else "H"
     return marks
 
@@ -268,9 +278,11 @@ def test_a_limit_that_moves_is_damped(limits, marks):
 
 @pytest.mark.parametrize(("limit", "alerts"), [(24, True), (26, False), (None, False)])
 def test_only_a_limit_below_csinodes_is_a_warning_and_alerts(limit, alerts):
-    verdict = judge("d", plugin(limit), Entry("id", 25))
+    verdict = judge("d", plugin(limit), CsiNodeEntry("id", 25))
     state = DriverState(verdict, Trend(True, 0), drift_lasts=True)
-    gate = Mock(lost_races=0, snapshot=lambda: Snapshot(Mode.STARTUP, KEY, (state,), known=True))
+    gate = Mock(
+        lost_races=0, snapshot=lambda: GateSnapshot(Mode.STARTUP, KEY, (state,), known=True)
+    )
     outlets = Outlets(gate, Mock(), Mock(), 0)
     [drift] = [f for f in outlets.collect() if f.name == "csi_node_agent_driver_limit_drift"]
     assert drift.samples[0].value == alerts

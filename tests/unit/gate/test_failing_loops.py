@@ -4,7 +4,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from agent.gate.driver import Driver
+from agent.gate.driver import GatedDriver
 from agent.gate.gate import Gate
 from agent.gate.holds import Outlook
 from agent.gate.model import Mode, Required
@@ -33,8 +33,10 @@ def test_the_driver_counts_as_unknown_and_no_taint_moves(tmp_path, monkeypatch, 
         "spec": {"drivers": [{"name": NAME, "nodeID": "id"}]},
     }
     registry, holds = Registry(tmp_path), Mock(assess=Mock(return_value=Outlook()))
-    prober = Prober(Required(NAME), registry, Mock(), interval=60, info_interval=60)
-    driver = Driver(Required(NAME), registry, prober, Mock())
+    prober = Prober(
+        Required(NAME), registry, Mock(), interval=60, info_interval=60, problem=lambda: None
+    )
+    driver = GatedDriver(Required(NAME), registry, prober, Mock())
     gate = Gate(cluster, [driver], holds, Mode.CONTINUOUS, "key", 0)
     findings = Findings(Mock())
     outlets = Outlets(gate, Mock(), findings, 0)

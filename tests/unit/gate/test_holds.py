@@ -5,8 +5,8 @@ from unittest.mock import Mock
 
 import pytest
 
-from agent.gate.holds import Holds
-from agent.gate.model import Entry
+from agent.gate.holds import NodeHolds
+from agent.gate.model import CsiNodeEntry
 from agent.gate.registry import Registry
 from agent.gate.survey import Survey
 from agent.kube.trim import trim_pod
@@ -30,14 +30,14 @@ class Rig:
         metadata = {"uid": "a", "namespace": "kube-system", "ownerReferences": owners}
         self.pod_spec = self.daemonset["spec"]["template"]["spec"]
         self.pods = [{"metadata": metadata, "spec": self.pod_spec}]
-        self.entries = {EBS.driver: Entry("id", 25)}
+        self.entries = {EBS.driver: CsiNodeEntry("id", 25)}
         self.csidrivers = [objects.csi_driver(EBS.driver)]
         cluster = Mock()
         cluster.pods.items = lambda: list(map(trim_pod, self.pods))
         cluster.csidrivers.items = lambda: self.csidrivers
         self.survey = Survey(self.api, Mock())
         settings = {"own_driver": None, "taint_key": KEY, "discover": True, "timeout": TIMEOUT}
-        self.holds = Holds(cluster, Registry(folder), self.survey, (), **settings)
+        self.holds = NodeHolds(cluster, Registry(folder), self.survey, (), **settings)
 
     def look(self, *, tainted=False, later=0):
         """The reasons of the holds and of the findings, once the survey has answered."""
@@ -77,7 +77,7 @@ def test_another_drivers_missing_csidriver_is_still_named_after_the_time_out(rig
 
 
 def test_a_driver_with_no_limit_restarts_with_no_taint_and_stays_found(rig):
-    rig.entries = {EBS.driver: Entry("id", None)}
+    rig.entries = {EBS.driver: CsiNodeEntry("id", None)}
     rig.look()
     rig.pods = []
     assert (rig.look(), rig.outlook.found) == (([], []), [EBS.driver])

@@ -8,10 +8,10 @@ from unittest.mock import Mock
 import pytest
 
 from agent.csi.client import CallError, PluginClient
-from agent.gate.driver import Driver
+from agent.gate.driver import GatedDriver
 from agent.gate.handover import Handover
 from agent.gate.linking import Move
-from agent.gate.model import Entry, Fault, Required
+from agent.gate.model import CsiNodeEntry, Fault, Required
 from agent.gate.prober import Prober
 from agent.gate.registry import Registry
 from hack.lab.csi_plugin import Plugin
@@ -40,7 +40,7 @@ def plugin(kubelet_dir, tmp_path):
 
 def prober_for(kubelet_dir, *, register=False, **options):
     required = Required(NAME, register=register)
-    options = {"interval": 5, "info_interval": 600, **options}
+    options = {"interval": 5, "info_interval": 600, "problem": lambda: None, **options}
     return Prober(required, Registry(kubelet_dir), lambda: None, **options)
 
 
@@ -111,7 +111,7 @@ def test_a_registrars_path_that_only_the_host_can_follow_gives_way_to_the_usual_
 
 def test_a_driver_is_probed_often_while_it_proves_that_it_is_back(kubelet_dir, plugin):
     prober = prober_for(kubelet_dir, interval=600)
-    driver = Driver(Required(NAME), Registry(kubelet_dir), prober, lambda: None)
+    driver = GatedDriver(Required(NAME), Registry(kubelet_dir), prober, lambda: None)
     prober.step()
 
     def gap_after(entry, debounce):
@@ -129,7 +129,9 @@ class Registered:
         self.registry = Registry(kubelet_dir)
         self.link = self.registry.our_files(NAME).link
         prober = prober_for(kubelet_dir, register=True, **options)
-        self.driver = Driver(Required(NAME, register=True), self.registry, prober, lambda: None)
+        self.driver = GatedDriver(
+            Required(NAME, register=True), self.registry, prober, lambda: None
+        )
 
     def assess(self, entry, may_taint=True):
         for _ in range(2):  # The second round settles a doubt about the limit.
@@ -138,7 +140,7 @@ class Registered:
         return state
 
 
-ENTRY = Entry("test-node", None)
+ENTRY = CsiNodeEntry("test-node", None)
 
 
 @pytest.fixture
@@ -178,7 +180,7 @@ def test_after_kubelet_restarts_an_entry_counts_only_once_kubelet_says_so(
 
 
 def test_a_new_limit_is_only_reported_where_the_node_may_not_be_tainted(registered):
-    state = registered.assess(Entry("test-node", 9), may_taint=False)
+    state = registered.assess(CsiNodeEntry("test-node", 9), may_taint=False)
     assert (state.verdict.drift, state.move) == (True, Move.NONE)
 
 
@@ -224,7 +226,7 @@ def test_only_our_own_links_count_as_ours(registered, kubelet_dir):
 def test_a_limit_that_moves_while_the_plugin_runs_taints_nothing_until_it_lasts(
     registered, plugin, monkeypatch
 ):
-    entry, prober = Entry("test-node", 25), registered.driver.prober
+    entry, prober = CsiNodeEntry("test-node", 25), registered.driver.prober
     for limit in (25, 24, 25, 26, 24):
         plugin.set(limit=limit)
         prober.doubt()

@@ -84,7 +84,8 @@ def after_report(failing: Failing, report: Report, now: float) -> Failing:
     worked: Counter[str] = Counter()
     errors: dict[str, Counter[str]] = {}
     for operation, count in report.requests.items():
-        if operation != "AbortMultipartUpload":  # It works best when the upload has failed.
+        # An abort succeeds when an upload has failed, so it is no sign of health.
+        if operation != "AbortMultipartUpload":
             worked[_right(operation)] += count
     for (operation, status), count in report.errors.items():
         if count and not is_routine(operation, status):

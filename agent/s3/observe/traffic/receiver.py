@@ -28,8 +28,8 @@ class Receiver(BoundedServer):
         self.refused = 0
         self.port: int = self.socket.getsockname()[1]
 
-    def serve(self, seconds: float, rest: float = 0) -> None:
-        """Take posts for that long. `rest` has no effect."""
+    def serve(self, seconds: float) -> None:
+        """Take posts for that long."""
         until = time.monotonic() + seconds
         while (left := until - time.monotonic()) > 0:
             self.timeout = left

@@ -9,7 +9,8 @@ from agent.s3.observe.traffic.failures import is_routine
 from agent.s3.observe.traffic.report import Report
 
 _LEAST_LEEWAY = 2.0
-_IDLE_BYTES_PER_SECOND = 8 << 10  # Its own housekeeping, and the retries of a request.
+# What an idle daemon moves for its housekeeping, and for the retries of a request.
+_IDLE_BYTES_PER_SECOND = 8 << 10
 
 
 @dataclass(frozen=True)
