@@ -262,7 +262,7 @@ def _remove_if_empty(folder: Path) -> bool:
     except OSError as error:
         if error.errno in (errno.EBUSY, errno.ENOTEMPTY):
             return False
-        if error.errno != errno.ENOENT:
+        if error.errno != errno.ENOENT and folder.exists():  # EROFS comes before ENOENT.
             raise
     return True
 
