@@ -233,6 +233,7 @@ def _(size):
 
     with duckdb.connect("a.duckdb") as database:
         database.execute(f"create table t as select random() from range({size.rows})")
+    assert not os.path.exists("a.duckdb.wal")  # DuckDB is silent when its last checkpoint fails.
     with duckdb.connect("a.duckdb") as database:
         assert database.execute("select count(*) from t").fetchall() == [(size.rows,)]
 

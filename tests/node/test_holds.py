@@ -1,9 +1,13 @@
 """A pod's sandbox stops only when the bucket has the pod's files."""
 
+import copy
 import os
+import shlex
 import signal
 import subprocess
+import sys
 import time
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
@@ -18,6 +22,8 @@ from tests.support.staged import staged
 needs_a_witness = pytest.mark.skipif(BACKEND != "mountpoint", reason="needs mount-s3 on PATH")
 # Neither checks the call in which its file is uploaded.
 UNCHECKED = ["touch {}", "(echo one; /bin/echo two; true) >{}"]
+OPEN = "out = os.open('out', os.O_WRONLY | os.O_CREAT | os.O_TRUNC)"
+SYNCED = f"{OPEN}; os.write(out, b'first'); os.fsync(out)"
 
 
 @pytest.fixture
@@ -42,8 +48,31 @@ def ends(pod):
     return until(pod.sandbox.has_stopped, "the sandbox to stop")
 
 
-def direct(node, store, bucket=None):
-    return node.pod(bucket, store.option, sandbox=True).publish()
+def direct(node, store, bucket=None, *options):
+    return node.pod(bucket, store.option, *options, sandbox=True).publish()
+
+
+def python(code):
+    return shlex.join([sys.executable, "-S", "-c", code])
+
+
+def notes_of(pod):
+    return pod.node.layout.daemon(pod.daemon["id"]).unstored
+
+
+def lose(pod, store, script):
+    with uploads(store, "refuse"):
+        pod.run(script, stderr=subprocess.DEVNULL).wait(60)
+        until(lambda: list(notes_of(pod).glob("*/0.*")), "the loss to be noted")
+
+
+@contextmanager
+def kept_open(pod, code):
+    """Runs the code, and leaves its files open during the block."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with pod.run(python(f"import os; {code}; print(flush=True); os.read(0, 1)"), **pipes) as writer:
+        assert writer.stdout.readline()
+        yield
 
 
 def uploads(store, effect, name=""):
@@ -196,3 +225,122 @@ def test_a_crash_that_no_agent_saw_holds_only_the_pod_that_was_writing(node, sto
         node.start()
         assert ends(other)
         assert stays(pod)
+
+
+def test_a_pod_with_two_volumes_waits_for_the_slower(node, store, minio):
+    pod = direct(node.start(), store)
+    second = copy.copy(pod)
+    second.target = pod.target.parent.with_name("second") / "mount"
+    second.target.parent.mkdir()
+    second.request = copy.deepcopy(pod.request)
+    second.request.target_path, second.request.volume_id = str(second.target), "second"
+    second.request.volume_context["bucketName"] = bucket = minio.bucket()
+    second.publish()
+    until(lambda: [hold["state"] for hold in node.status()["s3"]["holds"]] == ["ready"] * 2)
+    with uploads(store, "silence"):
+        writer = second.run("touch out")
+        until(lambda: any(request.method in ("PUT", "POST") for request in store.requests))
+        pod.sandbox.stop()
+        until(lambda: {h["state"] for h in node.status()["s3"]["holds"]} == {"none", "waiting"})
+        time.sleep(0.5)
+        assert (pod.sandbox.has_stopped(), node.findings("PodNotHeld")) == (False, [])
+    assert ends(pod)
+    assert minio.get(bucket, "out") == b""
+    writer.wait(60)
+
+
+@needs_a_witness
+def test_a_crash_costs_a_pod_that_wrote_nothing_no_more_for_a_restart_of_the_agent(node, store):
+    pod = direct(node.start(), store)
+    before = pod.daemon
+    node.stop()
+    os.kill(before["pid"], signal.SIGKILL)
+    node.start()
+    until(lambda: pod.daemon["restarts"] > before["restarts"], "the heal")
+    node.restart()
+    finish(pod)
+    assert ends(pod)
+
+
+@needs_a_witness
+def test_an_upload_that_fails_within_the_next_open_is_a_loss(node, store, minio):
+    pod = direct(node.start(), store)
+    # The socket delays the file's release, as a busy daemon does.
+    delay = "ends = socket.socketpair(); socket.send_fds(ends[0], [b'-'], [out]); os.close(out)"
+    with uploads(store, "refuse"):
+        finish(pod, python(f"import os, socket; {OPEN}; {delay}; open('out')"))
+        assert stays(pod)
+    assert minio.get(pod.bucket, "out") is None
+
+
+@needs_a_witness
+def test_an_earlier_writers_close_does_not_make_up_for_a_later_loss(node, store, minio):
+    first = direct(node.start(), store)
+    second = direct(node, store, first.bucket)
+    with kept_open(first, SYNCED):
+        lose(second, store, "echo second | cat >out")
+    finish(first)
+    assert ends(first)
+    finish(second)
+    assert stays(second)
+    assert minio.get(first.bucket, "out") == b"first"
+
+
+@needs_a_witness
+def test_a_pod_does_not_wait_for_the_next_writer_of_its_file(node, store):
+    first = direct(node.start(), store)
+    second = direct(node, store, first.bucket)
+    with ExitStack() as later:
+        with kept_open(first, f"{OPEN}; os.write(out, b'first'); os.close(os.dup(out))"):
+            later.enter_context(kept_open(second, OPEN))
+        finish(first)
+        assert ends(first)
+
+
+@needs_a_witness
+def test_a_file_that_was_synced_is_not_lost_with_its_daemon(node, store, minio):
+    pod = direct(node.start(), store)
+    with kept_open(pod, SYNCED):
+        pod.kill_daemon()
+    finish(pod)
+    assert ends(pod)
+    assert minio.get(pod.bucket, "out") == b"first"
+
+
+@needs_a_witness
+def test_opening_the_old_object_to_append_does_not_make_up_for_a_loss(node, store, minio):
+    pod = direct(node.start(), store)
+    minio.put(pod.bucket, "out", "yesterday")
+    lose(pod, store, "echo today | cat >out")
+    until(lambda: pod.run(python("open('out', 'a+').close()")).wait(60) == 0)
+    finish(pod)
+    assert stays(pod)
+    assert minio.get(pod.bucket, "out") == b"yesterday"
+
+
+@needs_a_witness
+def test_a_loss_in_a_folder_that_only_a_listing_named_can_be_made_up_for(node, store, minio):
+    bucket = minio.bucket()
+    minio.put(bucket, "a/seed", "")
+    pod = direct(node.start(), store, bucket, "metadata-ttl=60")
+    lose(pod, store, "ls >/dev/null; echo 1 | cat >a/out")
+    pod.kill_daemon()
+    finish(pod, "echo 2 | cat >a/out")
+    assert ends(pod)
+    assert minio.get(bucket, "a/out") == b"2\n"
+
+
+@needs_a_witness
+def test_the_notes_of_losses_do_not_pile_up(node, store):
+    pod = direct(node.start(), store)
+    notes = notes_of(direct(node, store, pod.bucket))
+    earlier = [notes / f"{number}" for number in range(4096)]
+    for place in earlier:
+        (place / f"0.{pod.uid}").mkdir(parents=True)
+    before = len(os.listdir(notes))
+    with uploads(store, "refuse"):
+        finish(pod, "for n in 1 2 3 4; do echo $n | cat >$n; done")
+        assert stays(pod)
+    assert len(os.listdir(notes)) == before + 1
+    pod.unpublish()
+    until(lambda: len(os.listdir(notes)) == before - len(earlier), "the notes to go with the pod")

@@ -5,6 +5,8 @@ With REWRITE_TABLE=1 in the environment, the table is written instead of compare
 
 import json
 import os
+import re
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -13,7 +15,7 @@ import pytest
 
 from agent.linux import mounts
 from hack.lab import everyday
-from hack.lab.bare_node import BACKEND
+from hack.lab.bare_node import BACKEND, until
 from hack.lab.programs import libraries
 from hack.paths import REPO
 from tests.support.staged import objects_for, objects_in, staged, wait_for_uploads
@@ -24,6 +26,14 @@ DIRECT, STAGED = range(2)
 # The capability lets it read this checkout and its Python. A staged volume takes no notice of it.
 NOT_ROOT = ["setpriv", "--reuid=4321", "--regid=4321", "--groups=2000"]
 NOT_ROOT += ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
+ONLY_THESE = """
+import os, runpy, sys
+everyday, top = runpy.run_path(sys.argv[1]), os.getcwd()
+for number, label in enumerate(sys.argv[2:]):
+    os.mkdir(folder := f"{top}/{number}")
+    os.chdir(folder)
+    everyday["USES"][label](everyday["SIZES"]["small"])
+"""
 
 
 def failures_on(pod, user=()):
@@ -67,3 +77,15 @@ def test_on_a_staged_volume(node, minio, user):
 @pytest.mark.skipif(BACKEND != "mountpoint", reason="the column `direct` needs the real mount-s3")
 def test_on_a_direct_volume(node):
     compare_with_the_manual(DIRECT, failures_on(node.start().pod().publish()))
+
+
+@pytest.mark.skipif(BACKEND != "mountpoint", reason="the column `direct` needs the real mount-s3")
+def test_no_program_that_works_on_a_direct_volume_keeps_its_pod_from_ending(node, tmp_path):
+    pod = node.start().pod(sandbox=True).publish()
+    labels = re.findall(r"(?m)^\| (.*) \| yes \| \w+ \|$", PAGE.read_text())
+    assert labels
+    command = [sys.executable, "-P", "-c", ONLY_THESE, everyday.__file__, *labels]
+    env = {"PATH": os.defpath, "PYTHONPATH": str(libraries()), "HOME": str(tmp_path)}
+    assert pod.run(shlex.join(command), env=env).wait() == 0
+    pod.sandbox.stop()
+    until(pod.sandbox.has_stopped, "the sandbox to stop")

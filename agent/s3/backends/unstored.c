@@ -7,10 +7,12 @@
 #define _GNU_SOURCE
 
 #include <dirent.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <linux/fuse.h>
 #include <pthread.h>
+#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -21,6 +23,7 @@
 
 #define NOTES "/unstored"
 #define NODES 65536
+#define MOST_NOTED_PATHS 4096
 #define UID_LENGTH 36
 #define PATH_LENGTH 128
 
@@ -33,7 +36,8 @@ static struct node {
 static struct writer {
     struct writer *next;
     uint64_t handle, path;
-    int has_failed;
+    enum { STORED, PENDING, LOST } state;
+    int is_whole; /* It writes the file from its start, so it can make up for a loss. */
     char pod[UID_LENGTH + 1];
 } *writers;
 
@@ -48,14 +52,14 @@ static __thread struct {
     char name[256];
 } request;
 
-static uint64_t digest(uint64_t sum, const char *text)
+static uint64_t digest(uint64_t sum, const char *text, size_t size)
 {
-    while (*text)
+    while (size--)
         sum = (sum ^ (unsigned char)*text++) * 0x100000001b3;
     return sum;
 }
 
-/* A node that only a listing has named gets a digest that no other path has. */
+/* A node that has been pushed out of its table gets a digest that no other path has. */
 static struct node node_of(const struct node *table, uint64_t id)
 {
     if (id == FUSE_ROOT_ID)
@@ -81,100 +85,162 @@ static void find_pod(uint32_t thread, char *pod)
                 pod[i] = at[3 + i] == '_' ? '-' : at[3 + i];
 }
 
-static char *folder_of(const struct writer *writer, char *place)
+static char *folder_of(uint64_t path, char *place)
 {
-    snprintf(place, PATH_LENGTH, NOTES "/%016" PRIx64, writer->path);
+    snprintf(place, PATH_LENGTH, NOTES "/%016" PRIx64, path);
     return place;
 }
 
-static char *note_of(const struct writer *writer, int pid, char *place)
+static char *note_of(uint64_t path, int pid, const char *pod, char *place)
 {
-    snprintf(place, PATH_LENGTH, NOTES "/%016" PRIx64 "/%d.%s", writer->path, pid, writer->pod);
+    snprintf(place, PATH_LENGTH, NOTES "/%016" PRIx64 "/%d.%s", path, pid, pod);
     return place;
 }
 
-static void opened(uint64_t handle)
+/* The agent or another daemon process may remove the folder while it is empty. */
+static void add_note(uint64_t path, int pid, const char *pod)
+{
+    char place[PATH_LENGTH];
+    for (int tries = 0; tries < 3; tries++) {
+        mkdir(folder_of(path, place), 0700);
+        if (mkdir(note_of(path, pid, pod, place), 0700) == 0 || errno != ENOENT)
+            return;
+    }
+}
+
+static void remove_own_note(const struct writer *writer)
+{
+    char place[PATH_LENGTH];
+    rmdir(note_of(writer->path, getpid(), writer->pod, place));
+    rmdir(folder_of(writer->path, place));
+}
+
+static void pending(struct writer *writer)
+{
+    if (writer->state != STORED)
+        return;
+    writer->state = PENDING;
+    add_note(writer->path, getpid(), writer->pod);
+}
+
+/* If the bucket has the whole file, whoever lost it earlier has lost nothing. */
+static void stored(struct writer *writer)
+{
+    char place[PATH_LENGTH];
+    if (writer->state != PENDING)
+        return;
+    writer->state = STORED;
+    DIR *notes = writer->is_whole ? opendir(folder_of(writer->path, place)) : NULL;
+    if (notes) {
+        for (struct dirent *note; (note = readdir(notes));)
+            unlinkat(dirfd(notes), note->d_name, AT_REMOVEDIR);
+        closedir(notes);
+    }
+    remove_own_note(writer);
+}
+
+/* Notes take the daemon's memory. So past a limit, losses are noted under no path at all. */
+static void lost(struct writer *writer)
+{
+    struct stat notes;
+    if (writer->state == LOST)
+        return;
+    writer->state = LOST;
+    int is_full = stat(NOTES, &notes) == 0 && notes.st_nlink > MOST_NOTED_PATHS;
+    add_note(is_full ? 0 : writer->path, 0, writer->pod);
+    remove_own_note(writer);
+}
+
+/* An open first finishes the upload of the file's last writer, and fails with EIO if that does.
+ * The release of that writer then reports no error.
+ */
+static void opened(int error, const struct fuse_open_out *answer)
 {
     struct node node = node_of(files, request.header.nodeid);
-    int access = request.argument & O_ACCMODE;
-    int starts_anew = node.is_new || request.argument & (O_TRUNC | O_APPEND);
+    int access = request.argument & O_ACCMODE, appends = request.argument & O_APPEND;
+    int starts_anew = node.is_new || request.argument & O_TRUNC;
+    int writes = answer && (access == O_WRONLY || (access == O_RDWR && (starts_anew || appends)));
     struct writer *writer;
-    if (access == O_RDONLY || (access == O_RDWR && !starts_anew))
+    for (writer = writers; writer; writer = writer->next) {
+        if (writer->path != node.path || writer->state != PENDING)
+            continue;
+        if (error == -EIO)
+            lost(writer);
+        else if (writes)
+            stored(writer);
+    }
+    if (!writes)
         return;
     if (!(writer = malloc(sizeof *writer)))
         abort(); /* A writer with no note could lose its file unseen. */
-    *writer = (struct writer){writers, handle, node.path};
+    *writer = (struct writer){writers, answer->fh, node.path, STORED, starts_anew && !appends};
     writers = writer;
-    files[node.id % NODES].is_new = 0;
+    if (node.is_new)
+        files[node.id % NODES].is_new = 0;
     find_pod(request.header.pid, writer->pod);
-    char place[PATH_LENGTH];
-    mkdir(folder_of(writer, place), 0700);
-    mkdir(note_of(writer, getpid(), place), 0700);
-}
-
-/* The bucket has the file, so whoever lost it earlier has lost nothing. */
-static void stored(const struct writer *writer)
-{
-    char place[PATH_LENGTH];
-    int is_written_again = 0;
-    for (struct writer *other = writers; other; other = other->next)
-        is_written_again |= other->path == writer->path && !other->has_failed;
-    DIR *notes = is_written_again ? NULL : opendir(folder_of(writer, place));
-    if (!notes)
-        return;
-    for (struct dirent *note; (note = readdir(notes));)
-        unlinkat(dirfd(notes), note->d_name, AT_REMOVEDIR);
-    closedir(notes);
-    rmdir(place);
+    pending(writer);
 }
 
 static void used(int error)
 {
+    uint32_t opcode = request.header.opcode;
     struct writer **link = &writers, *writer;
     while (*link && (*link)->handle != request.argument)
         link = &(*link)->next;
     if (!(writer = *link))
         return;
-    if (error && !writer->has_failed) {
-        char note[PATH_LENGTH], lost[PATH_LENGTH];
-        writer->has_failed = 1;
-        mkdir(folder_of(writer, lost), 0700);
-        mkdir(note_of(writer, 0, lost), 0700);
-        rmdir(note_of(writer, getpid(), note));
-    }
-    if (request.header.opcode == FUSE_RELEASE) {
+    if (error)
+        lost(writer);
+    else if (opcode == FUSE_WRITE) /* With incremental uploads, a file goes on after a sync. */
+        pending(writer);
+    else if (opcode != FUSE_FLUSH) /* A flush may leave the upload to the release. */
+        stored(writer);
+    if (opcode == FUSE_RELEASE) {
         *link = writer->next;
-        if (!writer->has_failed)
-            stored(writer);
         free(writer);
     }
 }
 
-static void named(const struct fuse_entry_out *entry)
+static void named(const struct fuse_entry_out *entry, const char *name, size_t size)
 {
-    uint64_t path = digest(digest(node_of(folders, request.header.nodeid).path, "/"), request.name);
+    uint64_t folder = digest(node_of(folders, request.header.nodeid).path, "/", 1);
     struct node *node = (S_ISDIR(entry->attr.mode) ? folders : files) + entry->nodeid % NODES;
-    int was_new = node->id == entry->nodeid && node->is_new;
-    *node = (struct node){entry->nodeid, path, was_new || request.header.opcode == FUSE_MKNOD};
+    int is_new = request.header.opcode == FUSE_MKNOD;
+    if (is_new || !node->is_new) /* A file that is about to be opened keeps its place. */
+        *node = (struct node){entry->nodeid, digest(folder, name, size), is_new};
 }
 
-static void answered(int error, const void *body)
+static void listed(const char *entries, size_t size)
+{
+    struct fuse_direntplus entry;
+    for (size_t at = 0; at + sizeof entry <= size; at += FUSE_DIRENTPLUS_SIZE(&entry)) {
+        memcpy(&entry, entries + at, sizeof entry);
+        const char *name = entries + at + sizeof entry;
+        size_t length = entry.dirent.namelen;
+        if (length > 2 || memcmp(name, "..", length)) /* It is neither `.` nor `..`. */
+            named(&entry.entry_out, name, length);
+    }
+}
+
+static void answered(int error, const void *body, size_t size)
 {
     char place[PATH_LENGTH];
     switch (request.header.opcode) {
     case FUSE_INIT: /* This mark tells the agent that it can go by this process's notes. */
-        snprintf(place, sizeof place, NOTES "/witness.%d", getpid());
+        snprintf(place, sizeof place, NOTES "/witness.%s", getenv("GUARD_SOURCE") ?: "");
         mkdir(place, 0700);
         break;
     case FUSE_LOOKUP:
     case FUSE_MKNOD:
     case FUSE_MKDIR:
         if (body)
-            named(body);
+            named(body, request.name, strlen(request.name));
+        break;
+    case FUSE_READDIRPLUS:
+        listed(body, size);
         break;
     case FUSE_OPEN:
-        if (body)
-            opened(((const struct fuse_open_out *)body)->fh);
+        opened(error, body);
         break;
     case FUSE_WRITE:
     case FUSE_FSYNC:
@@ -207,9 +273,9 @@ ssize_t writev(int fd, const struct iovec *parts, int count)
     if (fd == request.fd && count && parts->iov_len == sizeof header) {
         memcpy(&header, parts->iov_base, sizeof header);
         if (header.unique == request.header.unique && request.header.opcode != FUSE_READ) {
-            int has_body = !header.error && count > 1 && parts[1].iov_len;
+            size_t size = !header.error && count > 1 ? parts[1].iov_len : 0;
             pthread_mutex_lock(&lock);
-            answered(header.error, has_body ? parts[1].iov_base : NULL);
+            answered(header.error, size ? parts[1].iov_base : NULL, size);
             pthread_mutex_unlock(&lock);
         }
     }

@@ -220,7 +220,7 @@ class Runner:
             mounts.mount_fuse(
                 fuse, source, name, read_only=recipe.read_only, check_modes=not recipe.staging
             )
-            send(launcher, self._launch_job(daemon, recipe, confinement, fuse))
+            send(launcher, self._launch_job(daemon, recipe, source, confinement, fuse))
         check = None
         if preflight:
             argv, environment = [recipe.argv[0], *preflight.arguments], dict(preflight.environment)
@@ -276,11 +276,11 @@ class Runner:
         return f"{reason.rstrip('.')}; {about}" if about else reason
 
     def _launch_job(
-        self, daemon: Daemon, recipe: Recipe, confinement: Confinement, fuse: int
+        self, daemon: Daemon, recipe: Recipe, source: str, confinement: Confinement, fuse: int
     ) -> LaunchJob:
         environment = recipe.environment
         if can_witness(recipe, daemon.folder.copy(recipe.copy)):
-            environment = witnessing(environment)
+            environment = witnessing(environment, source)
         command = Command(tuple(recipe.argv[1:]), environment)
         if (to := self._reporting(daemon)) and (backend := BACKENDS.get(recipe.backend)):
             command = backend.reporting(command, recipe.version, to)

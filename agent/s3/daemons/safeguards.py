@@ -38,11 +38,10 @@ def can_witness(recipe: Recipe, copy_folder: Path) -> bool:
     return not recipe.read_only and has_a_place and guard_works(copy_folder)
 
 
-def witnessing(environment: dict[str, str]) -> dict[str, str]:
-    """The environment with the guard loaded, even where renames are safe."""
-    if _PRELOAD in environment:
-        return environment
-    return environment | {_PRELOAD: RENAME_GUARD, "GUARD_ALLOWS_RENAMES": "1"}
+def witnessing(environment: dict[str, str], source: str) -> dict[str, str]:
+    """The environment of the process that serves `source`, with the guard loaded in any case."""
+    only_watches = {} if _PRELOAD in environment else {"GUARD_ALLOWS_RENAMES": "1"}
+    return environment | only_watches | {_PRELOAD: RENAME_GUARD, "GUARD_SOURCE": Path(source).name}
 
 
 def untried(recipe: Recipe) -> list[str]:

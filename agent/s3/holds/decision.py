@@ -35,4 +35,6 @@ def may_end(ending: Ending) -> bool:
 
 def may_succeed(pod: Json) -> bool:
     """Whether anything could take the pod's end for a job well done."""
-    return pod["spec"].get("restartPolicy") != "Always" and not pod["status"].get("hasFailed")
+    policy = pod["spec"].get("restartPolicy")
+    # With OnFailure, a failure in the status may be an earlier run's, as the status comes late.
+    return policy != "Always" and not (policy == "Never" and pod["status"].get("hasFailed"))

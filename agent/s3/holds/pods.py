@@ -210,7 +210,8 @@ class Holds:
         if daemon.staged:
             daemon.stop_awaiting_keys_of({uid})  # kubelet brings this pod no new keys any more.
             return self._backlog.has_stored(daemon.staged, hold.path, uid)
-        is_gone = "deletionTimestamp" in pod["metadata"] if pod else self._pods.synced.is_set()
+        knows_all_pods = self._pods.synced.is_set() and not self._pods.error
+        is_gone = "deletionTimestamp" in pod["metadata"] if pod else knows_all_pods
         hold.deleted = hold.deleted or (now if is_gone else None)
         ending = Ending(
             self._losses.outcome_for(daemon, uid, pause.since),
@@ -228,10 +229,10 @@ def _held(hold: _Hold, ending: Ending) -> Finding:
     volume, pod = hold.daemon.record.volume, hold.target.pod
     if ending.outcome is Outcome.LOST:
         evidence = (
-            f"The pod's containers have ended, but the bucket of volume {volume} lacks a file that "
-            "they wrote. The pod is kept from becoming Succeeded."
+            f"The pod's containers have ended, but the bucket of volume {volume} lacks all or "
+            "part of a file that they wrote. The pod is kept from becoming Succeeded."
         )
-        step = "Its OpenFilesLost Event names the file. Delete the pod, and run its work again."
+        step = "Its earlier Events name the file. Delete the pod, and run its work again."
         return Finding("PodHeld", volume, evidence, step, pod)
     evidence = f"The pod's containers have ended, and volume {volume} is still uploading its files."
     return Finding("UploadsPending", volume, evidence, "If this lasts, check the store.", pod)

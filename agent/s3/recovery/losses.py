@@ -194,7 +194,7 @@ class Losses:
         with self._lock:
             case = self._case(daemon)
             death = _Death(how, source, device, case.targets_that_left() | daemon.record.targets)
-            death.is_noted = kind == LOST and unstored.had_witness(daemon, source)
+            death.is_noted = kind == LOST and unstored.is_witnessed(daemon, source)
             case.deaths.setdefault(source + kind, death)
         self._wake()
 

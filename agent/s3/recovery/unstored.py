@@ -2,10 +2,11 @@
 
 The notes are empty folders, `unstored/<digest of the path>/<pid>.<pod's UID>`, so they outlast both
 the daemon and the agent. The pid is that of the process that is uploading the file, or 0 once the
-upload has failed. The UID is empty for a writer in no pod. Storing the path removes all its notes.
+upload has failed. The UID is empty for a writer in no pod. Writing a file anew removes its notes.
 
-A *witness* is a mount-s3 process that keeps the notes itself: see `backends/unstored.c`. For any
-other process, the agent notes the losses that it hears of.
+A *witness* is a mount-s3 process that keeps the notes itself: see `backends/unstored.c`. It
+leaves the mark `unstored/witness.<its source's name>`. For any other process, the agent notes the
+losses that it hears of.
 """
 
 import os
@@ -27,7 +28,7 @@ class Outcome(Enum):
     STORED = auto()
     UPLOADING = auto()
     BUSY = auto()
-    """A process that is no witness has requests under way, and one may be the pod's upload."""
+    """An upload may be under way, and nothing tells whose it is."""
     LOST = auto()
 
 
@@ -48,32 +49,28 @@ def outcome_for(daemon: Daemon, pod_uid: str, since: float) -> Outcome:
         if any(run not in live or requests_under_way(run.device) for run in unwatched):
             return Outcome.BUSY
         daemon.output.forward()  # It may say that the last upload has failed.
-    pids = {
-        note.pid
+    notes = [
+        note
         for note in _notes(daemon)
         if note.pod_uid == pod_uid or (not note.pod_uid and note.made >= since)
-    }
-    if pids & {str(run.process.id.pid) for run in live}:
+    ]
+    live_pids = {str(run.process.id.pid) for run in live}
+    if any(note.pod_uid and note.pid in live_pids for note in notes):
         return Outcome.UPLOADING
-    return Outcome.LOST if pids else Outcome.STORED
+    if any(note.pid not in live_pids for note in notes):
+        return Outcome.LOST
+    return Outcome.BUSY if notes else Outcome.STORED
 
 
 def unwitnessed_runs(daemon: Daemon) -> list[Run]:
     """The runs that upload files and keep no notes."""
     uploading = (run for run in daemon.runs() if run.recipe)  # A relay has no recipe.
-    return [run for run in uploading if not is_witness(daemon, run.process.id.pid)]
+    return [run for run in uploading if not is_witnessed(daemon, run.source)]
 
 
-def is_witness(daemon: Daemon, pid: int) -> bool:
-    return os.path.lexists(daemon.folder.unstored / f"witness.{pid}")
-
-
-def had_witness(daemon: Daemon, source: str) -> bool:
-    """Whether the process that served this source, and has ended, was a witness."""
-    pids = [run.process.id.pid for run in daemon.runs() if run.source == source and run.recipe]
-    if source == daemon.folder.source(daemon.record.generation) and daemon.record.process:
-        pids.append(daemon.record.process.pid)
-    return any(is_witness(daemon, pid) for pid in pids)
+def is_witnessed(daemon: Daemon, source: str) -> bool:
+    """Whether the daemon process of this source is a witness, or was one until it ended."""
+    return os.path.lexists(daemon.folder.unstored / f"witness.{os.path.basename(source)}")
 
 
 def pods_with_losses(daemon: Daemon) -> set[str]:
@@ -103,6 +100,7 @@ def forget_pod(daemon: Daemon, pod_uid: str) -> None:
             for name in os.listdir(fd):
                 if name.endswith(f".{pod_uid}"):
                     os.rmdir(name, dir_fd=fd)
+            os.rmdir(place)  # This fails if another pod has a note there.
 
 
 def _notes(daemon: Daemon) -> Iterator[_Note]:

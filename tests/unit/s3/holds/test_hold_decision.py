@@ -31,6 +31,7 @@ def test_may_end(ending, want):
     [
         ("Never", {}, True),
         ("OnFailure", {"sidecar": 143}, True),
+        pytest.param("OnFailure", {"main": 1}, True, id="its-next-run-may-have-ended-already"),
         ("Never", {"main": 1}, False),
         ("Never", {"init": 1}, False),
         ("Always", {}, False),
