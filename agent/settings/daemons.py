@@ -10,8 +10,8 @@ from agent.settings.option import option
 class DaemonSettings:
     replace_outdated: str = option(
         "--replace-outdated",
-        "Which outdated daemons are replaced unasked. Refused keys, and a changed role or CA, "
-        "always are.",
+        "Which outdated daemons are replaced unasked. One with refused keys, a changed role or CA, "
+        "or a fault that gives wrong results always is.",
         values.one_of("never", "read-only", "all"),
         "read-only",
         metavar="never|read-only|all",

@@ -218,21 +218,25 @@ def test_orphans_are_collected_but_never_through_a_mount(node):
     node.stop()
     layout, cgroups = node.layout, Cgroups(None)
     orphan, guarded = layout.new_daemon(), layout.new_daemon()
-    for folder in (orphan.path, orphan.cache / "deep", guarded.cache / "mnt"):
+    for folder in (
+        orphan.path,
+        orphan.cache_of(orphan.id) / "deep",
+        guarded.cache_of(guarded.id) / "mnt",
+    ):
         folder.mkdir(parents=True)
     (layout.backends / "old/root").mkdir(parents=True)
     precious = node.folder / "precious"
     precious.mkdir()
     (precious / "file").write_text("keep")
-    (orphan.cache / "link").symlink_to(precious)
-    mounts.bind(str(precious), str(guarded.cache / "mnt"), read_only=False)
+    (orphan.cache_of(orphan.id) / "link").symlink_to(precious)
+    mounts.bind(str(precious), str(guarded.cache_of(guarded.id) / "mnt"), read_only=False)
     with subprocess.Popen(["sleep", "600"]) as process:
         for folder in cgroups.create(orphan.id):
             Path(folder, "cgroup.procs").write_text(str(process.pid))
         node.start()
         assert process.wait(60) == -signal.SIGKILL
-    node.wait_for_leftovers(str(guarded.cache / "mnt"), guarded.id)
-    mounts.detach(str(guarded.cache / "mnt"))
+    node.wait_for_leftovers(str(guarded.cache_of(guarded.id) / "mnt"), guarded.id)
+    mounts.detach(str(guarded.cache_of(guarded.id) / "mnt"))
     node.restart()
     node.wait_for_leftovers()
     until(lambda: len(os.listdir(layout.backends)) == 1, "the old backend copy to go")
