@@ -1,6 +1,6 @@
 # The agent's image, for amd64 and arm64.
-#   docker build .                   with Mountpoint for Amazon S3 (mount-s3), and rclone
-#   docker build --target rclone .   with rclone alone
+#   docker build .                   with Mountpoint for Amazon S3 (mount-s3)
+#   docker build --target rclone .   with rclone in its place
 ARG BASE_IMAGE=docker.io/library/debian:bookworm-slim
 ARG RCLONE_IMAGE=docker.io/rclone/rclone:1.73.3
 
@@ -66,8 +66,7 @@ CMD ["run"]
 FROM runtime AS runtime-rclone
 COPY --from=rclone-release /usr/local/bin/rclone /usr/local/bin/
 
-# Staged volumes need rclone, whichever program serves the others.
-FROM runtime-rclone AS runtime-mountpoint
+FROM runtime AS runtime-mountpoint
 COPY --from=mountpoint-release /release/bin/mount-s3 /usr/local/bin/
 
 # The agent's own code is the last layer, so a new release is a small download.

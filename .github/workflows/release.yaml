@@ -26,7 +26,7 @@ jobs:
           docker build --tag csi-node-agent \
             --label "org.opencontainers.image.source=$GITHUB_SERVER_URL/$GITHUB_REPOSITORY" \
             --label "org.opencontainers.image.revision=$GITHUB_SHA" .
-          for program in csi-node-agent mount-s3 rclone; do
+          for program in csi-node-agent mount-s3; do
             docker run --rm --network none --read-only --entrypoint "$program" csi-node-agent --version
           done
           docker save --output "$RUNNER_TEMP/$RUNNER_ARCH.tar" csi-node-agent

@@ -22,7 +22,6 @@ from agent.kube.client import Json
 from agent.linux.cgroups import Cgroups
 from agent.report.health import STARTING
 from agent.report.metrics import register
-from agent.s3.backends import STAGED
 from agent.s3.capacity.budget import NodeBudget, plan_budget
 from agent.s3.credentials import Identities, SecretReferences, ServiceAccountRoles
 from agent.s3.daemons import copies
@@ -73,8 +72,7 @@ def start(context: Context) -> OwnDriver | None:
     identities = Identities(os.environ, ServiceAccountRoles(cluster.api), cluster.node.one)
 
     cgroups = Cgroups(planned.memory)
-    staged_extras = s3.backend_extras if volumes.backend == "rclone" else ()
-    readiness = Readiness(findings, lambda: copies.install(layout, STAGED, staged_extras))
+    readiness = Readiness(findings)
     pool: Pool = Pool(
         layout,
         cgroups,
@@ -101,6 +99,7 @@ def start(context: Context) -> OwnDriver | None:
         cgroups,
         s3.mount_timeout,
         s3.ca_bundle,
+        node.node_name,
         volumes.policy,
         hold=lifecycle.hold > 0,
         explain_kill=low_memory.explain_kill,
@@ -156,7 +155,7 @@ def start(context: Context) -> OwnDriver | None:
     )
     joiner = Joiner(pool, runner, planner, readiness.backend, claims, lambda: backlog.loop.wake())
     uploaders = Uploaders(pool, planner, joiner)
-    backlog = Backlog(layout.staged, uploaders, findings, events, is_ready)
+    backlog = Backlog(layout.staged, uploaders, cluster.api, findings, events, is_ready)
     readiness.subscribe(backlog.loop.wake)
     register(context.registry, backlog.collect)
 
@@ -175,9 +174,7 @@ def start(context: Context) -> OwnDriver | None:
         pods = (pod["metadata"] for pod in cluster.pods.items())
         return {pod["uid"] for pod in pods if "deletionTimestamp" in pod}
 
-    assessor = Assessor(
-        planner, lambda: readiness.copy, runner.trust, leaving, readiness.staged_backend
-    )
+    assessor = Assessor(planner, lambda: readiness.copy, runner.trust, leaving)
     replacer = Replacer(runner, healer, events, pool.changed)
     schedule = Schedule(
         pool,

@@ -29,6 +29,7 @@ def command(
 
     VOLUME is a PV's name, or an inline volume's. The files are lost for good, and the bucket keeps
     whatever it had under their names. A program that has one open gets an error.
+    If the store refuses some files, only those are given up, with what depends on them.
 
     With a kubeconfig this runs on `--node`, or else on the one node whose pods use the volume.
     VOLUME may then be pvc/NAME.
@@ -50,5 +51,5 @@ def command(
     else:
         raise click.ClickException(
             f"nothing was discarded; --yes would lose {total}. To keep a copy, take it from "
-            f"{printable(answer['copies'])} on the node."
+            "the volume, in a pod on that node."
         )

@@ -16,11 +16,12 @@ from botocore.credentials import AssumeRoleWithWebIdentityProvider, create_crede
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 
 from agent import __version__
+from agent.base.buckets import fits_host_name
 from agent.controller.folder import Folder, StoreError
 from agent.s3.credentials import providers, sources
 from agent.s3.credentials.redaction import redact
 from agent.s3.credentials.region import metadata_is_off
-from agent.s3.volume import Authentication, Volume, values
+from agent.s3.volume import Authentication, Volume
 from agent.s3.volume.proxies import proxy_for
 
 _KEY_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
@@ -145,7 +146,7 @@ class Stores:
         trust: str,
     ) -> Any:
         region = region or self._own_region() or _USUAL_REGION
-        in_host = values.fits_host_name(volume.bucket) and not volume.has("force-path-style")
+        in_host = fits_host_name(volume.bucket) and not volume.has("force-path-style")
         settings: dict[str, Any] = {
             "s3": {"addressing_style": "virtual" if in_host else "path"},
             "use_dualstack_endpoint": volume.has("dual-stack") and not endpoint,

@@ -3,7 +3,7 @@
 A helper on the path of a mount imports this only for type checking, since `typing` is slow to load.
 """
 
-from typing import Any, NotRequired, TypedDict
+from typing import Any, TypedDict
 
 
 class Confinement(TypedDict):
@@ -28,8 +28,26 @@ class LaunchJob(TypedDict):
     environment: dict[str, str]
     descriptors: dict[int, int]
     """The descriptors that the helper inherits, by the number that the program expects."""
-    staging: NotRequired[dict[str, Any]]
-    """Only for the daemon of a staged volume."""
+
+
+class StagedJob(TypedDict):
+    confinement: Confinement
+    environment: dict[str, str]
+    descriptors: dict[int, int]
+    bucket: str
+    options: dict[str, str]
+    """The mount options that concern the store. A switch has empty text."""
+    checks_store: bool
+    """Whether it must reach the bucket before it serves."""
+    awaits_locks: bool
+    """Whether programs hold locks on the last daemon's mount, which its relay will bring."""
+    folder: str
+    node_name: str
+    keep_free: int
+    """How much of the node's disk it must leave."""
+    memory: int
+    terms: list[dict[str, Any]]
+    """The fields of each pod's `stagedfs.terms.Terms`."""
 
 
 class HolderJob(TypedDict):
@@ -96,8 +114,8 @@ class RelayJob(TypedDict):
     read_only: bool
     users: tuple[int, ...] | None
     """Who may enter the volume. None is anyone."""
-    owner: tuple[int, int, int, int] | None
-    """For a staged volume, the fields of `fuse.access.Owner`."""
+    owners: list[tuple[int, int, int, int]]
+    """For a staged volume, the fields of each pod's `fuse.access.Owner`."""
     strict_modes: bool
     """The volume's file mode denies even the owner something."""
     uid: int

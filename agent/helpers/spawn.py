@@ -2,6 +2,7 @@
 
 import marshal
 import os
+import site
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -10,10 +11,11 @@ from pathlib import Path
 import agent
 
 _MAIN = (
-    "import sys; sys.path.append(sys.argv[1]); "
-    "__import__('agent.helpers.' + sys.argv[2], fromlist=['main']).main()"
+    "import sys; sys.path += sys.argv[2:]; "
+    "__import__('agent.helpers.' + sys.argv[1], fromlist=['main']).main()"
 )
-_PACKAGE_PARENT = str(Path(agent.__file__).parent.parent)
+_PATH = [str(Path(agent.__file__).parent.parent), *site.getsitepackages()]
+"""Where the agent's own package is, and the libraries that it was installed with."""
 
 Helper = subprocess.Popen[bytes]
 
@@ -25,7 +27,7 @@ def spawn(name: str, *, stdout: int, stderr: int, pass_fds: Sequence[int] = ()) 
     """
     environment = {key: os.environ[key] for key in ("LD_LIBRARY_PATH",) if key in os.environ}
     return subprocess.Popen(
-        [sys.executable, "-I", "-S", "-X", "utf8", "-c", _MAIN, _PACKAGE_PARENT, name],
+        [sys.executable, "-I", "-S", "-X", "utf8", "-c", _MAIN, name, *_PATH],
         stdin=subprocess.PIPE,
         stdout=stdout,
         stderr=stderr,

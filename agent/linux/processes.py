@@ -96,13 +96,11 @@ class Process:
             return 0
         return counters.read_chars + counters.write_chars
 
-    def usage(self, *, children: bool = False) -> tuple[int, float] | None:
+    def usage(self) -> tuple[int, float] | None:
         """Resident bytes and CPU seconds, while it lives."""
         try:
             process = psutil.Process(self.id.pid)
-            family = [process, *(process.children() if children else ())]
-            seconds = sum(sum(each.cpu_times()[:2]) for each in family)
-            usage = sum(each.memory_info().rss for each in family), seconds
+            usage = process.memory_info().rss, sum(process.cpu_times()[:2])
         except psutil.Error:
             return None
         return None if self.wait(0) else usage

@@ -1,9 +1,7 @@
 """Brings the driver up, says why it is not ready, and keeps the node tidy."""
 
 import os
-import threading
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,15 +33,11 @@ _LONGEST_TIDY = 1800.0
 class Readiness:
     """Whether new daemons can start."""
 
-    def __init__(self, findings: Findings, install_staged: Callable[[], Copy]) -> None:
+    def __init__(self, findings: Findings) -> None:
         self._findings = findings
         self._problem: str | None = STARTING
         self._listeners: list[Callable[[], None]] = []
         self.copy: Copy | None = None
-        self.staged_copy: Copy | None = None
-        """rclone's, from the first staged volume on."""
-        self._install_staged = install_staged
-        self.installing = threading.Lock()
 
     def problem(self) -> str | None:
         return self._problem
@@ -51,24 +45,10 @@ class Readiness:
     def subscribe(self, listener: Callable[[], None]) -> None:
         self._listeners.append(listener)
 
-    def backend(self, staged: bool = False) -> Copy:
+    def backend(self) -> Copy:
         if self._problem or not self.copy:
             raise CsiError(Code.UNAVAILABLE, f"the S3 driver is not ready: {self._problem}")
-        if not staged:
-            return self.copy
-        try:
-            with self.installing:
-                self.staged_copy = self.staged_copy or self._install_staged()
-        except BackendUnusable as error:
-            raise CsiError(
-                Code.FAILED_PRECONDITION, f"staged writes need rclone: {error}"
-            ) from error
-        return self.staged_copy
-
-    def staged_backend(self) -> Copy | None:
-        with suppress(CsiError):
-            return self.backend(staged=True)
-        return None
+        return self.copy
 
     def report(self, problem: str | None) -> None:
         if problem == self._problem:
@@ -227,9 +207,7 @@ class Upkeep:
         if not self.readiness.problem():
             self.collector.remove_inherited_sources()
         if self.readiness.copy:
-            with self.readiness.installing:
-                staged = self.readiness.staged_copy or self.readiness.copy
-                self.collector.remove_old_copies(self.readiness.copy.digest, staged.digest)
+            self.collector.remove_old_copies(self.readiness.copy.digest)
 
     def _refresh_credentials(self) -> None:
         refresh_driver_credentials(self.pool, self.identities)

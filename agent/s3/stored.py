@@ -25,8 +25,8 @@ _T = TypeVar("_T")
 _Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 _Group = Annotated[int, Meta(ge=0, lt=2**32 - 1)]
 
-_DIRECT_FORMAT, _STAGED_FORMAT = 1, 2
-_FORMATS = (_DIRECT_FORMAT, _STAGED_FORMAT)
+_DIRECT_FORMAT, _RCLONE_STAGED_FORMAT, _STAGED_FORMAT = 1, 2, 3
+_FORMATS = (_DIRECT_FORMAT, _RCLONE_STAGED_FORMAT, _STAGED_FORMAT)
 """Those of a record. A release leaves a daemon alone if it does not know that daemon's format."""
 
 
@@ -69,18 +69,23 @@ class Buffers(Struct, frozen=True):
 
 
 class Staging(Struct, frozen=True):
-    """What the daemon of a staged volume needs, besides rclone's command."""
+    """The terms on which a pod has a staged volume."""
 
-    remote: str = field(name="remote")
     size: _Count = field(name="size")
     ttl: _Count = field(name="ttl")
     """For how many seconds a folder's listing holds."""
-    longest_key: _Count = field(name="longest_key")
     uid: _Count | None = field(name="uid")
     """None shows each caller as the owner."""
     gid: _Count = field(name="gid")
     folder_mode: _Count = field(name="folder_mode")
     file_mode: _Count = field(name="file_mode")
+    read_only: bool = field(name="read_only", default=False)
+    allow_delete: bool = field(name="allow_delete", default=True)
+    allow_overwrite: bool = field(name="allow_overwrite", default=True)
+    rclone_remote: str = field(name="remote", default="")
+    """Only in format 2, whose daemon has no journal and runs rclone."""
+    longest_key: _Count = field(name="longest_key", default=0)
+    """Likewise. It is kept so that the record stays readable after a rollback."""
 
 
 class Recipe(Struct, frozen=True):
@@ -112,6 +117,8 @@ class Target(Struct, frozen=True):
     pod_uid: str = field(name="pod_uid")
     pod: PodRef | None = field(name="pod")
     read_only: bool = field(name="read_only")
+    volume_id: str = field(name="volume_id", default="")
+    """A staged target's own handle, since several PVs can share a daemon. Else the record's."""
 
 
 class Earlier(Struct, frozen=True):
@@ -184,7 +191,9 @@ def read_record(path: Path) -> Record:
 
 
 def write_record(path: Path, record: Record) -> None:
-    number = _STAGED_FORMAT if record.recipe.staging else _DIRECT_FORMAT
+    number = _DIRECT_FORMAT
+    if staging := record.recipe.staging:
+        number = _RCLONE_STAGED_FORMAT if staging.rclone_remote else _STAGED_FORMAT
     write(path, {"format": number, **msgspec.to_builtins(record)})
 
 
@@ -242,6 +251,14 @@ class StagedRequest(Struct, frozen=True):
 class StagedVolume(Struct, frozen=True):
     request: StagedRequest = field(name="request")
     needs_pod: bool = field(name="needsPod")
+
+
+class TargetTerms(Struct, frozen=True):
+    """A file under a staging folder's terms/."""
+
+    pod_uid: str = field(name="pod_uid")
+    volume: str = field(name="volume")
+    staging: Staging = field(name="staging")
 
 
 class LeaseReceipt(Struct, frozen=True):

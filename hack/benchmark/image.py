@@ -14,7 +14,7 @@ _MB = 10**6
 def measure(options) -> Iterator[Row]:
     image = images.agent(images.default_backend())
     size = _unpacked(image.base) + _unpacked(image.top)
-    programs = "mount-s3 and rclone" if images.real_mount_s3() else "rclone alone"
+    programs = "mount-s3" if images.real_mount_s3() else "rclone"
     yield Row(f"The image, unpacked, with {programs}", "MB", [size / _MB], at_most=400)
 
 

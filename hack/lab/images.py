@@ -118,7 +118,8 @@ def _runtime(backend: str) -> Image:
             verify_release(image, release.publish(program, Path(site)))
 
     verified = _once("release", fingerprint(program, str(_stage("builder"))), build)
-    stages = {"mountpoint-release": str(verified), "runtime-rclone": str(_stage("runtime-rclone"))}
+    below = _stage("runtime" if real_mount_s3() else "runtime-rclone")  # The stand-in runs rclone.
+    stages = {"mountpoint-release": str(verified), "runtime": str(below)}
     return _stage("runtime-mountpoint", stages)
 
 

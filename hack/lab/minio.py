@@ -24,7 +24,53 @@ class Keys:
     access_key: str
 
 
-class Minio:
+class S3Server:
+    """What tests ask of any store. `keys` are its administrator's."""
+
+    def __init__(self, endpoint: str, keys: Keys) -> None:
+        self.endpoint, self.keys = endpoint, keys
+        self.ca_file: Path | None = None
+
+    @functools.cached_property
+    def s3(self) -> Any:
+        """A boto3 client with the administrator's keys."""
+        return self.client(self.keys)
+
+    def client(self, keys: Keys) -> Any:
+        import boto3
+        from botocore.config import Config
+
+        return boto3.client(
+            "s3",
+            endpoint_url=self.endpoint,
+            region_name=REGION,
+            aws_access_key_id=keys.key_id,
+            aws_secret_access_key=keys.access_key,
+            verify=str(self.ca_file) if self.ca_file else None,
+            config=Config(proxies={}, s3={"addressing_style": "path"}),
+        )
+
+    def bucket(self, name: str = "") -> str:
+        """Create a bucket and return its name."""
+        name = name or f"bucket-{secrets.token_hex(4)}"
+        self.s3.create_bucket(Bucket=name)
+        return name
+
+    def put(self, bucket: str, key: str, body: bytes | str) -> None:
+        self.s3.put_object(Bucket=bucket, Key=key, Body=body)
+
+    def get(self, bucket: str, key: str) -> bytes | None:
+        try:
+            return self.s3.get_object(Bucket=bucket, Key=key)["Body"].read()
+        except self.s3.exceptions.NoSuchKey:
+            return None
+
+    def objects(self, bucket: str) -> list[str]:
+        pages = self.s3.get_paginator("list_objects_v2").paginate(Bucket=bucket)
+        return [item["Key"] for page in pages for item in page.get("Contents", [])]
+
+
+class Minio(S3Server):
     """A MinIO server.
 
     It starts at once: on `machine`, or without one beside the caller, who is in a sandbox. With
@@ -43,11 +89,10 @@ class Minio:
     ) -> None:
         tools.require("minio", "mc")
         self.folder, self.host, self.port = folder, host, port
-        self.keys = Keys("lab-admin", secrets.token_hex(16))
-        self.endpoint = f"{'https' if tls_names else 'http'}://{host}:{port}"
+        endpoint = f"{'https' if tls_names else 'http'}://{host}:{port}"
+        super().__init__(endpoint, Keys("lab-admin", secrets.token_hex(16)))
         certs = folder / "certs"
         certs.mkdir(parents=True)
-        self.ca_file = None
         if tls_names:
             names = [host, "127.0.0.1", *tls_names]
             self.ca_file = certificates.issue(certs / "public.crt", certs / "private.key", names)
@@ -88,44 +133,6 @@ class Minio:
                 return True
 
         wait_until(ready, "MinIO", ignore=OSError, interval=0.1)
-
-    @functools.cached_property
-    def s3(self) -> Any:
-        """A boto3 client with the administrator's keys."""
-        return self.client(self.keys)
-
-    def client(self, keys: Keys) -> Any:
-        import boto3
-        from botocore.config import Config
-
-        return boto3.client(
-            "s3",
-            endpoint_url=self.endpoint,
-            region_name=REGION,
-            aws_access_key_id=keys.key_id,
-            aws_secret_access_key=keys.access_key,
-            verify=str(self.ca_file) if self.ca_file else None,
-            config=Config(proxies={}, s3={"addressing_style": "path"}),
-        )
-
-    def bucket(self, name: str = "") -> str:
-        """Create a bucket and return its name."""
-        name = name or f"bucket-{secrets.token_hex(4)}"
-        self.s3.create_bucket(Bucket=name)
-        return name
-
-    def put(self, bucket: str, key: str, body: bytes | str) -> None:
-        self.s3.put_object(Bucket=bucket, Key=key, Body=body)
-
-    def get(self, bucket: str, key: str) -> bytes | None:
-        try:
-            return self.s3.get_object(Bucket=bucket, Key=key)["Body"].read()
-        except self.s3.exceptions.NoSuchKey:
-            return None
-
-    def objects(self, bucket: str) -> list[str]:
-        pages = self.s3.get_paginator("list_objects_v2").paginate(Bucket=bucket)
-        return [item["Key"] for page in pages for item in page.get("Contents", [])]
 
     def policy(self, name: str, *buckets: str, read_only: bool = False) -> None:
         """Create a policy that reaches only these buckets."""

@@ -28,6 +28,8 @@ _CONDA = {
     "actionlint==1.7.12": "actionlint",
     "prometheus==2.34.0": "prometheus",  # Debian's cannot discover pods, but has promtool.
     "rclone==1.73.3": "rclone",
+    "seaweedfs==4.18": "weed",
+    "garage==2.2.0": "garage",
     "crane==0.21.6": "crane",
     "cosign==3.0.4": "cosign",
     "syft==1.44.0": "syft",

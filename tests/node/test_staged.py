@@ -12,11 +12,10 @@ import pytest
 
 from agent.helpers.stagedfs import BARRIER
 from agent.linux import mounts
-from agent.linux import syscalls as linux
 from agent.linux.files import remove_tree
 from agent.s3.uninstall import InUse, remove_everything
 from hack.lab.bare_node import DRIVER, until, with_keys
-from tests.support.loop_disk import LoopDisk, make_image
+from tests.support.loop_disk import make_image, mount_disk
 from tests.support.staged import lose_all_but_the_disk, objects_in, staged, wait_for_uploads
 
 
@@ -95,7 +94,6 @@ def test_closed_files_outlast_crashes_and_a_replacement_in_an_outage(node, minio
     leave(pod)
     assert objects_in(minio, bucket) == {
         "old": b"nnnn",
-        "unfinished": b"so far",
         "folder/relayed": b"../old",
         "folder/link.rclonelink": b"../old",
     }
@@ -153,10 +151,11 @@ def test_a_pod_stays_for_its_files_and_an_operator_can_give_them_up(node, minio,
     assert waiting.wait(60) == -signal.SIGTERM
 
     asked = cli(node, "discard", "data")
-    assert (asked.returncode, asked.stdout.split()[1::2]) == (1, ["log", "result"])
+    assert (asked.returncode, asked.stdout.split()[1::2]) == (1, ["result"])
     assert not leaving.done()
-    assert "Discarded 2 files" in cli(node, "discard", "data", "--yes").stdout
+    assert "Discarded 1 file " in cli(node, "discard", "data", "--yes").stdout
     leaving.result()
+    assert "Discarded 1 file " in cli(node, "discard", "data", "--yes").stdout
     for call in (lambda: os.write(held, b"1"), lambda: os.close(held)):
         with pytest.raises(OSError, match="Stale"):
             call()
@@ -185,13 +184,6 @@ def test_new_keys_are_used_under_an_open_file_which_holds_up_no_other_pod(node, 
     wait_for_uploads(late.target)
     assert minio.get(bucket, "log") == b"before\nafter\n"
     assert [(daemon["pid"], daemon["outdated"]) for daemon in node.daemons()] == [(pid, "")]
-
-
-def mount_disk(image, path):
-    disk = LoopDisk(image)
-    path.mkdir(parents=True, exist_ok=True)
-    linux.mount(disk.path, str(path), "ext4", 0)
-    disk.close()
 
 
 def test_after_a_power_cut_files_go_on_with_their_own_identity_only(node, minio, outage, threads):

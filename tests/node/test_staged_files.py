@@ -121,7 +121,7 @@ def test_random_calls_do_what_they_do_on_a_disk_while_their_files_upload(node, m
 
 
 def test_nothing_stays_under_the_old_name_of_what_is_renamed_in_mid_upload(node, minio):
-    with Stall(minio, b"/slow") as store, ThreadPoolExecutor() as threads:
+    with Stall(minio, b"/slow") as store:
         pod = staged(node.start(), None, store.option).publish()
         (pod.target / "tmp/empty").mkdir(parents=True)
         (pod.target / "tmp/early").write_text("1")
@@ -130,13 +130,10 @@ def test_nothing_stays_under_the_old_name_of_what_is_renamed_in_mid_upload(node,
         with open(pod.target / "tmp/open", "w") as still_open:
             (pod.target / "tmp/slow").write_text("2")
             until(lambda: store.held)
-            with open(pod.target / "tmp/slow", "a") as file:  # An append need not wait.
+            with open(pod.target / "tmp/slow", "a") as file:
                 file.write("3")
-            renamed = threads.submit(os.rename, pod.target / "tmp", pod.target / "done")
-            with pytest.raises(TimeoutError):
-                renamed.result(0.3)
+            os.rename(pod.target / "tmp", pod.target / "done")
             store.flowing.set()
-            renamed.result()
             still_open.write("4")
         wait_for_uploads(pod.target)
     wanted = {"done/empty/": b"", "done/early": b"1", "done/slow": b"23", "done/open": b"4"}
@@ -158,12 +155,10 @@ def test_a_folder_whose_old_objects_cannot_all_be_deleted_is_whole_under_its_new
     pod.request.secrets.update(key_id=keys.key_id, access_key=keys.access_key)
     with open(pod.publish().target / "tmp/pending", "w") as file:
         file.write("c")
-        with pytest.raises(OSError, match="Input/output"):
-            os.rename(pod.target / "tmp", pod.target / "done")
-        assert os.listdir(pod.target / "tmp") == ["b"]
-    wait_for_uploads(pod.target)
+        os.rename(pod.target / "tmp", pod.target / "done")
     wanted = {"done/a": b"a", "done/b": b"b", "done/pending": b"c", "tmp/b": b"b"}
-    assert objects_in(minio, bucket) == objects_for(pod.target) == wanted
+    until(lambda: objects_in(minio, bucket) == wanted, ignore=TypeError)
+    assert "AccessDenied" in until(lambda: node.status()["s3"]["staged"][0]["problem"])
 
 
 def test_a_closed_file_reaches_the_bucket_whoever_else_has_it_open(node, minio):
@@ -213,35 +208,32 @@ def test_any_number_of_programs_can_wait_for_uploads(node, minio):
 
 
 def replace_from_another_node(minio, bucket, *keys):
-    """With the same size, so that only the time tells. A download gives that in whole seconds."""
-    time.sleep(1.1)
+    """With the same size, and perhaps in the same second."""
     for key in keys:
         minio.put(bucket, key, minio.get(bucket, key).upper())
 
 
-def test_a_copy_that_stays_for_an_open_file_never_stands_for_a_newer_object(node, minio):
-    pod = staged(node.start(), None, "metadata-ttl=indefinite").publish()
+def test_a_cached_copy_serves_its_readers_but_never_stands_for_a_newer_object(node, minio):
+    pod = staged(node.start()).publish()
     names, held = ("read", "appended", "patched", "renamed"), {}
     with ExitStack() as files:
         for name in names:
-            with open(pod.target / name, "w") as file:
-                file.write("old")
-                mode = "r+b" if name == "patched" else "rb"
-                held[name] = files.enter_context(open(file.name, mode, buffering=0))
+            (pod.target / name).write_text("old")
+            mode = "r+b" if name == "patched" else "rb"
+            held[name] = files.enter_context(open(pod.target / name, mode, buffering=0))
         wait_for_uploads(pod.target)
         replace_from_another_node(minio, pod.bucket, *names)
-
-        assert (pod.target / "read").read_text() == "OLD"
-        assert held["read"].read() == b"old"
         with open(pod.target / "appended", "a") as file:
             file.write("+")
-        for _ in range(2):
-            with pytest.raises(OSError, match="Stale"):
-                held["patched"].write(b"+")
-        assert (pod.target / "renamed").rename(pod.target / "moved").read_text() == "OLD"
+        (pod.target / "renamed").rename(pod.target / "moved")
+        until(lambda: (pod.target / "read").read_text() == "OLD")
+        assert held["read"].read() == b"old"
+        until(lambda: (pod.target / "patched").read_text() == "OLD")
+        with pytest.raises(OSError, match="Stale"):
+            held["patched"].write(b"+")
     wait_for_uploads(pod.target)
     wanted = {"read": b"OLD", "appended": b"OLD+", "patched": b"OLD", "moved": b"OLD"}
-    assert objects_in(minio, pod.bucket) == wanted
+    assert objects_in(minio, pod.bucket) == objects_for(pod.target) == wanted
 
 
 def test_readers_of_uploaded_files_go_on_with_each_next_daemon(node, minio):
@@ -292,45 +284,13 @@ def test_names_reach_the_bucket_as_they_are_or_are_refused(node, minio, prefix):
             path.touch()
 
 
-def test_a_reader_never_gets_two_versions_and_the_last_upload_wins(node, minio):
-    pod = staged(node.start()).publish()
-    minio.put(pod.bucket, "model", b"1" * 8 * MIB)
-    with open(until(lambda: next(pod.target.iterdir(), None)), "rb", buffering=0) as file:
-        assert file.read() == b"1" * 8 * MIB  # MinIO would keep a writer waiting for the rest.
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        minio.put(pod.bucket, "model", b"2" * 9 * MIB)
-        with pytest.raises(OSError, match="Stale"):
-            os.pread(file.fileno(), 1, 7 * MIB)
-    with open(pod.target / "model", "r+b") as file:
-        assert file.read(1) == b"2"
-        file.write(b"3")
-        file.flush()
-        minio.put(pod.bucket, "model", "another node's")
-    wait_for_uploads(pod.target)
-    assert minio.get(pod.bucket, "model") == b"23" + b"2" * (9 * MIB - 2)
-
-
-def test_a_file_that_is_renamed_over_a_stored_one_ends_its_readers(node, minio):
-    minio.put(bucket := minio.bucket(), "model", bytes(2 * MIB))
-    pod = staged(node.start(), bucket).publish()
-    with open(pod.target / "model", "rb", buffering=0) as file:
-        assert file.read() == bytes(2 * MIB)
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        (pod.target / "new").write_text("1")
-        (pod.target / "new").rename(file.name)
-        with pytest.raises(OSError, match="Stale"):
-            os.pread(file.fileno(), 1, 0)
-
-
 def test_what_works_while_the_store_fails_every_request(node, minio):
     keys = minio.user(bucket := minio.bucket(), bucket)
-    for key in ("stored", "overwritten", "unlisted/file"):
+    for key in ("stored", "overwritten", "moved"):
         minio.put(bucket, key, "old")
-    pod, apart = (staged(node, bucket) for _ in "12")
-    apart.request.volume_capability.mount.volume_mount_group = "2000"
+    pod = staged(node, bucket)
     node.start(env={"AWS_ACCESS_KEY_ID": keys.key_id, "AWS_SECRET_ACCESS_KEY": keys.access_key})
     top = pod.publish().target
-    apart.publish()
     assert len(os.listdir(top)) == 3
     minio.mc("admin", "user", "disable", "lab", keys.key_id)
 
@@ -340,21 +300,17 @@ def test_what_works_while_the_store_fails_every_request(node, minio):
     (top / "folder").mkdir()
     (top / "folder/file").write_text("3")
     assert (top / "new").read_text() == "1"
-    for call in (
-        (top / "stored").read_text,
-        (top / "unlisted/new").touch,
-        (top / "new").unlink,
-        lambda: (top / "new").rename(top / "other"),
-    ):
-        with pytest.raises(OSError, match="Input/output"):
-            call()
-    wait_for_uploads(apart.target)  # Another fsGroup has another daemon, with nothing pending.
-    assert minio.get(bucket, "new") is None
+    (top / "new").rename(top / "renamed")
+    (top / "moved").rename(top / "folder/moved")
+    with open(top / "stored", "a") as file:
+        file.write("+")
+    with pytest.raises(OSError, match="Input/output"):
+        (top / "stored").read_text()
 
     minio.mc("admin", "user", "enable", "lab", keys.key_id)
     wait_for_uploads(top)
-    written = [minio.get(bucket, key) for key in ("new", "overwritten", "folder/file")]
-    assert written == [b"1", b"2", b"3"]
+    wanted = {"renamed": b"1", "overwritten": b"2", "folder/file": b"3"}
+    assert objects_in(minio, bucket) == wanted | {"folder/moved": b"old", "stored": b"old+"}
 
 
 def test_past_its_size_a_write_waits_for_uploads_or_gets_enospc(node, minio):
@@ -366,7 +322,7 @@ def test_past_its_size_a_write_waits_for_uploads_or_gets_enospc(node, minio):
             file.writelines([bytes(MIB)] * 5)
         with pytest.raises(OSError, match="No space left"):
             file.truncate(1 << 40)
-        on_disk = sum(f.stat().st_blocks * 512 for f in node.layout.staged.glob("*/work/files/*"))
+        on_disk = sum(f.stat().st_blocks * 512 for f in node.layout.staged.glob("*/work/data/*"))
         assert 3 * MIB <= on_disk <= 4 * MIB
     (pod.target / "large").unlink()
     wait_for_uploads(pod.target)

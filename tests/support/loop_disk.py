@@ -7,6 +7,8 @@ import struct
 import subprocess
 from pathlib import Path
 
+from agent.linux import syscalls as linux
+
 _LOOP_CTL_GET_FREE, _LOOP_CONFIGURE = 0x4C82, 0x4C0A
 _AUTOCLEAR = 4
 
@@ -40,3 +42,10 @@ class LoopDisk:
 
     def close(self) -> None:
         os.close(self.descriptor)
+
+
+def mount_disk(image, path):
+    disk = LoopDisk(image)
+    path.mkdir(parents=True, exist_ok=True)
+    linux.mount(disk.path, str(path), "ext4", 0)
+    disk.close()

@@ -3,8 +3,7 @@
 import json
 import os
 
-from agent.helpers.stagedfs import BARRIER
-from agent.helpers.stagedfs.tree import LINK_SUFFIX
+from agent.helpers.stagedfs import BARRIER, LINK_SUFFIX
 from agent.linux import mounts
 from agent.linux.cgroups import Cgroups
 from agent.s3.staged.folder import folders_in

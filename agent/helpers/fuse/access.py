@@ -3,11 +3,16 @@
 import errno
 import os
 import stat
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from agent.helpers.fuse import requests
 from agent.helpers.fuse.requests import Request
+
+LOCKS_ARE_BACK = ".csi-node-agent-locks-are-back"
+"""A relay looks this name up once it holds the dead mount's locks. Until then no file opens."""
 
 
 class Owner(NamedTuple):
@@ -20,16 +25,33 @@ class Owner(NamedTuple):
     def mode_of(self, kind: int) -> int:
         return {stat.S_IFDIR: self.folder_mode, stat.S_IFREG: self.file_mode}.get(kind, 0o777)
 
-    def require(self, request: Request, kind: int, wanted: int) -> None:
-        """Raise EACCES unless the caller has these rights to a node of this kind."""
+    def gives_member(
+        self, uid: int, groups: Callable[[], set[int]], kind: int, wanted: int
+    ) -> bool:
+        """Whether a caller has these rights as root, as the volume's owner or by its group."""
         mode = self.mode_of(kind)
-        as_owner = request.uid == (self.uid or os.geteuid()) and mode >> 6 & wanted == wanted
-        if not request.uid or as_owner or mode & wanted == wanted:
+        if not uid or (uid == (self.uid or os.geteuid()) and mode >> 6 & wanted == wanted):
+            return True
+        return is_relay(groups()) or (self.gid in groups() and mode >> 3 & wanted == wanted)
+
+    def gives_anyone(self, kind: int, wanted: int) -> bool:
+        return self.mode_of(kind) & wanted == wanted
+
+
+def require(owners: Iterable[Owner], request: Request, kind: int, wanted: int) -> None:
+    """Raise EACCES unless one of the volume's owners gives the caller these rights."""
+    groups = partial(groups_of, request.pid)
+    for owner in owners:
+        if owner.gives_anyone(kind, wanted) or owner.gives_member(
+            request.uid, groups, kind, wanted
+        ):
             return
-        groups = _groups_of(request.pid)
-        is_relay = os.getegid() in groups  # Only this daemon's own processes have its group.
-        if not is_relay and not (self.gid in groups and mode >> 3 & wanted == wanted):
-            raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+    raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+
+
+def is_relay(groups: set[int]) -> bool:
+    """Only a daemon's own processes have its group."""
+    return os.getegid() in groups
 
 
 def rights_needed(request: Request) -> int:
@@ -40,13 +62,14 @@ def rights_needed(request: Request) -> int:
         return os.W_OK if request.writes else os.R_OK
     if isinstance(request, requests.SetAttributes):
         truncates_by_path = request.size is not None and request.handle is None
-        return os.W_OK if request.mtime_ns is not None or truncates_by_path else 0
+        marks = (request.mtime_ns, request.mode, request.new_uid, request.new_gid)
+        return os.W_OK if truncates_by_path or marks != (None,) * 4 else 0
     if isinstance(request, requests.Lookup):
         return os.X_OK
     return os.R_OK if isinstance(request, requests.OpenFolder) else 0
 
 
-def _groups_of(thread: int) -> set[int]:
+def groups_of(thread: int) -> set[int]:
     with suppress(OSError), open(f"/proc/{thread}/status", "rb") as file:
         lines = (line.split() for line in file if line.startswith((b"Gid:", b"Groups:")))
         return {int(word) for line in lines for word in line[1:]}

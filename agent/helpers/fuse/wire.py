@@ -22,10 +22,11 @@ SET_HANDLE, SET_MTIME_NOW = 64, 256
 
 # What INIT can agree on.
 CAN_TRUNCATE_IN_OPEN, CAN_WRITE_BIG, CAN_READDIRPLUS = 1 << 3, 1 << 5, 1 << 13
+CAN_READ_ASYNC, CAN_CHOOSE_READDIRPLUS = 1 << 0, 1 << 14
 CAN_LOOK_UP_IN_PARALLEL, CAN_SET_MAX_PAGES = 1 << 18, 1 << 22
 
 ROOT = 1
-NOTIFY_INVALID_NODE, NOTIFY_INVALID_NAME, NOTIFY_RESEND = 2, 3, 7
+NOTIFY_RESEND = 7
 
 _OUT = struct.Struct("<IiQ")
 _ATTR = struct.Struct("<3Q3q10I")
@@ -66,7 +67,7 @@ class Attributes(NamedTuple):
         return _ATTR.pack(self.inode, self.size, -(-self.size // 512), *times, *owner, 0, 4096, 0)
 
 
-def reply(fd: int, unique: int, body: bytes = b"", error: int = 0) -> bool:
+def reply(fd: int, unique: int, body: bytes | bytearray = b"", error: int = 0) -> bool:
     """Answer a request. False if its caller has gone, or there never was such a request."""
     try:
         os.writev(fd, [_OUT.pack(_OUT.size + len(body), -error, unique), body])
@@ -82,22 +83,6 @@ def _notify(fd: int, code: int, body: bytes = b"") -> bool:
 def resend(fd: int) -> bool:
     """Have the requests that the dead daemon had taken queued again. False before Linux 6.9."""
     return _notify(fd, NOTIFY_RESEND)
-
-
-def invalidate_node(fd: int, node: int, *, pages: bool) -> bool:
-    """Have the kernel drop a node's attributes, and its `pages`. False if it has no such node.
-
-    Dropping pages waits for the node's reads and writes, so never do it while answering one.
-    """
-    return _notify(fd, NOTIFY_INVALID_NODE, struct.pack("<Qqq", node, 0 if pages else -1, 0))
-
-
-def invalidate_name(fd: int, folder: int, name: bytes) -> bool:
-    """Have the kernel look a name up again. False if it does not know the name.
-
-    This waits for the folder's lock, so never do it while answering a request on that folder.
-    """
-    return _notify(fd, NOTIFY_INVALID_NAME, struct.pack("<QI4x", folder, len(name)) + name + b"\0")
 
 
 def clone(fresh: int, connected: int) -> None:
@@ -132,8 +117,8 @@ def entry_out(
     return _ENTRY.pack(node, generation, name_seconds, attribute_seconds) + attributes.pack()
 
 
-def open_out(handle: int, *, keep_pages: bool = False) -> bytes:
-    return struct.pack("<QI4x", handle, keep_pages << 1)
+def open_out(handle: int, *, keep_pages: bool = False, no_flush: bool = False) -> bytes:
+    return struct.pack("<QI4x", handle, keep_pages << 1 | no_flush << 5)
 
 
 def write_out(written: int) -> bytes:

@@ -26,6 +26,7 @@ from agent.helpers.fuse.serving import Disconnected, RequestReader, Server, resp
 from agent.helpers.jobs import RelayJob, RelayStart
 from agent.helpers.relay import report
 from agent.helpers.relay.files import FIRST_OWN, RelayedNode, RelayedNodes
+from agent.helpers.relay.locks import CarriedLocks
 from agent.helpers.relay.losses import LossFinder
 from agent.helpers.relay.operations import Operations
 from agent.helpers.relay.report import Loss
@@ -47,7 +48,7 @@ def main() -> None:
     job: RelayJob = read_job()
     join_cgroups(job["cgroups"])
     with mounts.closing(os.open(job["source"], os.O_PATH)) as source:
-        root = cached_attributes(source)
+        root, device = cached_attributes(source), mounts.device_of(source)
     surveyor = _Surveyor(job, root)
     listener = _socket.socket(fileno=job["socket"])
     fuse = os.open("/dev/fuse", os.O_RDWR)
@@ -85,9 +86,16 @@ def main() -> None:
         node.samples = [Sample(*each) for each in found["samples"].get(node.number, ())]
     nodes = RelayedNodes([RelayedNode(wire.ROOT, 0, "/", root), *known], covered)
     upstream = Upstream(mount, job["patience"])
-    owner = Owner(*job["owner"]) if job["owner"] else None
-    operations = Operations(upstream, nodes, job["users"], found["writers"], note_writers, owner)
+    owners = [Owner(*fields) for fields in job["owners"]]
+    operations = Operations(upstream, nodes, job["users"], found["writers"], note_writers, owners)
     loss_finder = LossFinder(found, early, nodes)
+
+    def path_of(node: int) -> str:
+        written = found["closed"].get(node)
+        return f"/{Loss(*written).path}" if written else nodes.get(node).path
+
+    if owners:
+        CarriedLocks(device, upstream, path_of).start()
 
     def serve(request: Request) -> None:
         try:

@@ -9,12 +9,12 @@ import itertools
 import os
 import stat
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from agent.helpers.fuse import requests, wire
-from agent.helpers.fuse.access import Owner, rights_needed
+from agent.helpers.fuse.access import Owner, require, rights_needed
 from agent.helpers.fuse.requests import Request
 from agent.helpers.relay.files import (
     FIRST_OWN,
@@ -42,7 +42,7 @@ class Operations:
 
     `users` may enter the volume; None means anyone. `had_writers` is as of the crash.
     `on_writers` gets the process and the path of each open writer, whenever those change.
-    Only a staged volume has an `owner`.
+    Only a staged volume has `owners`.
     """
 
     def __init__(
@@ -52,9 +52,9 @@ class Operations:
         users: tuple[int, ...] | None,
         had_writers: bool,
         on_writers: Callable[[list[tuple[str, str]]], None],
-        owner: Owner | None,
+        owners: Sequence[Owner],
     ) -> None:
-        self._owner = owner
+        self._owners = owners
         self._upstream = upstream
         self._nodes = nodes
         self._users = users
@@ -96,9 +96,9 @@ class Operations:
             raise OSError(errno.EACCES, "allow-root")
         if type(request) not in self._answers:
             raise OSError(errno.ENOSYS, "not relayed")
-        if self._owner and (wanted := rights_needed(request)):
+        if self._owners and (wanted := rights_needed(request)):
             kind = stat.S_IFMT(self._nodes.get(request.node).attributes.mode)
-            self._owner.require(request, kind, wanted)
+            require(self._owners, request, kind, wanted)
         return self._answers[type(request)](request)
 
     def let_go_of_upstream(self) -> None:
@@ -327,7 +327,9 @@ class Operations:
                 os.truncate(what, request.size)
                 self._nodes.written(node)
             if (request.new_uid, request.new_gid) != (None, None):
-                os.chown(what, -1, -1, follow_symlinks=follow)  # Owners are fixed in any case.
+                ids = (request.new_uid, request.new_gid) if self._owners else (None, None)
+                uid, gid = (-1 if each is None else each for each in ids)
+                os.chown(what, uid, gid, follow_symlinks=follow)  # Only a staged volume keeps them.
             if request.mode is not None:
                 os.chmod(what, request.mode & 0o777)
             if request.mtime_is_now:

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 from agent.s3.backends.base import Backend
 from agent.s3.backends.mountpoint import Mountpoint
-from agent.s3.backends.rclone import Rclone, Staged
+from agent.s3.backends.rclone import Rclone
+from agent.s3.backends.staged import Staged
 
 STAGED = "staged"
 """The backend of every staged volume, whichever the agent has for the others."""

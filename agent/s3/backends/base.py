@@ -78,3 +78,13 @@ def cache_mib(volume: Volume) -> int:
     """How much the daemon may cache."""
     most = int((volume.resources.cache_bytes or 0) * CACHE_FILL) // MIB
     return min(most, int(volume.value("max-cache-size") or most))
+
+
+def modes_of(volume: Volume) -> tuple[int, int]:
+    """The mode of folders, and that of files.
+
+    mount-s3 itself turns other users away without allow-other. Here the modes have to.
+    """
+    mask = 0o777 if volume.has("allow-other") else 0o700
+    folders, files = volume.value("dir-mode") or "755", volume.value("file-mode") or "644"
+    return int(folders, 8) & mask, int(files, 8) & mask

@@ -1,14 +1,10 @@
-"""rclone: for staged volumes, and where mount-s3 cannot be installed.
-
-It refuses what it cannot do faithfully.
-"""
+"""rclone, for where mount-s3 cannot be installed. It refuses what it cannot do faithfully."""
 
 import re
 from collections.abc import Mapping
 
-from agent.s3.backends.base import MOUNT_POINT, Backend, as_flags, cache_mib
+from agent.s3.backends.base import MOUNT_POINT, Backend, as_flags, cache_mib, modes_of
 from agent.s3.model import CA_BUNDLE, CACHE_DIR, DAEMON_UID, Command, VolumeError
-from agent.s3.stored import Staging
 from agent.s3.volume import Volume
 from agent.s3.volume.types import Option
 
@@ -24,20 +20,6 @@ _UNDERSTOOD = frozenset(
     | {"allow-other", "allow-root", "uid", "gid", "dir-mode", "file-mode"}
 )
 _DIRECTORY_TTL = {"minimal": "1s", "indefinite": "87600h"}
-_TTL_SECONDS = {"minimal": 1, "indefinite": 87600 * 3600}
-_LONGEST_KEY = 1024
-_AS_A_CLIENT = (
-    # Only the daemon itself, and root, can reach the socket.
-    *("--rc-serve", "--rc-no-auth", "--rc-server-read-timeout=0", "--rc-server-write-timeout=0"),
-    # Names pass unchanged only in the encoding that rclone has inside.
-    *("--s3-encoding=Slash,Del,Ctl,Dot", "--local-encoding=Slash,Del,Ctl,Dot"),
-    # The store checks each upload's MD5. rclone's own second look would delete the object if
-    # another node had just replaced it, or if the bucket's encryption changes its ETag.
-    *("--no-check-dest", "--s3-no-head", "--ignore-checksum", "--ignore-size"),
-    "--local-no-check-updated",  # A file that grows is sent as far as it had got.
-    "--fs-cache-expire-duration=87600h",  # A role's keys outlast the token of a pod that ends.
-    *("--use-server-modtime", "--contimeout=10s", "--timeout=1m", "--buffer-size=0"),
-)
 # Listing a folder that is not there proves the keys and the bucket in one small request.
 _ABSENT_FOLDER = ".csi-node-agent-preflight/"
 _FAIL_FAST = ("--retries=1", "--low-level-retries=1", "--contimeout=5s", "--timeout=15s")
@@ -59,8 +41,7 @@ class Rclone(Backend):
         memory_limit: int,
         help_text: str,
     ) -> Command:
-        instead = "run the agent with --s3-backend mountpoint"
-        _refuse_what_it_cannot_do(volume, "the rclone backend", instead)
+        _refuse_what_it_cannot_do(volume)
         if volume.resources.cache and not volume.read_only:
             raise VolumeError(
                 "the rclone backend would confirm cached writes before they reach the bucket; "
@@ -88,38 +69,6 @@ class Rclone(Backend):
         return reason
 
 
-class Staged(Rclone):
-    """rclone as the client of `agent.helpers.stagedfs`, which serves the mount itself."""
-
-    def command(
-        self,
-        volume: Volume,
-        *,
-        identity_environment: Mapping[str, str],
-        memory_limit: int,
-        help_text: str,
-    ) -> Command:
-        _refuse_what_it_cannot_do(volume, "a staged volume", "set writeMode: direct")
-        if volume.resources.cache:
-            raise VolumeError("a staged volume has no cache; remove it, or set writeMode: direct")
-        environment = _environment(volume, identity_environment)
-        store = as_flags(_store(volume, environment.get("AWS_REGION")))
-        own = [*_AS_A_CLIENT, f"--low-level-retries={environment.pop('AWS_MAX_ATTEMPTS', 3)}"]
-        own += ["--log-level=DEBUG"] if volume.has("debug") else []
-        ttl = volume.value("metadata-ttl") or "minimal"
-        staging = Staging(
-            _remote(volume),
-            volume.staging_bytes,
-            _TTL_SECONDS.get(ttl) or int(ttl),
-            _LONGEST_KEY - len(volume.value("prefix").encode()),
-            int(volume.value("uid")) if volume.has("uid") else None,
-            int(volume.value("gid")),
-            *_modes(volume),
-        )
-        preflight = _preflight(volume, store, environment)
-        return Command(("rcd", *store, *own), environment, preflight, staging)
-
-
 def _remote(volume: Volume) -> str:
     return f":s3:{volume.bucket}/{volume.value('prefix')}"
 
@@ -136,7 +85,8 @@ def _preflight(volume: Volume, store: list[str], environment: dict[str, str]) ->
     return Command(arguments, environment | _SHORT_LIVED)
 
 
-def _refuse_what_it_cannot_do(volume: Volume, what: str, instead: str) -> None:
+def _refuse_what_it_cannot_do(volume: Volume) -> None:
+    what, instead = "the rclone backend", "run the agent with --s3-backend mountpoint"
     for name, _ in volume.options:
         if name not in _UNDERSTOOD:
             raise VolumeError(f"{what} does not have mount option {name}; remove it, or {instead}")
@@ -189,18 +139,8 @@ def _mount(volume: Volume) -> list[Option]:
     return options
 
 
-def _modes(volume: Volume) -> tuple[int, int]:
-    """The mode of folders, and that of files.
-
-    mount-s3 itself turns other users away without allow-other. Here the modes have to.
-    """
-    mask = 0o777 if volume.has("allow-other") else 0o700
-    folders, files = volume.value("dir-mode") or "755", volume.value("file-mode") or "644"
-    return int(folders, 8) & mask, int(files, 8) & mask
-
-
 def _ownership(volume: Volume) -> list[Option]:
-    folders, files = _modes(volume)
+    folders, files = modes_of(volume)
     return [
         ("uid", volume.value("uid") or str(DAEMON_UID)),
         ("gid", volume.value("gid")),

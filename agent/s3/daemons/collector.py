@@ -98,12 +98,12 @@ class Collector:
                 # The last unmount can wait for its daemon, which is not ours to kill.
                 threading.Thread(target=_remove_inherited, args=(source.path,), daemon=True).start()
 
-    def remove_old_copies(self, current: str, staged: str = "") -> None:
+    def remove_old_copies(self, current: str) -> None:
         if not self._pool.strays:  # A stray may run from any of them.
             daemons = self._pool.all()
             in_use = {daemon.record.recipe.copy for daemon in daemons}
             in_use |= {run.recipe.copy for d in daemons for run in d.runs() if run.recipe}
-            copies.remove_unused(self._layout, in_use | {current, staged})
+            copies.remove_unused(self._layout, in_use | {current})
 
     def _settle(self, folder: DaemonFolder, table: list[Mount], remove: bool) -> str | None:
         """Adopt it or remove it, or say why it must be left as it is."""

@@ -8,12 +8,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from agent import __version__
 from agent.base.logs import Log
 from agent.linux.files import names_in, remove_tree, write_atomic
 from agent.linux.processes import boot_id
 from agent.linux.programs import files_needed
 from agent.s3 import backends, stored
-from agent.s3.backends import BACKENDS
+from agent.s3.backends import BACKENDS, STAGED
 from agent.s3.daemons.etc import ETC_DIR, LINKED_FILES
 from agent.s3.layout import Layout
 from agent.s3.model import CACHE_DIR, CREDENTIALS_DIR, DAEMON_UID, UNSTORED_DIR
@@ -45,6 +46,12 @@ class Copy:
     version: str
     help_text: str
     has_guard: bool = False
+
+    def serving(self, *, staged: bool) -> "Copy":
+        """What runs a volume. A staged one's daemon is the agent's own code, in the same root."""
+        return (
+            Copy(STAGED, self.digest, BACKENDS[STAGED].program, __version__, "") if staged else self
+        )
 
 
 def install(layout: Layout, backend: str, extras: Sequence[Path]) -> Copy:

@@ -18,7 +18,7 @@ from agent.s3.daemons.copies import Copy
 from agent.s3.daemons.daemon import Daemon
 from agent.s3.daemons.safeguards import safeguarded
 from agent.s3.model import Command, Policy, VolumeError, VolumeRequest
-from agent.s3.staged.folder import folder_name
+from agent.s3.staged.places import folder_for
 from agent.s3.stored import Buffers, Recipe, Record
 from agent.s3.volume import Authentication, Volume, parse_volume
 from agent.s3.volume.parse import KUBELET_PREFIX, is_inline
@@ -113,8 +113,9 @@ class Planner:
 
     def staged_in(self, plan: Plan) -> str:
         """The folder for the plan's pending files, or nothing if its writes are direct."""
-        name = folder_name(plan.volume.key, plan.identity.owner)
-        return str(self.staged / name) if plan.volume.staging_bytes else ""
+        if not plan.volume.staging_bytes:
+            return ""
+        return str(folder_for(self.staged, plan.request, plan.volume, plan.identity).path)
 
     def command(self, plan: Plan, copy: Copy) -> Command:
         backend = BACKENDS[copy.backend]
@@ -135,7 +136,7 @@ class Planner:
             argv=[copy.program, *command.arguments],
             environment=dict(command.environment),
             gid=gid,
-            read_only=plan.volume.read_only,
+            read_only=plan.volume.read_only and not command.staging,  # A writer may join it.
             limits=Limits(
                 plan.volume.memory_limit(self.default_memory),
                 resources.memory_request,

@@ -1,7 +1,6 @@
 """Starts a daemon by the FUSE descriptor hand-off."""
 
 import os
-import shutil
 import signal
 import subprocess
 import time
@@ -9,11 +8,11 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from agent.base.logs import Log
 from agent.base.units import format_bytes
-from agent.helpers.jobs import Confinement, LaunchJob
+from agent.helpers.jobs import Confinement, LaunchJob, StagedJob
 from agent.helpers.spawn import send, spawn
 from agent.linux import mounts
 from agent.linux.cgroups import Cgroups
@@ -21,14 +20,12 @@ from agent.linux.connection import FuseConnection
 from agent.linux.processes import Process
 from agent.linux.syscalls import ping
 from agent.s3.backends import BACKENDS
-from agent.s3.capacity.budget import disk_kept_free
-from agent.s3.credentials.types import KEYS_FILE
 from agent.s3.daemons.daemon import Daemon
 from agent.s3.daemons.etc import ETC_DIR, guess_trust, read_trust, write_etc
 from agent.s3.daemons.lifecycle import State
 from agent.s3.daemons.output import LOG_BYTES
 from agent.s3.daemons.removal import remove_source, remove_unit
-from agent.s3.daemons.run import Run
+from agent.s3.daemons.run import Role, Run
 from agent.s3.daemons.safeguards import after_trial, can_witness, lacks_guard, untried, witnessing
 from agent.s3.layout import Layout
 from agent.s3.model import (
@@ -42,6 +39,7 @@ from agent.s3.model import (
     Reporting,
     VolumeError,
 )
+from agent.s3.staged import launch
 from agent.s3.startup import StartWatch, store_of
 from agent.s3.startup.trial import Trial
 from agent.s3.stored import Recipe, Record, Trust
@@ -72,6 +70,7 @@ class Runner:
         cgroups: Cgroups,
         timeout: float,
         extra_ca: Path | None,
+        node_name: str,
         policy: Policy,
         *,
         hold: bool,
@@ -87,6 +86,7 @@ class Runner:
         self._timeout = timeout
         self._extra_ca = extra_ca
         self._policy = policy
+        self._node_name = node_name
         self._hold = hold
         self._explain_kill = explain_kill
         self._reporting = reporting
@@ -145,6 +145,7 @@ class Runner:
                 self.refresh_etc(daemon)
                 draft = replace(
                     record,
+                    recipe=launch.upgraded(record.recipe),
                     unit=unit,
                     generation=generation,
                     oom_kills=self._cgroups.oom_kills(unit),
@@ -206,7 +207,7 @@ class Runner:
             mounts.closing(os.open("/dev/fuse", os.O_RDWR)) as fuse,
             mounts.closing(daemon.output.open_for_daemon()) as output,
         ):
-            helper = "stagedfs.main" if recipe.staging else "launcher"
+            helper = launch.HELPER if daemon.staged else "launcher"
             launcher = spawn(helper, stdout=output, stderr=output, pass_fds=[fuse])
             undo.callback(_end, launcher)
             if preflight:
@@ -277,26 +278,25 @@ class Runner:
 
     def _launch_job(
         self, daemon: Daemon, recipe: Recipe, source: str, confinement: Confinement, fuse: int
-    ) -> LaunchJob:
+    ) -> LaunchJob | StagedJob:
+        if daemon.staged:
+            is_first = daemon.state is State.STARTING
+            dead = [run.device for run in daemon.earlier if run.role is Role.WAITING]
+            return launch.staged_job(
+                recipe, daemon.staged, confinement, fuse, self._node_name, dead, is_first=is_first
+            )
         environment = recipe.environment
         if can_witness(recipe, daemon.folder.copy(recipe.copy)):
             environment = witnessing(environment, source)
         command = Command(tuple(recipe.argv[1:]), environment)
         if (to := self._reporting(daemon)) and (backend := BACKENDS.get(recipe.backend)):
             command = backend.reporting(command, recipe.version, to)
-        job = LaunchJob(
+        return LaunchJob(
             confinement=confinement,
             argv=[recipe.argv[0], *command.arguments],
             environment=dict(command.environment),
             descriptors={FUSE_FD: fuse},
         )
-        if recipe.staging and daemon.staged:
-            job["staging"] = asdict(recipe.staging) | {
-                "folder": CACHE_DIR,
-                "keys_file": f"{CREDENTIALS_DIR}/{KEYS_FILE}",
-                "keep_free": disk_kept_free(shutil.disk_usage(daemon.staged.work).total),
-            }
-        return job
 
     def _confinement(self, daemon: Daemon, draft: Record) -> Confinement:
         recipe, folder = draft.recipe, daemon.folder
@@ -373,7 +373,7 @@ def _watch(
     Only a first start checks its bucket: pods that have the volume are better off healed.
     """
     recipe, store = draft.recipe, None
-    if recipe.backend == "mountpoint":  # rclone's preflight names the cause itself.
+    if recipe.backend != "rclone":  # rclone's preflight names the cause itself.
         keys, etc = daemon.credentials.visible, daemon.folder.etc
         store = store_of(recipe.argv, recipe.environment, credentials=keys, etc=etc)
 
@@ -382,7 +382,8 @@ def _watch(
         on_slow(words)
 
     is_first, seconds = daemon.state is State.STARTING, deadline - time.monotonic()
-    return StartWatch(store, seconds, check_bucket=is_first, abort=abort, on_slow=tell)
+    checks = is_first and not daemon.staged  # A staged daemon checks its bucket itself.
+    return StartWatch(store, seconds, check_bucket=checks, abort=abort, on_slow=tell)
 
 
 def _end(helper: subprocess.Popen[bytes]) -> None:

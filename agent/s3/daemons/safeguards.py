@@ -35,7 +35,7 @@ def safeguarded(recipe: Recipe, policy: Policy, copy: Copy) -> Recipe:
 def can_witness(recipe: Recipe, copy_folder: Path) -> bool:
     """Whether the guard in that copy can note which pods' files the bucket lacks."""
     has_a_place = (copy_folder / f"root{UNSTORED_DIR}").is_dir()
-    return not recipe.read_only and has_a_place and guard_works(copy_folder)
+    return _may_send(recipe) and has_a_place and guard_works(copy_folder)
 
 
 def witnessing(environment: dict[str, str], source: str) -> dict[str, str]:

@@ -28,7 +28,7 @@ def describe_daemon(daemon: Daemon, traffic: TrafficMonitor) -> dict[str, Any]:
         state, detail = State.UNRESPONSIVE, "calls wait for the store, and none completes"
     record, run = daemon.record, daemon.live_run()
     buffers = record.recipe.buffers
-    memory, cpu = (run and run.process.usage(children=bool(daemon.staged))) or (None, None)
+    memory, cpu = (run and run.process.usage()) or (None, None)
     return {
         "id": daemon.id,
         "volume": record.volume,

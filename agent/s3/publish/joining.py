@@ -6,8 +6,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from agent.base.logs import Log
 from agent.csi.plugin import Code, CsiError
+from agent.s3.backends.staged import staging_of
 from agent.s3.credentials import Identities
 from agent.s3.daemons.copies import Copy
 from agent.s3.daemons.daemon import Daemon, NotServing
@@ -19,7 +22,8 @@ from agent.s3.daemons.runner import Runner, StartError
 from agent.s3.model import Command, IdentityUnavailable, VolumeError
 from agent.s3.staged.exclusive import ExclusiveClaims
 from agent.s3.staged.folder import About, StagingFolder
-from agent.s3.stored import Record, Target
+from agent.s3.staged.places import aliases_of
+from agent.s3.stored import Record, Target, TargetTerms
 from agent.s3.volume import Authentication
 
 log = Log(__name__)
@@ -50,7 +54,7 @@ class Joiner:
         pool: Pool,
         runner: Runner,
         planner: Planner,
-        backend: Callable[..., Copy],
+        backend: Callable[[], Copy],
         claims: ExclusiveClaims,
         on_staging: Callable[[], None],
     ) -> None:
@@ -82,10 +86,13 @@ class Joiner:
         if owner and owner.record.key != plan.key:
             self.leave(owner, path)
             owner = None
+        staging = staging_of(plan.volume) if plan.volume.staging_bytes else None
         with self._claims.reserved(plan.request, self._planner.staged_in(plan)):
             while True:
                 daemon = owner or self._find(plan) or self._start(plan, path, on_slow)
                 _refuse_other_role(daemon, plan)
+                if staging:  # Its daemon may serve other PVs too.
+                    target = replace(target, volume_id=plan.request.volume_id)
                 try:
                     with ExitStack() as attached:
                         try:
@@ -96,7 +103,11 @@ class Joiner:
                             continue
                         daemon.remember(path, plan.request)
                         yield daemon, run
-                        return
+                    if daemon.staged and staging:
+                        terms = TargetTerms(target.pod_uid, plan.request.name, staging)
+                        aliases = aliases_of(plan.request, plan.volume, plan.identity)
+                        daemon.staged.set_terms(path, terms, aliases)
+                    return
                 except BaseException:
                     self._pool.retire_if_unused(daemon, at_once=True)
                     raise
@@ -149,7 +160,7 @@ class Joiner:
         Lingering daemons give way, one at a time, while their slot or their disk is needed.
         """
         staged_in, tried = self._planner.staged_in(asked), set[Daemon]()
-        copy = self._backend(staged=True) if staged_in else self._backend()
+        copy = self._backend().serving(staged=bool(staged_in))
         while True:
             with self._admitting:
                 plan = self._planner.fitted(asked, copy)
@@ -205,7 +216,7 @@ class Joiner:
 def _refuse_other_role(daemon: Daemon, plan: Plan) -> None:
     """A staged volume has one daemon, so a pod whose role has changed cannot have a new one."""
     is_pods = plan.volume.authentication is Authentication.POD
-    if daemon.staged and is_pods and daemon.record.key != plan.key:
+    if daemon.staged and is_pods and daemon.record.key.partition(":")[2] != plan.identity.key:
         raise CsiError(
             Code.UNAVAILABLE,
             "the pod's role or certificates differ from those of the volume's daemon on this "

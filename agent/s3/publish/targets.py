@@ -202,8 +202,12 @@ class Publisher:
         self._events.warning("MountStartSlow", message, pod)
 
     def _other_targets(self, volume_id: str, path: str) -> set[str]:
-        daemons = (daemon for daemon in self._pool.all() if daemon.record.volume_id == volume_id)
-        paths = {other for daemon in daemons for other in daemon.record.targets}
+        paths = {
+            other
+            for record in (daemon.record for daemon in self._pool.all())
+            for other, target in record.targets.items()
+            if (target.volume_id or record.volume_id) == volume_id
+        }
         paths |= {other for other, busy in self._in_progress.copy().items() if busy == volume_id}
         return paths - {path}
 
@@ -215,7 +219,8 @@ class Publisher:
         A mount that works is OK, whatever else goes wrong.
         """
         known = daemon.record.targets[path]
-        if (daemon.record.volume_id, known.read_only) != (request.volume_id, target.read_only):
+        handle = known.volume_id or daemon.record.volume_id
+        if (handle, known.read_only) != (request.volume_id, target.read_only):
             raise CsiError(Code.ALREADY_EXISTS, "the target has another volume or read-only flag")
         try:
             mounted_as = daemon.authentication

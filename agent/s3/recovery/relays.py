@@ -19,7 +19,7 @@ from agent.s3.daemons.daemon import Daemon
 from agent.s3.daemons.removal import remove_unit
 from agent.s3.daemons.run import MOST_EARLIER, Role, Run
 from agent.s3.model import DAEMON_UID
-from agent.s3.stored import Recipe, Staging
+from agent.s3.stored import Recipe
 
 log = Log(__name__)
 
@@ -59,8 +59,8 @@ class PreparedRelay:
                 "source": dead.source,
                 "pods": daemon.pod_uids(),
                 "read_only": recipe.read_only,
-                "users": (0, DAEMON_UID) if _is_private(recipe) else None,
-                "owner": _owner(recipe.staging) if recipe.staging else None,
+                "users": (0, DAEMON_UID) if "--allow-root" in recipe.argv else None,
+                "owners": _owners(daemon, recipe),
                 "strict_modes": any(map(_DENIES_OWNER.fullmatch, recipe.argv)),
                 "uid": DAEMON_UID,
                 "gid": recipe.gid,
@@ -144,15 +144,12 @@ class Relays:
                         daemon.still_needs_source(run)
 
 
-def _owner(staging: Staging) -> tuple[int, int, int, int]:
-    return staging.uid or DAEMON_UID, staging.gid, staging.folder_mode, staging.file_mode
-
-
-def _is_private(recipe: Recipe) -> bool:
-    """Whether the daemon itself, and not the kernel, turns other users away. Its relay must too."""
-    if recipe.staging:
-        return not recipe.staging.folder_mode & 0o077 and recipe.staging.uid is None
-    return "--allow-root" in recipe.argv
+def _owners(daemon: Daemon, recipe: Recipe) -> list[tuple[int, int, int, int]]:
+    """Whom a staged daemon itself, and not the kernel, lets do what. Its relay must too."""
+    if not daemon.staged or not recipe.staging:
+        return []
+    all_terms = [each.staging for each in daemon.staged.target_terms()] or [recipe.staging]
+    return list({(t.uid or DAEMON_UID, t.gid, t.folder_mode, t.file_mode) for t in all_terms})
 
 
 @contextmanager

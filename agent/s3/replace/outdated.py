@@ -21,6 +21,7 @@ from agent.s3.daemons.run import Role
 from agent.s3.daemons.safeguards import dangers, safeguarded
 from agent.s3.model import IdentityUnavailable, Policy, VolumeError
 from agent.s3.replace.swap import NotReplaced
+from agent.s3.staged.launch import upgraded
 from agent.s3.stored import Record, Trust
 from agent.s3.volume import Authentication, parse_volume
 
@@ -162,13 +163,11 @@ class Assessor:
         copy: Callable[[], Copy | None],
         trust: Callable[[Daemon], Trust],
         leaving: Callable[[], Collection[str]],
-        staged_copy: Callable[[], Copy | None],
     ) -> None:
         """`leaving` gives the UIDs of the Terminating pods, which kubelet publishes no more."""
         self._leaving = leaving
         self._planner = planner
         self._copy = copy
-        self._staged_copy = staged_copy
         self._trust = trust
 
     def takes_no_new_pod(self, daemon: Daemon) -> bool:
@@ -193,7 +192,7 @@ class Assessor:
         return next(unsafe(record, own, current, self._planner.policy), None) if current else None
 
     def _copy_for(self, record: Record) -> Copy | None:
-        return self._staged_copy() if record.recipe.staging else self._copy()
+        return (copy := self._copy()) and copy.serving(staged=bool(record.recipe.staging))
 
     def _by_recipe(self, record: Record) -> Outdated | None:
         copy, recipe = self._copy_for(record), record.recipe
@@ -244,12 +243,14 @@ class Assessor:
             command = self._planner.command(plan, copy)
         except (VolumeError, IdentityUnavailable, OSError) as error:
             raise NotReplaced(str(error)) from error
-        return stamped(self._planner.record(plan, copy, command, record.recipe.gid), command)
+        planned = self._planner.record(plan, copy, command, record.recipe.gid)
+        recipe = replace(planned.recipe, staged_in=record.recipe.staged_in)
+        return stamped(replace(planned, recipe=recipe), command)
 
     def _restart_of(self, daemon: Daemon, copy: Copy) -> Record:
         """The same command, which reads today's keys, on today's build of its backend."""
         record = daemon.record
-        recipe = record.recipe
+        recipe = upgraded(record.recipe)
         if recipe.backend == copy.backend:
             argv = [copy.program, *recipe.argv[1:]]
             recipe = replace(recipe, version=copy.version, copy=copy.digest, argv=argv)

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -11,6 +12,8 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from agent.base.logs import Log
 from agent.base.loop import Loop
 from agent.base.units import format_bytes, format_duration
+from agent.kube.claims import BoundClaim, VolumeLookup, bound_claim
+from agent.kube.client import Api, ApiError
 from agent.report.control import ControlError
 from agent.report.events import Events, PodRef
 from agent.report.findings import Finding, Findings
@@ -55,6 +58,7 @@ class Backlog:
         self,
         root: Path,
         daemons: Daemons,
+        api: Api,
         findings: Findings,
         events: Events,
         is_ready: Callable[[], bool],
@@ -62,6 +66,7 @@ class Backlog:
         """Until `is_ready`, the last agent's daemons may not have been adopted."""
         self._root = root
         self._daemons = daemons
+        self._api = api
         self._findings = findings
         self._events = events
         self._is_ready = is_ready
@@ -84,6 +89,7 @@ class Backlog:
             if time.monotonic() - began > (_WAIT_IF_FAILING if is_failing else _WAIT_FOR_UPLOADS):
                 return _evidence(self._describe(folder, pending), pending)
             time.sleep(0.1 + min(1, (time.monotonic() - began) / 10))
+        self._pass_on_notices(folder)
         folder.remove_target(path)
         return ""
 
@@ -112,25 +118,25 @@ class Backlog:
 
     def discard(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Answer `csi-node-agent discard`. Without `confirmed` it only lists the files."""
-        volume, files = arguments.get("volume"), {}
-        folders = [f for f in folders_in(self._root) if _volume_of(f) == volume]
+        volume = arguments.get("volume")
+        folders = [f for f in folders_in(self._root) if volume in _volumes_of(f)]
         if len(folders) > 1 and not arguments.get("folder"):
             names = ", ".join(folder.path.name for folder in folders)
             raise ControlError(
-                f"volume {volume} has a folder for each of several identities or groups; see "
+                f"volume {volume} has a folder for each of several identities; see "
                 f"`status -o json`, and name one with --folder: {names}"
             )
         folder = next((f for f in folders if arguments.get("folder") in (None, f.path.name)), None)
         if not folder:
             raise ControlError(f"volume {volume} has no such staged files on this node")
-        if not arguments.get("confirmed"):
-            files = {name: about.st_size for name, about in folder.files().items()}
-            return {"files": files, "copies": str(folder.work / "files")}
-        pods = folder.pods()
+        is_confirmed, pods = bool(arguments.get("confirmed")), folder.pods()
         try:
-            files = folder.discard()
+            discarded = folder.discard(really=is_confirmed)
         except NoAnswer as error:
             raise ControlError(f"volume {volume} may keep its files: {error}") from error
+        files, pods = discarded.sizes, _among(pods, discarded.pod_uids)
+        if not is_confirmed:
+            return {"files": files}
         message = (
             f"Volume {volume}: an operator discarded what the bucket did not have: "
             f"{_some(sorted(files), len(files))}; {format_bytes(sum(files.values()))}B in all."
@@ -146,7 +152,7 @@ class Backlog:
         for name, field, merge, about in (
             ("files", "files", sum, "Staged files that the bucket does not have yet."),
             ("bytes", "bytes", sum, "Their size."),
-            ("seconds", "waitSeconds", max, "The longest that a closed one has waited."),
+            ("seconds", "unsavedSeconds", max, "The age of the oldest bytes in them."),
         ):
             name = f"csi_node_agent_s3_pending_{name}"
             family = GaugeMetricFamily(name, about, labels=["volume"])
@@ -167,6 +173,8 @@ class Backlog:
             seen.append(described := self._describe(folder, pending))
             found += self._judge(folder, pending, described)
             self._tell_of_no_room(folder, pending)
+            if pending.served:
+                self._pass_on_notices(folder)
         self._seen = seen
         self._resumed = {f: last for f, last in self._resumed.items() if f in folders}
         self._silent_until = {f: at for f, at in self._silent_until.copy().items() if f in folders}
@@ -198,6 +206,7 @@ class Backlog:
             "openFiles": pending.open,
             "bytes": pending.bytes,
             "waitSeconds": pending.seconds,
+            "unsavedSeconds": max(pending.unsaved_seconds, pending.seconds),
             "problem": why,
             "pods": sorted(str(pod) for pod in folder.pods() if pod),
         }
@@ -217,14 +226,34 @@ class Backlog:
         step = "A pod that wrote them does not end until they are in it."
         if described["problem"]:
             step += (
-                " Check the store. For new credentials, start a pod with this volume, service "
-                "account and fsGroup on this node. To give the files up, run `kubectl "
+                " Check the store. For new credentials, start a pod with this volume and service "
+                "account on this node. To give the files up, run `kubectl "
                 f"csi-node-agent discard {volume}`."
             )
         evidence, inline = _evidence(described, pending), described["inline"]
         for pod in _audience(folder):
             if is_late or not pod or pod.uid in held:
                 yield Finding("UploadsPending", volume, evidence, step, pod, inline=inline)
+
+    def _pass_on_notices(self, folder: StagingFolder) -> None:
+        """A conflict also goes on the claim, whose Events outlast the pod."""
+        for notice in folder.take_notices():
+            text = self._daemons.redact(folder, notice["text"])[-2 * _LONGEST_TEXT :].rstrip(".")
+            message = f"Volume {_volume_of(folder)}: {_some([notice['key']], 1)} {text}."
+            pods = _among(folder.pods(), notice["pods"]) or [None]
+            if notice["reason"] != "WriteConflict":
+                for pod in pods:
+                    self._events.warning("StoreRefusedCall", message, pod)
+                continue
+            log.warning("two writers changed one file", detail=message)
+            for subject in (*pods, *self._claims_of(folder)):
+                self._events.warning("WriteConflict", message, subject)
+
+    def _claims_of(self, folder: StagingFolder) -> Iterator[BoundClaim]:
+        for volume in _volumes_of(folder):
+            with suppress(ApiError):
+                if claim := bound_claim(VolumeLookup(self._api).pv(volume)):
+                    yield claim
 
     def _tell_of_no_room(self, folder: StagingFolder, pending: Pending) -> None:
         last, now = self._refused.get(folder), pending.refused
@@ -250,6 +279,15 @@ def _evidence(described: dict[str, Any], pending: Pending) -> str:
 
 def _volume_of(folder: StagingFolder) -> str:
     return about.request.name if (about := folder.about()) else folder.path.name
+
+
+def _volumes_of(folder: StagingFolder) -> set[str]:
+    return {_volume_of(folder), *(each.volume for each in folder.target_terms())}
+
+
+def _among(pods: list[PodRef | None], uids: list[str]) -> list[PodRef | None]:
+    """Those of the pods that have one of the UIDs. Empty text stands for any."""
+    return [pod for pod in dict.fromkeys(pods) if "" in uids or (pod and pod.uid in uids)]
 
 
 def _audience(folder: StagingFolder) -> list[PodRef | None]:

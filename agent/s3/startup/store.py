@@ -8,9 +8,10 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import SplitResult, quote, urlsplit
+from urllib.parse import SplitResult, quote
 
 from agent import __version__
+from agent.base import buckets
 from agent.s3.credentials.sources import PROFILE
 from agent.s3.credentials.types import KEYS_FILE
 from agent.s3.model import CA_BUNDLE, CREDENTIALS_DIR
@@ -20,7 +21,6 @@ from agent.s3.volume.proxies import proxy_for
 ABSENT_NAME = ".csi-node-agent-preflight"
 """A name that no object has. It is looked for below the prefix, where the volume has rights."""
 
-_PUBLIC_REGION = re.compile(r"(?:us|us-gov|eu|ap|sa|ca|me|af|il|mx|cn)-[a-z]+-[0-9]+")
 _EMPTY_SHA256 = hashlib.sha256().hexdigest()
 
 
@@ -43,7 +43,7 @@ class Store:
     @property
     def url(self) -> SplitResult:
         """The bucket's address."""
-        return _bucket_url(self.endpoint, self.bucket, self.bucket_in_host)
+        return buckets.bucket_url(self.endpoint, self.bucket, self.bucket_in_host)
 
     @property
     def is_aws(self) -> bool:
@@ -78,10 +78,15 @@ def store_of(
     if "bind" in flags or re.search(r"^arn:|--(?:x-s3|xa-s3|op-s3)$", bucket):
         return None
     region = flags.get("region") or environment.get("AWS_REGION", "")
-    endpoint = flags.get("endpoint-url") or _aws_endpoint(region, flags)
-    if not endpoint:
-        return None
-    in_host = "force-path-style" not in flags and _goes_in_host(bucket, urlsplit(endpoint))
+    if "endpoint-url" not in flags and not buckets.is_public_region(region):
+        return None  # The daemon finds the region itself, or that is of a closed partition.
+    endpoint = flags.get("endpoint-url") or buckets.aws_endpoint(
+        region,
+        bucket,
+        dual_stack="dual-stack" in flags,
+        accelerated="transfer-acceleration" in flags,
+    )
+    in_host = "force-path-style" not in flags and buckets.goes_in_host(bucket, endpoint)
     bundle = Path(environment.get("AWS_CA_BUNDLE", CA_BUNDLE))
     return Store(
         endpoint=endpoint,
@@ -89,41 +94,11 @@ def store_of(
         bucket_in_host=in_host,
         prefix=flags.get("prefix", ""),
         region=region or "us-east-1",
-        proxy=proxy_for(_bucket_url(endpoint, bucket, in_host).geturl(), environment),
+        proxy=proxy_for(buckets.bucket_url(endpoint, bucket, in_host).geturl(), environment),
         trust=(credentials if bundle.is_relative_to(CREDENTIALS_DIR) else etc) / bundle.name,
         keys=credentials / KEYS_FILE if environment.get("AWS_PROFILE") == PROFILE else None,
         anonymous="no-sign-request" in flags,
     )
-
-
-def _goes_in_host(bucket: str, endpoint: SplitResult) -> bool:
-    """Whether the bucket is part of the host name.
-
-    A bucket with a dot is so only on http://, where no certificate has to cover the name.
-    """
-    if endpoint.scheme == "http" and not re.fullmatch(r"(?:[0-9]{1,3}\.){3}[0-9]{1,3}", bucket):
-        bucket = re.sub(r"\.(?=[a-z0-9])", "-", bucket)
-    is_address = re.fullmatch(r"[0-9.]+|.*:.*", endpoint.hostname or "")
-    return values.fits_host_name(bucket) and not is_address
-
-
-def _aws_endpoint(region: str, flags: Mapping[str, str]) -> str:
-    """AWS's endpoint for a region.
-
-    Empty if the daemon finds the region itself, or the region is of a closed partition.
-    """
-    if not _PUBLIC_REGION.fullmatch(region):
-        return ""
-    stack = ".dualstack" if "dual-stack" in flags else ""
-    host = f"s3-accelerate{stack}" if "transfer-acceleration" in flags else f"s3{stack}.{region}"
-    return f"https://{host}.amazonaws.com{'.cn' if region.startswith('cn-') else ''}"
-
-
-def _bucket_url(endpoint: str, bucket: str, in_host: bool) -> SplitResult:
-    url = urlsplit(endpoint)
-    if in_host:
-        return url._replace(netloc=f"{bucket}.{url.netloc}", path=f"{url.path.rstrip('/')}/")
-    return url._replace(path=f"{url.path.rstrip('/')}/{bucket}/")
 
 
 def _signed(

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from agent.base.buckets import fits_host_name
 from agent.s3.model import AccessMode, Policy, VolumeError, VolumeRequest
 from agent.s3.volume import catalog, values
 from agent.s3.volume.attributes import (
@@ -229,7 +230,7 @@ def _check_addressing(bucket: str, given: Mapping[str, str | None]) -> None:
     for name in catalog.NOT_WITH_ARN:
         if name in given and bucket.startswith("arn:"):
             raise VolumeError(f"mount option {name} does not work with an ARN in bucketName")
-    in_host = values.fits_host_name(bucket) and "force-path-style" not in given
+    in_host = fits_host_name(bucket) and "force-path-style" not in given
     if in_host and "_" in (given.get("region") or ""):
         raise VolumeError("mount option region: a name with '_' needs force-path-style too")
 

@@ -171,11 +171,6 @@ def cache_bucket(value: str) -> str:
     return bucket(value if value.startswith("arn:") else name)
 
 
-def fits_host_name(bucket: str) -> bool:
-    """Whether mount-s3 puts this bucket before the endpoint's name, unless told not to."""
-    return bool(re.fullmatch(r"[a-z0-9][a-z0-9-]{1,61}[a-z0-9]", bucket))
-
-
 def is_aws(endpoint: str) -> bool:
     """Whether the endpoint is Amazon S3 itself."""
     return bool(_S3_HOST.fullmatch(urlsplit(endpoint).hostname or ""))

@@ -55,7 +55,7 @@ class Kernel:
         ]
         upstream = Upstream(os.open(folder, os.O_PATH), 0)
         operations = Operations(
-            upstream, RelayedNodes(known, ()), None, False, self.writers.append, None
+            upstream, RelayedNodes(known, ()), None, False, self.writers.append, ()
         )
         self.answer = operations.answer
 

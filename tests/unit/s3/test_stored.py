@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from agent.s3 import stored
 from agent.s3.layout import Layout
 from agent.s3.model import Policy
-from agent.s3.staged.folder import folder_name
+from agent.s3.staged.places import name_before_journals
 from agent.s3.stored import Unreadable, read_record, write_record
 from agent.s3.volume import parse_volume
 from tests.support.staged import released_folder
@@ -65,7 +65,9 @@ def test_the_staging_folder_of_0_3_0_opens_whole(tmp_path):
     folder = released_folder(tmp_path)
     about = folder.about()
     assert (about.request.name, about.needs_pod) == ("reports", False)
-    assert folder.path.name == folder_name(parse_volume(about.request, Policy()).key, "driver")
+    assert folder.path.name == name_before_journals(
+        parse_volume(about.request, Policy()).key, "driver"
+    )
     assert [str(pod) for pod in folder.pods()] == ["default/pod-4110a67c"]
     assert (folder.is_empty(), folder.pending().files, list(folder.unreadable())) == (False, 5, [])
     (folder.path / "pods/937456f730114c410243b25f3587e29a").write_text("null")

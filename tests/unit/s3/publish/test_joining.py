@@ -12,7 +12,9 @@ from tests.support.fake_daemons import new_daemon, start
 
 def join(daemon):
     joiner = Joiner(Mock(find=lambda *_: daemon), Mock(), Mock(), Mock(), MagicMock(), Mock())
-    return joiner.join(MagicMock(), "target", Target("uid", None, False), None)
+    return joiner.join(
+        MagicMock(**{"volume.staging_bytes": 0}), "target", Target("uid", None, False), None
+    )
 
 
 @pytest.fixture

@@ -94,7 +94,7 @@ def test_a_daemon_that_can_give_wrong_results_is_replaced_whatever_the_policy(
     daemon.save(recipe=recipe, release=release)
     copy = Copy("mountpoint", "digest", "", "1.25.0", "")
     planner, trust = SimpleNamespace(policy=Policy()), daemon.record.trust
-    outdated = Assessor(planner, lambda: copy, lambda _: trust, set, lambda: None).assess(daemon)
+    outdated = Assessor(planner, lambda: copy, lambda _: trust, set).assess(daemon)
     assert words in outdated.words
     assert is_replaced_unasked(
         outdated.cause, "never", read_only=False, refused=False, keeps_folders=False
@@ -120,7 +120,7 @@ def rotating(tmp_path, profile="default", leaving=()):
 
     recipe = replace(RECORD.recipe, backend="mountpoint", environment={"AWS_PROFILE": profile})
     daemon.save(trust=trust(daemon), recipe=recipe, release=__version__)
-    return daemon, Assessor(None, lambda: None, trust, lambda: leaving, lambda: None)
+    return daemon, Assessor(None, lambda: None, trust, lambda: leaving)
 
 
 @pytest.mark.parametrize(("leaving", "shown"), [("", "old"), ("b", "new")])
@@ -165,7 +165,7 @@ def test_keys_that_arrive_during_an_assessment_are_no_new_identity(tmp_path, mon
             daemon.remember(pod, SimpleNamespace(secrets="new"))
         return trust
 
-    assessor = Assessor(planner, lambda: None, trust_and_then_a_publish, set, lambda: None)
+    assessor = Assessor(planner, lambda: None, trust_and_then_a_publish, set)
     assert assessor.assess(daemon) is None
     assert assessor.assess(daemon).cause is Cause.KEYS
 

@@ -1,0 +1,98 @@
+"""Who makes a call: its process, its pod, and the terms on which that pod has the volume."""
+
+import os
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+
+from agent.helpers.fuse.access import groups_of, is_relay
+from agent.helpers.stagedfs.terms import Terms
+from agent.helpers.stagedfs.waiting import now
+
+_KNOWN_SECONDS = 1.0
+_NOT_FATAL = (signal.SIGCHLD, signal.SIGCONT, signal.SIGURG, signal.SIGWINCH, signal.SIGSTOP)
+_NOT_FATAL += (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)  # type: ignore[assignment]
+_NOT_FATAL_MASK = sum(1 << number - 1 for number in _NOT_FATAL)
+
+
+class Caller:
+    """One thread. Each fact is read from /proc only if a call needs it."""
+
+    def __init__(
+        self, thread: int, uid: int, pod_of: Callable[[int], str], all_terms: list[Terms]
+    ) -> None:
+        self.thread, self.uid = thread, uid
+        self._pod_of, self._all_terms = pod_of, all_terms
+
+    @cached_property
+    def pod(self) -> str:
+        return self._pod_of(self.thread)
+
+    @cached_property
+    def process(self) -> int:
+        return int(_status(self.thread).get("Tgid", self.thread))
+
+    @cached_property
+    def _groups(self) -> set[int]:
+        return groups_of(self.thread)
+
+    def groups(self) -> set[int]:
+        return self._groups
+
+    @property
+    def is_relay(self) -> bool:
+        return bool(self.uid) and is_relay(self._groups)
+
+    @cached_property
+    def terms(self) -> Terms:
+        """Its pod's. A pod with several, or a caller in no known pod, has the best of them."""
+        if len(self._all_terms) == 1:
+            return self._all_terms[0]
+
+        def worth(terms: Terms) -> tuple[int, ...]:
+            is_member = terms.owner.gives_member(self.uid, self.groups, 0o40000, os.R_OK)
+            rights = terms.allow_delete + terms.allow_overwrite
+            return is_member, not terms.read_only, rights, terms.folder_mode
+
+        own = [terms for terms in self._all_terms if terms.pod == self.pod]
+        return max(own or self._all_terms, key=worth)
+
+
+class Callers:
+    def __init__(self, pod_of: Callable[[int], str]) -> None:
+        self._pod_of = pod_of
+        self._all_terms: list[Terms] = []
+        self.have_one_owner = True
+        self._known: dict[tuple[int, int], Caller] = {}
+        self._known_until = 0.0
+
+    def set_terms(self, all_terms: list[Terms]) -> None:
+        alike = {terms._replace(pod="") for terms in all_terms}
+        self._all_terms = list(alike) if len(alike) == 1 else all_terms
+        self.have_one_owner = len({terms.owner for terms in all_terms}) == 1
+        self._known.clear()
+
+    def get(self, thread: int, uid: int) -> Caller:
+        if now() > self._known_until:
+            self._known, self._known_until = {}, now() + _KNOWN_SECONDS
+        if not (caller := self._known.get((thread, uid))):
+            caller = self._known[thread, uid] = Caller(thread, uid, self._pod_of, self._all_terms)
+        return caller
+
+
+def is_dying(thread: int) -> bool:
+    """Whether a caller has got a signal that ends it. One that it handles fails no call."""
+    if not (status := _status(thread)):
+        return True
+    own, shared, blocked, ignored, caught = (
+        int(status[name], 16) for name in ("SigPnd", "ShdPnd", "SigBlk", "SigIgn", "SigCgt")
+    )
+    return bool((own | shared) & ~(blocked | ignored | caught | _NOT_FATAL_MASK))
+
+
+def _status(thread: int) -> dict[str, str]:
+    with suppress(OSError), open(f"/proc/{thread}/status", "rb") as file:
+        lines = file.read().decode("latin-1").split("\n")
+        return {name: value for name, _, value in (line.partition(":\t") for line in lines)}
+    return {}
