@@ -65,10 +65,7 @@ class Vacancy:
             self._done = True
             try:
                 self._make_room(node, limit)
-            except (
-                ApiError,
-                OSError,
-            ) as error:  # The next empty node tries again.
+            except (ApiError, OSError) as error:  # The next empty node tries again.
                 log.warning("could not make room for pods with too many volumes", error=error)
         return _LOOK_EVERY
 

@@ -20,6 +20,7 @@ NO_LIMIT = 0
 LEAST_DEFAULT_LIMIT = 2 * GIB
 
 _LEAST_DEFAULT_VOLUMES = 16  # A pod with more waits until a new node raises its limit.
+_LEAST_BYTES_PER_VOLUME = 32 * MIB  # A raised limit leaves this for a daemon and its one file.
 _LARGEST_LIMIT = 2**31 - 1
 _DISK_KEPT_FREE_PERCENT = 15  # Below this, kubelet by default starts to evict pods.
 _OTHER_DISK_KEPT_FREE_PERCENT = 5
@@ -85,7 +86,7 @@ class NodeBudget:
         self._listeners.append(listener)
 
     def raise_limit(self, volumes: int) -> bool:
-        """Raise the volume limit, and return whether the operator's settings allow that."""
+        """Raise the volume limit, and return whether the budget and the settings allow that."""
         if not (raised := self._raised_to(volumes)):
             return False
         write_atomic(self._file, f"{volumes}\n".encode(), durable=True)
@@ -96,7 +97,8 @@ class NodeBudget:
 
     def _raised_to(self, volumes: int) -> Budget | None:
         now = self.current
-        most = now.max_daemons if now.capped else _LARGEST_LIMIT
+        slots = now.max_daemons if now.capped else _LARGEST_LIMIT
+        most = min(slots, now.memory // _LEAST_BYTES_PER_VOLUME)
         if not (self._may_rise and now.max_volumes < volumes <= most):
             return None
         daemons = now.max_daemons if now.capped else 2 * volumes

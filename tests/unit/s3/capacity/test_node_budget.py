@@ -20,8 +20,8 @@ def limits(budget):
 def test_a_raised_limit_brings_daemon_slots_and_outlasts_the_agent(tmp_path):
     budget = start(tmp_path)
     budget.subscribe(listener := Mock())
-    assert budget.raise_limit(40)
-    assert limits(budget) == limits(start(tmp_path)) == (40, 80)
+    assert budget.raise_limit(30)
+    assert limits(budget) == limits(start(tmp_path)) == (30, 60)
     listener.assert_called_once()
 
 
@@ -30,9 +30,9 @@ def test_a_raised_limit_brings_daemon_slots_and_outlasts_the_agent(tmp_path):
     [((8, None), (8, 16)), ((NO_LIMIT, None), (0, 32)), ((None, 20), (16, 20))],
 )
 def test_the_operators_limits_stand_even_after_a_rise(tmp_path, settings, kept):
-    start(tmp_path).raise_limit(40)
+    start(tmp_path).raise_limit(30)
     budget = start(tmp_path, *settings)
-    assert not budget.raise_limit(41)
+    assert not budget.raise_limit(31)
     assert limits(budget) == kept
 
 
@@ -40,3 +40,8 @@ def test_the_operators_limits_stand_even_after_a_rise(tmp_path, settings, kept):
 def test_a_damaged_file_leaves_the_default(tmp_path, text):
     (tmp_path / "volume-limit").write_bytes(text)
     assert limits(start(tmp_path)) == (16, 32)
+
+
+def test_the_limit_rises_no_further_than_the_memory_budget_carries(tmp_path):
+    budget = start(tmp_path)
+    assert [budget.raise_limit(count) for count in (500, 33, 32)] == [False, False, True]
