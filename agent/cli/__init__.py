@@ -25,13 +25,18 @@ class _Commands(click.Group):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """As with kubectl, a command's flags may come before its name."""
-        for index, word in enumerate(args):
-            if index and args[0].startswith("-") and (command := self.get_command(ctx, word)):
-                options = (each for each in command.params if isinstance(each, click.Option))
-                if not any(args[index - 1] in each.opts and not each.is_flag for each in options):
-                    args = [word, *args[:index], *args[index + 1 :]]
-                    break
+        if args and args[0].startswith("-"):
+            named = (i for i, word in enumerate(args) if word in _COMMANDS)
+            takers = (i for i in named if not self._takes_value(ctx, args[i - 1], args[i:]))
+            if index := next(takers, 0):
+                args = [args[index], *args[:index], *args[index + 1 :]]
         return super().parse_args(ctx, args)
+
+    def _takes_value(self, ctx: click.Context, flag: str, words: list[str]) -> bool:
+        """Whether the flag has a value in one of the commands that `words` name."""
+        commands = filter(None, (self.get_command(ctx, word) for word in words))
+        options = (o for each in commands for o in each.params if isinstance(o, click.Option))
+        return any(flag in option.opts and not option.is_flag for option in options)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -31,8 +31,8 @@ def command(
     whatever it had under their names. A program that has one open gets an error.
     If the store refuses some files, only those are given up, with what depends on them.
 
-    With a kubeconfig this runs on `--node`, or else on the one node whose pods use the volume.
-    VOLUME may then be pvc/NAME.
+    With a kubeconfig this runs on `--node`, or else on the one node that has the volume's pods or
+    late files. VOLUME may then be pvc/NAME.
     """
     if node or remote.is_meant(control):
         remote.run_for_volumes([volume], node, on_several_nodes=False)

@@ -44,7 +44,11 @@ def command(
     words = [word for word in (pod, name) if word is not None]
     target = ObjectName.parse(words, remote.namespace) if words else None
     if node:
-        remote.run_on(node, target.arguments(remote.default_namespace()) if target else [])
+        arguments = target.arguments(remote.default_namespace()) if target else ["--"]
+        if output.watch:
+            output.show(lambda: remote.ask_on(node, arguments), as_text, _exit_code)
+        else:
+            remote.run_on(node, arguments)
     elif not remote.is_meant(control):
         request: Json = {target.kind: target.label("default")} if target else {}
         output.show(lambda: ask(control.socket, "explain", **request), as_text, _exit_code)

@@ -46,12 +46,14 @@ def command(
     """
     if node and (all_nodes or slots):
         raise click.UsageError("--node goes with neither --all-nodes nor --slots")
-    if node:
-        remote.run_on(node, [])
+    as_text = as_line if output.form == "line" else as_tables
+    if node and output.watch:
+        output.show(lambda: remote.ask_on(node, ["--"]), as_text, _exit_code)
+    elif node:
+        remote.run_on(node, ["--"])
     elif all_nodes or slots or remote.is_meant(control):
         _of_cluster(slots, output, remote)
     else:
-        as_text = as_line if output.form == "line" else as_tables
         output.show(lambda: ask(control.socket, "status", timeout=30), as_text, _exit_code)
 
 

@@ -14,6 +14,7 @@ from agent.diagnosis.verdict import explain_command
 from agent.kube import scheduling
 from agent.kube.claims import Use, VolumeLookup, claim_names, volume_id_of
 from agent.kube.client import Api, Json, segment
+from agent.kube.fields import condition, is_finished, volume_limits
 from agent.kube.trim import trim_node
 from agent.report.events import PodRef
 from agent.report.findings import Finding
@@ -27,16 +28,6 @@ _MOST_NAMED = 3
 
 def ref_of(pod: Json) -> PodRef:
     return PodRef(pod["metadata"]["namespace"], pod["metadata"]["name"], pod["metadata"]["uid"])
-
-
-def condition(item: Json, kind: str) -> Json:
-    """A Node's or a pod's condition, or an empty one."""
-    conditions = item.get("status", {}).get("conditions") or ()
-    return next((each for each in conditions if each["type"] == kind), {})
-
-
-def is_finished(pod: Json) -> bool:
-    return pod["status"].get("phase") in ("Succeeded", "Failed")
 
 
 def awaits_volumes(pod: Json) -> bool:
@@ -316,9 +307,8 @@ class Causes:
         """A finding for each driver of which the pod has more volumes than any node allows."""
         highest: dict[str, float] = {}
         for csinode in self._api.items("/apis/storage.k8s.io/v1/csinodes"):
-            for entry in csinode["spec"].get("drivers") or ():
-                limit = (entry.get("allocatable") or {}).get("count", math.inf)
-                highest[entry["name"]] = max(limit, highest.get(entry["name"], 0))
+            for driver, limit in volume_limits(csinode).items():
+                highest[driver] = max(math.inf if limit is None else limit, highest.get(driver, 0))
         for driver, count in sorted(slots_needed(self._lookup.volumes(pod)).items()):
             if count > highest.get(driver, math.inf):
                 rest = too_many_volumes(count, driver, driver if is_ours(driver) else None)

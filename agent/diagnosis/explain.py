@@ -17,6 +17,7 @@ from agent.kube import scheduling
 from agent.kube.claims import Use, VolumeLookup, claim_names
 from agent.kube.client import ApiError, Json, segment
 from agent.kube.cluster import Cluster
+from agent.kube.fields import condition
 from agent.report.control import SCHEMA_VERSION, ControlError
 from agent.report.findings import Finding, Findings
 
@@ -237,7 +238,7 @@ class _Draft:
             entry |= {
                 "pinned": scheduling.is_pinned(spec, node),
                 "obstacles": [*placement.obstacles(spec, volumes, node, self._report.slots, own)],
-                "scheduler": causes.condition(item, "PodScheduled").get("message"),
+                "scheduler": condition(item, "PodScheduled").get("message"),
             }
             self.findings += causes.user_namespace_findings(ref, item, self._lookup.uses(item), own)
         elif spec.get("nodeName") == self._cluster.node_name:

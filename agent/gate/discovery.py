@@ -2,13 +2,14 @@
 
 import posixpath
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from agent.gate.registry import Registry
 from agent.kube.client import Json
+from agent.kube.fields import is_finished
 from agent.kube.plugins import DaemonSetName, PluginDaemonSet
-from agent.kube.scheduling import is_startup_taint, selects, tolerates, untolerated
+from agent.kube.scheduling import is_startup_taint, selects, taints_against_daemonset, tolerates
 
 
 class Fit(Enum):
@@ -29,6 +30,8 @@ class FoundPlugin:
     tolerates_gate: bool
     pods: frozenset[str] = frozenset()
     """The UIDs of its pods here that have not ended and are not being deleted."""
+    leaving: frozenset[str] = frozenset()
+    """The UIDs of those that are being deleted, if it has no other pod here."""
 
 
 def fit_of(daemonset: PluginDaemonSet | None, node: Json, key: str) -> Fit:
@@ -36,11 +39,8 @@ def fit_of(daemonset: PluginDaemonSet | None, node: Json, key: str) -> Fit:
     if daemonset is None:
         return Fit.ELSEWHERE
     spec, name = daemonset.placement, node["metadata"]["name"]
-    # Kubernetes gives every DaemonSet's pod tolerations for its own taints.
-    is_kept_away = any(
-        not (other == key or is_startup_taint(other) or other.startswith("node.kubernetes.io/"))
-        for other in (taint["key"] for taint in untolerated(spec, node))
-    )
+    others = set(taints_against_daemonset(spec, node)) - {key}
+    is_kept_away = not all(map(is_startup_taint, others))
     if is_kept_away or not selects(spec, node) or spec.get("nodeName", name) != name:
         return Fit.ELSEWHERE
     return Fit.COMING if _tolerates_gate(spec, node, key) else Fit.BLOCKED
@@ -55,20 +55,27 @@ def find_plugins(
         fit, folder = fit_of(daemonset, node, key), daemonset.folder
         if fit is Fit.COMING or (fit is Fit.BLOCKED and folder not in found):
             found[folder] = FoundPlugin(folder, daemonset.name, fit is Fit.COMING)
-    for pod in filter(is_live_plugin, pods):
+    for pod in sorted(filter(_runs_plugin, pods), key=is_live_plugin):
         metadata, folder = pod["metadata"], pod["pluginFolder"]
         owners = (
             o["name"] for o in metadata.get("ownerReferences", ()) if o["kind"] == "DaemonSet"
         )
         owner = next((DaemonSetName(metadata["namespace"], name) for name in owners), None)
-        uids = frozenset({metadata["uid"], *(found[folder].pods if folder in found else ())})
-        found[folder] = FoundPlugin(folder, owner, _tolerates_gate(pod["spec"], node, key), uids)
+        plugin = FoundPlugin(folder, owner, _tolerates_gate(pod["spec"], node, key))
+        known, uid = found.get(folder, plugin), {metadata["uid"]}
+        if is_live_plugin(pod):
+            found[folder] = replace(plugin, pods=known.pods | uid)
+        else:
+            found[folder] = replace(known, leaving=known.leaving | uid)
     return list(found.values())
 
 
+def _runs_plugin(pod: Json) -> bool:
+    return "pluginFolder" in pod and not is_finished(pod)
+
+
 def is_live_plugin(pod: Json) -> bool:
-    ended = pod["status"].get("phase") in ("Succeeded", "Failed")
-    return "pluginFolder" in pod and not ended and "deletionTimestamp" not in pod["metadata"]
+    return _runs_plugin(pod) and "deletionTimestamp" not in pod["metadata"]
 
 
 def _tolerates_gate(spec: Json, node: Json, key: str) -> bool:

@@ -17,6 +17,7 @@ from agent.gate.model import CsiNodeEntry, Fault, Mode, NodeHold
 from agent.gate.taints import (
     Storage,
     driver_taint_key,
+    has_restart_taint,
     has_taint,
     is_lost_race,
     is_open,
@@ -27,6 +28,7 @@ from agent.gate.taints import (
 from agent.gate.view import View
 from agent.kube.client import JSON_PATCH, ApiError, Json
 from agent.kube.cluster import Cluster, is_of_earlier_node
+from agent.kube.fields import api_time
 from agent.kube.retry import retrying
 from agent.report.findings import Finding
 
@@ -244,17 +246,21 @@ class Gate:
             self._added_taint = restarting or relinking or (down and self._mode is Mode.CONTINUOUS)
             self._added_for_restart = restarting
         self._added_for_restart &= not relinking
-        if self._added_for_restart:
+        is_left_over = self._outlook.timed_out and has_restart_taint(node, self._key)
+        if self._added_for_restart or (is_left_over and not relinking):
             # The node was open before the restart, so nothing else may keep it closed afterwards.
+            # An earlier agent's restart is unknown, so its taint first waits as a new node's does.
             all_ready = not restarting
         else:
             is_held = self._handing_back or self._outlook.holds
             all_ready = all(state.verdict.ready for state in states) and not is_held
+        is_marked = self._added_for_restart and self._mode is Mode.STARTUP
         return Storage(
             ready=frozenset(state.verdict.name for state in states if state.verdict.ready),
             all_ready=all_ready,
             down=down,
             reregistering=restarting or relinking,
+            restart_time=api_time() if is_marked else None,
         )
 
     def _is_restarting(self) -> bool:

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from agent.base.units import format_duration
 from agent.gate.discovery import DriverNames, Fit, FoundPlugin, find_plugins, fit_of
 from agent.gate.model import CsiNodeEntry, Fault, NodeHold, Required
-from agent.gate.registry import Registry, socket_id
-from agent.gate.restarts import SETTLE_SECONDS, Restart, Signs, follow_restart
+from agent.gate.registry import Registry
+from agent.gate.restarts import SETTLE_SECONDS, Restart, RestartTracker
 from agent.gate.survey import Survey
 from agent.gate.taints import has_taint
 from agent.kube.client import Json
@@ -39,6 +39,8 @@ class Outlook:
     """The times at which it may change with no news from outside."""
     without_pod: dict[DaemonSetName, float] = field(default_factory=dict)
     """The DaemonSets whose pod is awaited, and how often to check that they still exist."""
+    timed_out: bool = False
+    """The time-out has passed since the agent found the taint on the Node."""
 
 
 class NodeHolds:
@@ -55,7 +57,6 @@ class NodeHolds:
         timeout: float,
     ) -> None:
         self._cluster = cluster
-        self._registry = registry
         self._survey = survey
         self._required = {driver.name for driver in required}
         self._registered_by_agent = {driver.name for driver in required if driver.register}
@@ -71,7 +72,7 @@ class NodeHolds:
         self._awaited: set[tuple[str, Fault]] = set()
         """What has held the node. Only that can be reported as having timed out."""
         self._own_missing_since: float | None = None
-        self._states: dict[str, Signs | Restart] = {}
+        self._restarts = RestartTracker(registry, timeout)
         self._last_found: dict[str, FoundPlugin] = {}
 
     def assess(
@@ -92,7 +93,8 @@ class NodeHolds:
 
         self._check_own_csidriver(outlook, now)
         if (since := self._joined_at) is not None:
-            waits = has_taint(node, self._key) and now < since + self._timeout
+            outlook.timed_out = now >= since + self._timeout
+            waits = has_taint(node, self._key) and not outlook.timed_out
             outlook.due.append(since + self._timeout)
             if daemonsets is None:
                 self._await_list(outlook, since, waits)
@@ -136,6 +138,10 @@ class NodeHolds:
         source = f"DaemonSet {plugin.daemonset}" if plugin.daemonset else "a pod"
         if plugin.pods:
             detail = f"{source} runs it here, but it has not registered with kubelet"
+        elif plugin.leaving and (
+            not plugin.daemonset or self._survey.shows(plugin.daemonset, since, lambda d: not d)
+        ):
+            return  # Its last pod is leaving.
         elif plugin.tolerates_gate:
             detail = f"{source} is meant to run it here, but has no pod on this node"
         else:
@@ -195,22 +201,11 @@ class NodeHolds:
         self, found: Mapping[str, FoundPlugin], entries: Mapping[str, CsiNodeEntry], now: float
     ) -> dict[str, Restart]:
         """The restarts under way, of the drivers that have a limit and a registrar of their own."""
-        running = {name: plugin for name, plugin in found.items() if plugin.pods}
+        running = {name: plugin for name, plugin in found.items() if plugin.pods or plugin.leaving}
         self._last_found |= running
         limited = {name for name, entry in entries.items() if entry.limit is not None}
         guarded = (limited & (self._required | running.keys())) - self._registered_by_agent
-        states = {}
-        for name in sorted(guarded | self._states.keys()):
-            seen = Signs(
-                has_entry=name in entries,
-                socket=socket_id(self._registry.sidecar_socket(name)),
-                pods=running[name].pods if name in running else frozenset(),
-            )
-            state = follow_restart(self._states.get(name, seen), seen, now)
-            if name in guarded or isinstance(state, Restart):
-                states[name] = state
-        self._states = states
-        return {name: state for name, state in states.items() if isinstance(state, Restart)}
+        return self._restarts.follow(guarded, running, entries, now)
 
     def _await_restart(
         self, outlook: Outlook, name: str, restart: Restart, node: Json, now: float, has_pod: bool
@@ -220,6 +215,8 @@ class NodeHolds:
         if scheduler_waits or "deletionTimestamp" in node["metadata"]:
             return
         waits, plugin = now < restart.began + self._timeout, self._last_found.get(name)
+        if plugin and not (plugin.daemonset or has_pod or waits):
+            return  # Nothing says that it was meant to come back.
         if plugin and (daemonset := plugin.daemonset):
             if self._survey.shows(
                 daemonset, restart.began, lambda read: fit_of(read, node, self._key) != Fit.COMING

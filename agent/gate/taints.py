@@ -17,6 +17,8 @@ class Storage:
     """Some driver's failure counts, even if it has just begun to work again."""
     reregistering: bool
     """A registration is about to be dropped and made again."""
+    restart_time: str | None = None
+    """The time to put on the taint, if a driver's restart is what closes the node."""
 
 
 def driver_taint_key(driver: str) -> str:
@@ -29,6 +31,11 @@ def taints_of(node: Json) -> list[Json]:
 
 def has_taint(node: Json, key: str) -> bool:
     return any(taint["key"] == key for taint in taints_of(node))
+
+
+def has_restart_taint(node: Json, key: str) -> bool:
+    """Whether an agent added the taint for a restart. A new node's taint has no time on it."""
+    return any(taint["key"] == key and "timeAdded" in taint for taint in taints_of(node))
 
 
 def is_open(node: Json) -> bool:
@@ -51,7 +58,8 @@ def wanted_taints(node: Json, storage: Storage, mode: Mode, key: str) -> list[Js
     kept = [taint for taint in taints if taint["key"] not in lifted]
     closed = any(t["key"] == key and t["effect"] != "PreferNoSchedule" for t in kept)
     if close and not closed and not storage.all_ready:
-        kept.append({"key": key, "effect": "NoSchedule"})
+        mark = {"timeAdded": storage.restart_time} if storage.restart_time else {}
+        kept.append({"key": key, "effect": "NoSchedule"} | mark)
     return kept
 
 

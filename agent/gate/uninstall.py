@@ -7,9 +7,9 @@ import tenacity
 from agent.gate.checks import entries_of
 from agent.gate.model import CONDITION
 from agent.gate.taints import has_taint, is_lost_race, taint_patch, taints_of
-from agent.gate.upkeep import condition_of
 from agent.kube.client import JSON_PATCH, STRATEGIC_PATCH
 from agent.kube.cluster import Cluster
+from agent.kube.fields import condition
 
 _DEREGISTER_SECONDS = 20
 
@@ -29,7 +29,7 @@ def clear_node(cluster: Cluster, taint_key: str) -> None:
     if node and has_taint(node, taint_key):
         kept = [taint for taint in taints_of(node) if taint["key"] != taint_key]
         cluster.api.patch(cluster.node_path, taint_patch(node, kept), JSON_PATCH)
-    if node and condition_of(node):
+    if node and condition(node, CONDITION):
         patch = {"status": {"conditions": [{"type": CONDITION, "$patch": "delete"}]}}
         cluster.api.patch(f"{cluster.node_path}/status", patch, STRATEGIC_PATCH)
 

@@ -5,7 +5,6 @@ They have a thread of their own, so that a taint never waits behind one.
 
 import random
 import time
-from datetime import UTC, datetime
 
 import tenacity
 
@@ -16,6 +15,7 @@ from agent.gate.model import CONDITION
 from agent.gate.summary import StorageReadiness, readiness
 from agent.kube.client import STRATEGIC_PATCH, ApiError, Json
 from agent.kube.cluster import Cluster
+from agent.kube.fields import api_time, condition
 from agent.kube.retry import retrying
 from agent.report.events import Events
 
@@ -28,11 +28,6 @@ _RESYNCS_PER_HEARTBEAT = 2
 _BACKOFF = tenacity.wait_random_exponential(multiplier=1, min=0.5, max=60)
 
 
-def condition_of(node: Json) -> Json | None:
-    conditions = (node.get("status") or {}).get("conditions") or ()
-    return next((each for each in conditions if each["type"] == CONDITION), None)
-
-
 def wanted_condition(state: StorageReadiness, old: Json | None, now: str) -> Json:
     """The StorageReady condition that the Node should have.
 
@@ -41,7 +36,7 @@ def wanted_condition(state: StorageReadiness, old: Json | None, now: str) -> Jso
     if old and not state.settled:
         return old | {"lastHeartbeatTime": now}
     status = str(state.ready) if state.known else "Unknown"
-    same = old is not None and old["status"] == status
+    same = old and old["status"] == status
     return {
         "type": CONDITION,
         "status": status,
@@ -73,7 +68,7 @@ class GateUpkeep:
         if not snapshot.known or not (node := self._gate.node.current()):
             return
         before = self._state, self._seen, self._held_since
-        self._state, self._seen = readiness(snapshot), condition_of(node)
+        self._state, self._seen = readiness(snapshot), condition(node, CONDITION)
         if self._state.ready:
             self._held_since = None
         elif self._held_since is None:
@@ -115,12 +110,12 @@ class GateUpkeep:
         state, node, now = self._state, self._gate.node.current(), time.monotonic()
         if state is None or node is None:
             return float("inf")
-        old = condition_of(node)
-        new = wanted_condition(state, old, datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"))
+        old = condition(node, CONDITION)
+        new = wanted_condition(state, old, api_time())
         due = self._heartbeat_due
-        if flipped := old is None or old["status"] != new["status"]:
+        if flipped := old.get("status") != new["status"]:
             due = now
-        elif old and any(old.get(key) != new.get(key) for key in ("reason", "message")):
+        elif any(old.get(key) != new.get(key) for key in ("reason", "message")):
             due = min(due, self._written_at + _REWORD_AFTER)
         if now < due:
             return due

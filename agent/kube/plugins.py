@@ -1,7 +1,8 @@
 """Recognises the pods and the DaemonSets that run a CSI node plugin.
 
 Such a pod has a registrar, which is told the path of the plugin's socket. A mount of kubelet's
-registration folder is not enough to go by: device plugins and DRA drivers have that mount too.
+registration folder is not enough to go by: device plugins and DRA drivers have that mount too. The
+flag alone is not enough either, since any tenant may write it. The pod must also have a hostPath.
 """
 
 import json
@@ -38,6 +39,9 @@ def plugin_folder(spec: Json) -> str | None:
 
     The folder is often named after the driver, but need not be.
     """
+    folders = [v["hostPath"]["path"] for v in spec.get("volumes") or () if v.get("hostPath")]
+    if not folders:
+        return None
     for container in (*(spec.get("containers") or ()), *(spec.get("initContainers") or ())):
         words = (*(container.get("command") or ()), *(container.get("args") or ()))
         if flag := _REGISTRATION_PATH.search(" ".join(words)):
@@ -45,9 +49,8 @@ def plugin_folder(spec: Json) -> str | None:
             if "$" not in path:
                 return posixpath.dirname(posixpath.normpath(path))
             # Only kubelet knows the variable's value, so go by the folder that the pod mounts.
-            mounted = ((v.get("hostPath") or {}).get("path", "") for v in spec.get("volumes") or ())
-            folders = map(posixpath.normpath, mounted)
-            return next((f for f in folders if posixpath.dirname(f).endswith("/plugins")), None)
+            mounted = map(posixpath.normpath, folders)
+            return next((f for f in mounted if posixpath.dirname(f).endswith("/plugins")), None)
     return None
 
 

@@ -118,3 +118,12 @@ def _matches(toleration: Json, taint: Json) -> bool:
 def is_startup_taint(key: str) -> bool:
     """Whether this is a well-known taint that a new node loses by itself."""
     return key.endswith(_STARTUP_TAINT_ENDINGS) or key.startswith(_STARTUP_TAINT_PREFIXES)
+
+
+def taints_against_daemonset(spec: Json, node: Json) -> list[str]:
+    """The keys of the taints that keep a DaemonSet's pod away.
+
+    Kubernetes' own do not count: they pass, or every DaemonSet's pod tolerates them.
+    """
+    keys = (taint["key"] for taint in untolerated(spec, node))
+    return [key for key in keys if not key.startswith("node.kubernetes.io/")]

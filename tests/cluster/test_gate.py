@@ -367,6 +367,17 @@ def test_a_listed_drivers_restart_closes_the_node_at_its_first_sign_and_not_for_
     assert not daemonset_reads(node)
 
 
+def test_the_next_agent_lifts_a_restarts_taint_although_a_listed_driver_stays_down(node):
+    plugin = start_with_working_driver(node)
+    plugin.stop()
+    node.set_entries()
+    assert "restarting" in node.wait_event("TaintAdded")
+    node.agent.process.stop()
+    assert node.taints()
+    node.start_agent(f"--driver={DISK}", "--discover-timeout=1s")
+    node.wait_taints()
+
+
 def test_start_jitter_holds_back_the_first_lists_and_no_more(node):
     node.set_taints(taint())
     agent = node.start_agent("--start-jitter=720h")

@@ -40,7 +40,7 @@ def story(writes, driver):
         if item["kind"] == "CSINode":
             entries = {entry["name"]: entry for entry in item["spec"]["drivers"] or ()}
             told.append(entries[driver]["allocatable"]["count"] if driver in entries else "gap")
-        elif tainted != (taint() in item["spec"].get("taints", [])):
+        elif tainted != any(taint().items() <= t.items() for t in item["spec"].get("taints", [])):
             tainted = not tainted
             told.append("taint" if tainted else "lift")
     return told

@@ -8,12 +8,12 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 from agent.cli.remote.reader import flag_of
-from agent.diagnosis.causes import condition, startup_taints
+from agent.diagnosis.causes import startup_taints
 from agent.diagnosis.verdict import explain_command
 from agent.gate.model import CONDITION, Fault
-from agent.gate.taints import taints_of
 from agent.kube.client import Json
-from agent.kube.scheduling import selects, tolerates
+from agent.kube.fields import condition
+from agent.kube.scheduling import selects, taints_against_daemonset
 from agent.report.findings import Finding
 from agent.settings.gate import GateSettings
 from agent.settings.option import options_of
@@ -69,20 +69,10 @@ def of_node(node: Json, templates: list[Json], has_agent: bool | None) -> Iterat
     elif storage and storage["status"] != "True":
         yield Row(name, "StorageNotReady", why)
     if has_agent is False:
-        if any(_runs_on(spec, node) for spec in templates):
+        if any(selects(s, node) and not taints_against_daemonset(s, node) for s in templates):
             yield Row(name, "AgentMissing", "The DaemonSet has no pod on this node.")
         elif keys.intersection(held) or storage:
             yield Row(name, "AgentMissing", "It has the agent's taint or condition, but no agent.")
-
-
-def _runs_on(spec: Json, node: Json) -> bool:
-    """Kubernetes' own taints do not count: they pass, or every DaemonSet's pod tolerates them."""
-    return selects(spec, node) and all(
-        tolerates(spec.get("tolerations") or (), taint)
-        for taint in taints_of(node)
-        if taint["effect"] != "PreferNoSchedule"
-        and not taint["key"].startswith("node.kubernetes.io/")
-    )
 
 
 def of_metrics(node: str, page: str) -> Iterator[Row]:

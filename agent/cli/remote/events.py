@@ -6,9 +6,10 @@ from collections.abc import Collection, Iterator
 from agent.cli.remote.overview import NodeReport
 from agent.cli.remote.reader import time_of
 from agent.cli.remote.text import age_of
-from agent.diagnosis.causes import awaits_volumes, is_finished, ownership_change, ref_of
+from agent.diagnosis.causes import awaits_volumes, ownership_change, ref_of
 from agent.diagnosis.verdict import HOLDS, explain_command
 from agent.kube.client import Json
+from agent.kube.fields import is_finished
 from agent.report.findings import Finding
 
 _MOST_SHOWN = 20

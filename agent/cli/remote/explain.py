@@ -26,6 +26,7 @@ from agent.diagnosis.signals import drained_by
 from agent.diagnosis.verdict import explain_command, ranked, verdict
 from agent.kube.claims import claim_names
 from agent.kube.client import Json, segment
+from agent.kube.fields import condition, is_finished
 from agent.kube.leases import Leases, Purpose
 from agent.report.control import SCHEMA_VERSION
 from agent.report.findings import Finding
@@ -95,9 +96,7 @@ class _RemoteDraft:
                 where = {"driver": csi["driver"], "address": address_of({"csi": csi})}
                 self.volumes.append(_volume(volume=entry["name"], state="Inline", **where))
         self._add_pod(pod, claim_names(pod))
-        self.head = self.pods[0] | {
-            "scheduler": causes.condition(pod, "PodScheduled").get("message")
-        }
+        self.head = self.pods[0] | {"scheduler": condition(pod, "PodScheduled").get("message")}
 
     def about_claim(self, claim: Json) -> None:
         namespace, name = claim["metadata"]["namespace"], claim["metadata"]["name"]
@@ -107,13 +106,11 @@ class _RemoteDraft:
         with self._reader.trying("the claim's pods"):
             pods = sorted(
                 self._causes.pods_of(namespace, name),
-                key=lambda pod: (_is_settled(pod), causes.is_finished(pod)),
+                key=lambda pod: (_is_settled(pod), is_finished(pod)),
             )
             self.doubt, self.remark = "", "" if pods else "No pod uses it."
-            for pod in pods[:_MOST_PODS]:
+            for pod in self._first_of(pods):
                 self._add_pod(pod, [name])
-            if len(pods) > _MOST_PODS:
-                self._reader.note_gap(f"{len(pods) - _MOST_PODS} more of its pods", "name one")
         with self._reader.trying("late staged files"):
             self._add_late_files(claim)
 
@@ -121,10 +118,12 @@ class _RemoteDraft:
         name = self.head["node"] = node["metadata"]["name"]
         report = self._reports[name] = node_report(self._reader, node)
         self.findings += not_ready(node)
+        self.doubt = "Its pods could not be listed."
         with self._reader.trying("the node's pods"):
             pods = self._reader.items("/api/v1/pods", fieldSelector=f"spec.nodeName={name}")
             unsettled = [pod for pod in pods if _has_volumes(pod) and not _is_settled(pod)]
-            for pod in sorted(unsettled, key=told.is_ending, reverse=True)[:_MOST_PODS]:
+            self.doubt = ""
+            for pod in self._first_of(sorted(unsettled, key=told.is_ending, reverse=True)):
                 self._add_pod(pod, claim_names(pod))
         self.events, self.rows = [], [row for row in report.rows if row.reason not in FULL]
         known = {finding.reason for finding in self.findings}
@@ -142,6 +141,16 @@ class _RemoteDraft:
         by = drained_by(Node.parse(name, node))
         remarks = [f"It is draining ({by})."] if by else []
         self.remark = " ".join(remarks + [row.message for row in report.rows if row.reason in FULL])
+
+    def _first_of(self, pods: list[Json]) -> list[Json]:
+        """The pods to look at. Each costs several requests."""
+        if (more := len(pods) - _MOST_PODS) > 0:
+            self._reader.note_gap(f"{more} more of its pods", "name one")
+            self.doubt = (
+                f"Only {_MOST_PODS} of {len(pods)} pods were looked at. "
+                "`kubectl csi-node-agent status` covers every node."
+            )
+        return pods[:_MOST_PODS]
 
     def _add_late_files(self, claim: Json) -> None:
         """Adds the nodes that have files of the claim which the bucket lacks, or went with them."""
@@ -204,7 +213,7 @@ class _RemoteDraft:
         self.findings += self._causes.of_unscheduled_pod(
             pod, claims, self._gate_keys, self._is_ours
         )
-        said = causes.condition(pod, "PodScheduled").get("message")
+        said = condition(pod, "PodScheduled").get("message")
         self.remark = f"The scheduler says: {said}" if said else "The pod waits for the scheduler."
         if self._reader.gaps != gaps:
             self.doubt = f"{self.remark} Someone who may list Nodes can see more."
@@ -215,7 +224,7 @@ class _RemoteDraft:
         ref, node = causes.ref_of(pod), pod["spec"]["nodeName"]
         report, is_mounting = self._report_of(node), told.is_mounting(pod, events)
         found = list(told.current_findings(pod, volumes, events, report))
-        found += () if causes.is_finished(pod) else self._troubles.get(node, ())
+        found += () if is_finished(pod) else self._troubles.get(node, ())
         if is_mounting:
             is_multi_attach = any("Multi-Attach" in (e.get("message") or "") for e in events)
             found += self._causes.of_starting_pod(pod, claims, is_multi_attach=is_multi_attach)
@@ -227,7 +236,7 @@ class _RemoteDraft:
         told_of = {finding.reason for finding in found}
         for row in report.rows:
             mine = [volume for volume in row.volumes if volume in volumes]
-            is_broken = bool(mine) and row.reason in _BROKEN and not causes.is_finished(pod)
+            is_broken = bool(mine) and row.reason in _BROKEN and not is_finished(pod)
             is_cause = is_broken or (not _is_settled(pod) and self._stops_a_driver(row))
             is_refused = bool(mine) and is_mounting and row.reason == "PublishFailed"
             if is_cause or is_refused or row.reason in told_of:

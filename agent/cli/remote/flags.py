@@ -5,12 +5,14 @@ wait for it.
 """
 
 import functools
+import json
 import logging
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from subprocess import CompletedProcess
 from typing import TYPE_CHECKING, Any, Self
 
 import click
@@ -101,7 +103,18 @@ class Remote:
 
     def run_on(self, node: str, arguments: list[str]) -> None:
         """Runs the current command in that node's agent, and exits as it does."""
-        click.get_current_context().exit(self._run(node, arguments or ["--"]))
+        click.get_current_context().exit(self._run(node, [*_typed_flags(), *arguments]).returncode)
+
+    def ask_on(self, node: str, arguments: list[str]) -> _Json:
+        """That agent's answer to the current command.
+
+        `--watch` repeats this, since a loop in the agent would outlive an interrupted kubectl.
+        """
+        run = self._run(node, ["--output=json", *arguments], captures=True)
+        try:
+            return dict(json.loads(run.stdout))
+        except ValueError as error:
+            raise click.ClickException(printable(f"the agent of {node} gave no answer")) from error
 
     def run_for_volumes(
         self, volumes: Sequence[str], node: str | None, *, on_several_nodes: bool
@@ -110,32 +123,35 @@ class Remote:
         from agent.cli.remote.agents import volumes_by_node
 
         with self.reader() as reader:
-            by_node = volumes_by_node(reader, volumes, node)
+            by_node = volumes_by_node(reader, volumes, node, or_late_files=not on_several_nodes)
         if len(by_node) > 1 and not on_several_nodes:
             nodes = ", ".join(by_node)
             raise click.UsageError(f"several nodes have the volume; choose with --node: {nodes}")
         codes = []
         for name, there in by_node.items():
             click.echo(f"On node {name} of context {printable(self._login.context)}:", err=True)
-            codes.append(self._run(name, ["--", *there]))
+            codes.append(self._run(name, [*_typed_flags(), "--", *there]).returncode)
         click.get_current_context().exit(max(codes))
 
-    def _run(self, node: str, arguments: list[str]) -> int:
+    def _run(
+        self, node: str, arguments: list[str], *, captures: bool = False
+    ) -> CompletedProcess[bytes]:
         from agent.cli.remote.agents import run_in_agent
 
-        context = click.get_current_context()
         flags = [
             f"--context={self._login.context}",
             *(f"--as-group={g}" for g in self.as_groups or ()),
         ]
         flags += [f"--as={self.as_user}"] if self.as_user else []
-        command = [str(context.info_name), *_typed_flags(context), *arguments]
+        command = [str(click.get_current_context().info_name), *arguments]
+        kubeconfig = os.pathsep.join(self._paths)
         with self.reader() as reader:
-            return run_in_agent(reader, node, command, os.pathsep.join(self._paths), flags)
+            return run_in_agent(reader, node, command, kubeconfig, flags, captures=captures)
 
 
-def _typed_flags(context: click.Context) -> Iterator[str]:
+def _typed_flags() -> Iterator[str]:
     """The flags that the user typed, but for those that say where the command runs."""
+    context = click.get_current_context()
     for option in context.command.params:
         name = option.name or ""
         is_typed = context.get_parameter_source(name) is ParameterSource.COMMANDLINE

@@ -7,9 +7,9 @@ from agent.cli.remote.attention import FULL, Row, of_metrics, of_node, without_r
 from agent.cli.remote.late_files import with_late_files
 from agent.cli.remote.reader import Reader, name_of, port_of, time_of
 from agent.cli.remote.text import age_of
-from agent.diagnosis.causes import condition
 from agent.kube.claims import claim_names
 from agent.kube.client import ApiError, Json
+from agent.kube.fields import condition
 from agent.kube.leases import Lease, Leases, Purpose
 from agent.report.control import SCHEMA_VERSION
 

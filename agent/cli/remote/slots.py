@@ -5,11 +5,12 @@ from dataclasses import asdict
 
 from agent.cli.remote.reader import Reader
 from agent.diagnosis.attachments import PATH as ATTACHMENTS
-from agent.diagnosis.causes import awaits_volumes, is_finished
+from agent.diagnosis.causes import awaits_volumes
 from agent.diagnosis.inventory.model import Node, Pod, Snapshot
 from agent.diagnosis.inventory.slots import Usage, count_slots
 from agent.kube.claims import VolumeLookup, volume_id_of
 from agent.kube.client import Json, segment
+from agent.kube.fields import is_finished, volume_limits
 from agent.kube.volumes import VolumeId
 from agent.report.control import SCHEMA_VERSION
 
@@ -55,7 +56,7 @@ def fleet_slots(reader: Reader) -> Json:
                 attached[item["spec"]["nodeName"]].append(volume)
     rows = [
         _row(
-            Snapshot(node, tuple(pods[name]), _limits(csinodes.get(name))),
+            Snapshot(node, tuple(pods[name]), volume_limits(csinodes.get(name))),
             attached[name],
             mounted[name],
         )
@@ -76,11 +77,6 @@ def _mounted(pod: Json, lookup: VolumeLookup) -> set[tuple[str, str]]:
         for use in (() if awaits_volumes(pod) else lookup.uses(pod))
         if use.driver
     }
-
-
-def _limits(csinode: Json | None) -> dict[str, int | None]:
-    entries = (csinode or {}).get("spec", {}).get("drivers") or ()
-    return {entry["name"]: (entry.get("allocatable") or {}).get("count") for entry in entries}
 
 
 def _row(snapshot: Snapshot, attached: list[VolumeId], mounted: set[tuple[str, str]]) -> Json:

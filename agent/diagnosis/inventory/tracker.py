@@ -18,6 +18,7 @@ from agent.kube import intree
 from agent.kube.claims import VolumeLookup, claim_names, in_tree_volumes
 from agent.kube.client import ApiError, Json
 from agent.kube.cluster import Cluster, is_of_earlier_node
+from agent.kube.fields import volume_limits
 from agent.kube.volumes import PersistentVolume
 
 log = Log(__name__)
@@ -94,12 +95,10 @@ class Tracker:
         self._entries = entries
 
         node, csinode = cluster.node.one(), cluster.csinode.one()
-        gone = csinode is None or is_of_earlier_node(csinode, node)
-        drivers = csinode["spec"]["drivers"] if csinode and not gone else []
         return Snapshot(
             node=Node.parse(cluster.node_name, node),
             pods=tuple(pods),
-            limits={d["name"]: (d.get("allocatable") or {}).get("count") for d in drivers},
+            limits={} if is_of_earlier_node(csinode, node) else volume_limits(csinode),
             local=local,
             unreadable=unreadable,
         )

@@ -4,9 +4,13 @@ import json
 import os
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 import yaml
+
+from agent.kube.claims import BoundClaim
+from agent.kube.leases import Lease, Purpose
 
 EXEC = {"apiVersion": "client.authentication.k8s.io/v1"}
 
@@ -90,6 +94,7 @@ def test_ways_to_name_a_pod(laptop, arguments):
     ("arguments", "words"),
     [
         ("-n status explain web", "there is no pod status/web"),
+        ("-n controller explain web", "there is no pod controller/web"),
         ("explain team/web -n other", "names two namespaces"),
         ("explain deploy/web", "pod/NAME, pvc/NAME or node/NAME"),
         ("explain deploy web", "pod/NAME, pvc/NAME or node/NAME"),
@@ -177,6 +182,28 @@ def test_a_volume_on_two_nodes_is_replaced_on_both_and_discarded_on_neither(lapt
     assert kubectl() == []
     laptop.run("replace pv-data")
     assert [call.split()[3] for call in kubectl()] == ["storage-a", "storage-b"]
+
+
+def test_late_files_on_one_node_never_get_another_nodes_files_discarded(laptop, kubectl):
+    laptop.node("b")
+    bound = BoundClaim("team", "data", "uid-data", "pv-data", "uid-pv-data")
+    lease = Lease(Purpose.LATE_FILES, bound, "b", "uid-b", uid="1").as_json()
+    lease["spec"]["acquireTime"] = "2020-01-01T00:00:00.000000Z"
+    laptop.server.objects.append(("leases", lease))
+    assert "--node: a, b" in laptop.run("discard pvc/data --yes").output
+    assert kubectl() == []
+
+
+def test_watching_a_node_leaves_no_loop_running_in_its_agent(laptop, kubectl, monkeypatch):
+    """A command that `kubectl exec` started goes on when its user presses Ctrl-C."""
+    with (laptop.folder / "kubectl").open("a") as program:
+        program.write("print(json.dumps({'node': 'a', 'checks': {}, 'findings': []}))\n")
+    monkeypatch.setattr("agent.cli.output.sleep", Mock(side_effect=[None, KeyboardInterrupt]))
+    said = laptop.run("status --node a --watch -o line").stdout
+    assert [call.partition(" -- ")[2] for call in kubectl()] == [
+        "csi-node-agent status --output=json --"
+    ] * 2
+    assert said.count("a agent=ready") == 1
 
 
 @pytest.mark.parametrize(

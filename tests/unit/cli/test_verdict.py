@@ -213,3 +213,19 @@ def test_a_pod_in_a_user_namespace(laptop):
     web = laptop.pod("web", "data", node="a", state="waiting", hostUsers=False)
     laptop.event(web, "Pulled", "The image is here.", by="kubelet", type="Normal")
     has(laptop.first_line("explain web"), "Remove hostUsers: false")
+
+
+@pytest.mark.parametrize("subject", ["pvc/data", "node/a"])
+def test_pods_that_were_not_looked_at_are_not_called_fine(laptop, claim, subject):
+    laptop.node("a")
+    for number in range(11):
+        pod = laptop.pod(f"web-{number}", "data", node="a", state="waiting")
+        laptop.event(pod, "Pulling", "It has its volumes.", by="kubelet", type="Normal")
+        verdict = laptop.json(f"explain {subject}")["verdict"]["state"]
+        assert verdict == ("fine" if number < 10 else "unknown")
+
+
+def test_a_node_whose_pods_cannot_be_listed_is_not_called_fine(laptop):
+    laptop.node("a")
+    laptop.server.refusals["/api/v1/pods"] = itertools.repeat(403)
+    has(laptop.first_line("explain node/a"), "Could not tell")

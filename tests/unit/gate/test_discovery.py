@@ -59,7 +59,8 @@ def test_an_answer_that_is_no_list_is_an_error(text):
 )
 def test_the_folder_is_found_however_the_registrar_is_told(kind, container):
     paths = ("/k/plugins", "/k/plugins_registry", f"{FOLDER}/")
-    volumes = [{"hostPath": {"path": path}} for path in paths] * ("valueFrom" in str(container))
+    volumes = [{"hostPath": {"path": path}} for path in paths]
+    volumes = volumes if "valueFrom" in str(container) else volumes[:2]
     assert plugin_folder({kind: [container], "volumes": volumes}) == FOLDER
 
 
@@ -107,15 +108,15 @@ def signs(text):
 def test_a_restart_lasts_from_its_first_sign_until_the_new_entry(looks, held):
     state, told = signs(looks[:3]), ""
     for look in looks.split():
-        state = follow_restart(state, signs(look), 0)
+        state = follow_restart(state, signs(look), 0, 300)
         told += "H" if isinstance(state, Restart) else "."
     assert told == held
 
 
 def test_a_gap_that_was_never_seen_ends_once_the_new_socket_has_stood():
-    state = follow_restart(signs("e1a"), signs("e2b"), 0)
-    assert isinstance(follow_restart(state, signs("e2b"), SETTLE_SECONDS - 1), Restart)
-    assert follow_restart(state, signs("e2b"), SETTLE_SECONDS) == signs("e2b")
+    state = follow_restart(signs("e1a"), signs("e2b"), 0, 300)
+    assert isinstance(follow_restart(state, signs("e2b"), SETTLE_SECONDS - 1, 300), Restart)
+    assert follow_restart(state, signs("e2b"), SETTLE_SECONDS, 300) == signs("e2b")
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -123,8 +124,8 @@ def test_whichever_looks_are_missed_a_rollout_is_held_to_its_end_and_no_longer(s
     chance, state = random.Random(seed), signs("e1a")
     for look in ("e1-", "e--", "e-b", "e2b", "-2b"):
         if chance.random() < 0.5:
-            state = follow_restart(state, signs(look), 0)
+            state = follow_restart(state, signs(look), 0, 300)
             assert isinstance(state, Restart)
     for now in (0, SETTLE_SECONDS):
-        state = follow_restart(state, signs("e2b"), now)
+        state = follow_restart(state, signs("e2b"), now, 300)
     assert state == signs("e2b")
