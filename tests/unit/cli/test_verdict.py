@@ -229,3 +229,12 @@ def test_a_node_whose_pods_cannot_be_listed_is_not_called_fine(laptop):
     laptop.node("a")
     laptop.server.refusals["/api/v1/pods"] = itertools.repeat(403)
     has(laptop.first_line("explain node/a"), "Could not tell")
+
+
+def test_a_claim_is_not_blamed_for_its_pods_other_volume(laptop, claim):
+    laptop.node("a")
+    laptop.claim("logs")
+    web = laptop.pod("web", "data", "logs", node="a", state="waiting")
+    laptop.event(web, "FailedMount", 'Volume "pv-logs" has a bad superblock.', by="kubelet")
+    blamed = ["superblock" in laptop.first_line(f"explain pvc/{name}") for name in ("data", "logs")]
+    assert blamed == [False, True]

@@ -11,6 +11,7 @@ from agent.gate.holds import NodeHolds
 from agent.gate.model import CsiNodeEntry, Fault, Mode, Plugin, Required
 from agent.gate.registry import Registry
 from agent.gate.survey import Survey
+from agent.kube.client import ApiError
 from agent.kube.trim import trim_pod
 from hack.lab import objects
 from hack.lab.gated_node import KEY, taint
@@ -39,9 +40,9 @@ class Rig:
         cluster.csidrivers.items = lambda: self.csidrivers
         self.start_afresh()
 
-    def start_afresh(self):
+    def start_afresh(self, *, discover=True):
         self.survey = Survey(self.api, Mock())
-        settings = {"own_driver": None, "taint_key": KEY, "discover": True, "timeout": TIMEOUT}
+        settings = {"own_driver": None, "taint_key": KEY, "discover": discover, "timeout": TIMEOUT}
         self.holds = NodeHolds(self.cluster, Registry(self.folder), self.survey, (), **settings)
 
     def look(self, *, tainted=False, later=0):
@@ -94,6 +95,7 @@ def test_a_driver_with_no_limit_restarts_with_no_taint_and_stays_found(rig):
     [
         ("usual", (["DriverRestarting"], [])),
         ("uninstalled", ([], [])),
+        ("being-uninstalled", ([], [])),
         ("the-scheduler-waits", ([], [])),
         ("its-next-pod-would-be-kept-away", ([], [])),
         ("the-node-is-leaving", ([], [])),
@@ -104,6 +106,8 @@ def test_a_restart_holds_the_node_only_where_that_helps(rig, case, told):
     rig.pods = []
     if case == "uninstalled":
         rig.daemonset = None
+    elif case == "being-uninstalled":
+        rig.daemonset["metadata"]["deletionTimestamp"] = "now"
     elif case == "the-scheduler-waits":
         rig.csidrivers = [objects.csi_driver(EBS.driver, preventPodSchedulingIfMissing=True)]
     elif case == "its-next-pod-would-be-kept-away":
@@ -180,6 +184,44 @@ def test_a_registrar_in_a_crash_loop_gets_one_time_out_in_all(rig, works_for, la
         rig.entries = entries
         assert rig.look(later=TIMEOUT / 2) == ([], [])
     assert (held[0], held[-1]) == (["DriverRestarting"], last)
+
+
+def test_a_driver_that_the_taint_would_keep_away_restarts_without_it(rig):
+    rig.pod_spec["tolerations"] = []
+    rig.look()
+    rig.entries = {}
+    assert rig.look() == ([], ["DriverLacksToleration"])
+
+
+def test_a_driver_that_was_removed_and_installed_again_is_covered_again(rig):
+    pods, entries, daemonset = rig.pods, rig.entries, rig.daemonset
+    rig.look()
+    rig.pods, rig.entries, rig.daemonset = [], {}, None
+    assert rig.look() == ([], [])
+    rig.pods, rig.entries, rig.daemonset = pods, entries, daemonset
+    assert rig.look(later=60) == ([], [])
+    rig.pods = []
+    assert rig.look(later=1) == (["DriverRestarting"], [])
+
+
+def test_without_discovery_a_driver_that_nobody_listed_holds_nothing(rig):
+    rig.start_afresh(discover=False)
+    rig.entries = {}
+    assert rig.look(tainted=True) == ([], [])
+
+
+@pytest.mark.parametrize(
+    ("status", "told"), [(403, ([], ["DriverDiscoveryFailed"])), (500, (["DriverNotChecked"], []))]
+)
+def test_only_a_list_that_may_yet_come_holds_the_node(rig, status, told):
+    rig.api.text.side_effect = ApiError(status, "no")
+    assert rig.look(tainted=True) == told
+
+
+def test_a_driver_whose_attacher_is_at_work_needs_no_csidriver(rig):
+    attachment = {"spec": {"attacher": EBS.driver}, "status": {"attached": True}}
+    rig.csidrivers, rig.api.pages.return_value = [], [{"items": [attachment]}]
+    assert rig.look(tainted=True) == ([], [])
 
 
 def start_gate(rig):
