@@ -8,15 +8,18 @@ mistake with it.
 
 It does not model mount-s3's file semantics or memory use: in particular a file can be
 deleted and overwritten without the allow flags. rclone does not read through the C library, so
-the rename guard has no effect on it.
+the rename guard has no effect on it, and it renames safely by a copy. The agent's self-test of the
+guard is therefore served here, through the C library.
 
 Where it is stricter than the real program it says "stand-in:".
 """
 
+import errno
 import fcntl
 import os
 import re
 import stat
+import struct
 import subprocess
 import sys
 import time
@@ -78,7 +81,12 @@ FILE_VARIABLES = {
 VARIABLES = FILE_VARIABLES | {
     *("AWS_PROFILE", "AWS_ROLE_ARN", "AWS_CONTAINER_CREDENTIALS_FULL_URI", "AWS_MAX_ATTEMPTS"),
     *("AWS_REGION", "AWS_DEFAULT_REGION", "AWS_STS_REGIONAL_ENDPOINTS", "AWS_ENDPOINT_URL"),
-    *("AWS_ENDPOINT_URL_STS", "AWS_EC2_METADATA_DISABLED", "MOUNTPOINT_LOG"),
+    *(
+        "AWS_ENDPOINT_URL_STS",
+        "AWS_EC2_METADATA_DISABLED",
+        "MOUNTPOINT_LOG",
+        "GUARD_ALLOWS_RENAMES",
+    ),
     *("OTEL_EXPORTER_OTLP_HEADERS", "UNSTABLE_MOUNTPOINT_MAX_PREFETCH_WINDOW_SIZE"),
     *("HTTPS_PROXY", "NO_PROXY", "LD_LIBRARY_PATH", "LD_PRELOAD"),
     "LC_CTYPE",  # Python itself sets this.
@@ -291,6 +299,25 @@ def serve(flags, bucket, mount_point):
     os.execve(RCLONE, [RCLONE, "mount2", *store, *mount, "--", remote, mount_point], environ)
 
 
+def serve_one_folder(fuse):
+    """Let one folder be made, and report success for any rename, as mount-s3 would."""
+    lookup, forget, getattr_, mkdir, rename, init = 1, 2, 3, 9, 12, 26
+    folder = struct.pack("<60x2I20x", stat.S_IFDIR | 0o777, 2)
+    entry = struct.pack("<Q32x", 2) + folder
+    answers = {init: struct.pack("<2I12xI40x", 7, 28, 4096), getattr_: bytes(16) + folder}
+    answers |= {mkdir: entry, rename: b""}
+    made = None
+    while True:
+        request = os.read(fuse, 1 << 17)
+        opcode, unique = struct.unpack_from("<4xIQ", request)
+        made = request[48:] if opcode == mkdir else made
+        body = entry if (opcode, request[40:]) == (lookup, made) else answers.get(opcode)
+        error = 0 if body is not None else errno.ENOENT if opcode == lookup else errno.ENOSYS
+        if opcode != forget:
+            body = body or b""
+            os.write(fuse, struct.pack("<IiQ", 16 + len(body), -error, unique) + body)
+
+
 def main(arguments):
     try:
         flags, positional = parse(arguments)
@@ -303,6 +330,8 @@ def main(arguments):
         check_environment(os.environ)
         check_attempts(os.environ)
         check_folders(flags)
+        if positional[0] == "selftest":
+            serve_one_folder(int(positional[1].rpartition("/")[2]))
         serve(flags, *positional)
     except UsageError as error:
         print(f"error: {error}\n\nFor more information, try '--help'.", file=sys.stderr)
