@@ -158,7 +158,7 @@ class PartedUpload:
                 try:
                     return await line.bucket.copy_part(upload, index + 1, self._source, first, end)
                 except StoreError as error:
-                    if error.trouble is not Trouble.UNSUPPORTED:
+                    if error.trouble not in (Trouble.UNSUPPORTED, Trouble.REFUSED):
                         raise
                     self._source = None
         async with line.memory.take(end - first):

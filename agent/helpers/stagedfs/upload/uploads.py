@@ -142,9 +142,7 @@ class Uploads:
         failed: dict[str, StoreError] = {}
         was_asked = False
         try:
-            unsure = [
-                c for c in changes if c.etag and (c.follows or now() > c.since + _STILL_MEANT)
-            ]
+            unsure = [each for each in changes if _may_be_outdated(each)]
             for first in range(0, len(unsure), _LOOKS_AT_ONCE):
                 await asyncio.gather(*map(self._spare_if_replaced, unsure[first:][:_LOOKS_AT_ONCE]))
             changes = [change for change in changes if change.stage is Stage.SENDING]
@@ -223,3 +221,9 @@ class Uploads:
                 if node:
                     self._tree.detach(node)
         self._listings.expire()
+
+
+def _may_be_outdated(delete: Change) -> bool:
+    """Whether it could take another writer's file, which the program never saw."""
+    is_late = delete.follows or now() > delete.since + _STILL_MEANT
+    return bool(is_late and delete.etag) and not delete.key.endswith("/")

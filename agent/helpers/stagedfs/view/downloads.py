@@ -79,7 +79,7 @@ class Downloads:
             if error.trouble is not Trouble.REFUSED:
                 raise
             found = base._replace(headers={})  # It can still be listed, moved and deleted.
-        if found and found.etag == base.etag:
+        if found and (found.etag == base.etag or base.key.endswith("/")):
             self._take_headers(content, base, found.headers or {})
         elif content.is_pending or content.standing is not Standing.LIVE:
             self._take_headers(content, base, {})
