@@ -48,13 +48,14 @@ class Drainer:
             elif run.process.wait(0):
                 role = run.role
                 daemon.saw_exit(run, self._hold)
+                # While it is still a run, so that no pod ends before its losses are known.
+                self._losses.after_earlier_ended(daemon, run, role)
                 daemon.earlier_ended(run)
                 daemon.folder.relay_socket(run.generation).unlink(missing_ok=True)
                 with suppress(OSError):  # The collector tries again.
                     remove_unit(daemon.folder, self._cgroups, run.unit)
                 how = run.process.describe_exit()
                 log.info("earlier process ended", volume=daemon.record.volume, role=role, how=how)
-                self._losses.after_earlier_ended(daemon, run, role)
 
     def drain(self, daemon: Daemon) -> float | None:
         """Let go of each replaced process that can go. Returns when to look again, if at all."""
