@@ -14,7 +14,7 @@ import psutil
 
 from agent.app.context import Context, OwnDriver
 from agent.base.sockets import is_listening
-from agent.diagnosis.inventory.model import Node
+from agent.diagnosis.inventory.model import KubeNode
 from agent.diagnosis.signals import drained_by
 from agent.gate.registry import Registry
 from agent.helpers.probes import MountProber
@@ -160,7 +160,7 @@ def start(context: Context) -> OwnDriver | None:
     register(context.registry, backlog.collect)
 
     def is_drained(item: Json) -> bool:
-        return drained_by(Node.parse(node.node_name, item)) is not None
+        return drained_by(KubeNode.parse(node.node_name, item)) is not None
 
     def mounted_from(folder: str) -> set[str]:
         return folder_daemons.mounted_volumes(StagingFolder(layout.staged / folder))

@@ -43,7 +43,7 @@ _LONGEST = 32768
 
 
 @dataclass(frozen=True)
-class Handle:
+class VolumeHandle:
     name: str
     """The PV's."""
     bucket: str = ""
@@ -97,7 +97,7 @@ def settings_for_deletion(given: Iterable[Option]) -> tuple[Option, ...]:
     return tuple((name, found[name]) for name in _LETTERS if name in found)
 
 
-def parse_handle(text: str) -> Handle | None:
+def parse_handle(text: str) -> VolumeHandle | None:
     """The handle, or None for text that this driver would not have written.
 
     Raises VolumeError for a later release's handle, whose data may have to be deleted.
@@ -112,15 +112,15 @@ def parse_handle(text: str) -> Handle | None:
     return handle if handle and str(handle) == text else None
 
 
-def _from_fields(name: str, bucket: str = "", prefix: str = "", *rest: str) -> Handle | None:
+def _from_fields(name: str, bucket: str = "", prefix: str = "", *rest: str) -> VolumeHandle | None:
     if not NAME.fullmatch(name):
         return None
     if not bucket:
-        return Handle(name)
+        return VolumeHandle(name)
     if "*" not in prefix:
         return None
     pairs = (field.partition("=") for field in rest)
-    return Handle(
+    return VolumeHandle(
         name,
         values.bucket(bucket),
         folder_path(name.join(map(unquote, prefix.split("*")))),

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from agent.controller.handle import Handle
+from agent.controller.handle import VolumeHandle
 from agent.controller.volumes import Neighbour, NewVolume, path_of
 from agent.s3.volume.storageclass import Claim
 from agent.s3.volume.values import same_endpoint
@@ -20,7 +20,7 @@ class Clearance:
     """Why the folder must stay, or nothing."""
 
 
-def judge(handle: Handle, volumes: Iterable[Neighbour]) -> Clearance:
+def judge(handle: VolumeHandle, volumes: Iterable[Neighbour]) -> Clearance:
     """Whether the handle's folder may go.
 
     Anyone who can make a PV can copy a handle into it, and DeleteVolume does not say which PV it

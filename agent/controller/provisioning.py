@@ -8,9 +8,9 @@ from itertools import chain
 
 from agent.base.logs import Log
 from agent.controller.folder import Folder, StoreError
-from agent.controller.handle import Handle, settings_for_deletion
+from agent.controller.handle import VolumeHandle, settings_for_deletion
 from agent.controller.neighbours import judge, overlap
-from agent.controller.volumes import Listing, Neighbour, NewVolume, Promises
+from agent.controller.volumes import Neighbour, NewVolume, Promises, VolumeLister
 from agent.csi.plugin import Code, CsiError
 from agent.kube.client import ApiError, Json
 from agent.s3.model import Policy, VolumeError, VolumeRequest
@@ -22,7 +22,7 @@ from agent.s3.volume.stores import check_appends
 
 log = Log(__name__)
 
-OpenFolder = Callable[[Volume, Mapping[str, str]], AbstractContextManager[Folder]]
+FolderOpener = Callable[[Volume, Mapping[str, str]], AbstractContextManager[Folder]]
 Volumes = Callable[[], Iterable[Json]]
 
 _JUDGE_EVERY = 3.0
@@ -40,11 +40,11 @@ class Provisioner:
     Its methods raise CsiError, or VolumeError for a class or Secret that cannot work.
     """
 
-    def __init__(self, policy: Policy, open_folder: OpenFolder, volumes: Volumes | None) -> None:
+    def __init__(self, policy: Policy, open_folder: FolderOpener, volumes: Volumes | None) -> None:
         """`volumes` lists the cluster's PVs. It is None where there is no cluster to ask."""
         self._policy = policy
         self._open_folder = open_folder
-        self._volumes = Listing(volumes) if volumes else None
+        self._volumes = VolumeLister(volumes) if volumes else None
         self._promises = Promises()
 
     def plan(
@@ -61,7 +61,7 @@ class Provisioner:
         keys = {"key_id": "", "access_key": ""} if _source(request) == "secret" else {}
         check_appends(parse_volume(replace(request, secrets=keys), self._policy), self._policy)
         if not storage_class.deletes:
-            return NewVolume(claim, storage_class, Handle(claim.volume), request)
+            return NewVolume(claim, storage_class, VolumeHandle(claim.volume), request)
 
         options, _ = parse_options(mount_flags, self._policy, inline=False)
         options += [(name, "false") for name in switched_off(mount_flags)]  # Whatever the default.
@@ -69,7 +69,9 @@ class Provisioner:
         if _has_keys(secret):
             attributes[_SOURCE] = "secret"
         settings = settings_for_deletion([*options, *attributes.items()])
-        handle = Handle(claim.volume, storage_class.bucket, storage_class.prefix(claim), settings)
+        handle = VolumeHandle(
+            claim.volume, storage_class.bucket, storage_class.prefix(claim), settings
+        )
         return NewVolume(claim, storage_class, handle, request)
 
     def create(self, new: NewVolume, secret: Mapping[str, str]) -> None:
@@ -78,7 +80,9 @@ class Provisioner:
             self._refuse_overlap(new, promised)
             self._prepare(new.handle, new.request, secret)
 
-    def _prepare(self, handle: Handle, request: VolumeRequest, secret: Mapping[str, str]) -> None:
+    def _prepare(
+        self, handle: VolumeHandle, request: VolumeRequest, secret: Mapping[str, str]
+    ) -> None:
         address = request.context["bucketName"]
         if not handle.prefix and _source(request) in ("pod", "secret") and not _has_keys(secret):
             return  # The controller needs no access to a store in which it deletes nothing.
@@ -95,7 +99,7 @@ class Provisioner:
                 raise _failure(f"cannot mark {address} for onDelete: delete", error) from None
             log.warning("could not check a claim's folder", folder=address, reason=error)
 
-    def exists(self, handle: Handle, secret: Mapping[str, str]) -> bool:
+    def exists(self, handle: VolumeHandle, secret: Mapping[str, str]) -> bool:
         """Whether the volume is there. One whose data is kept leaves no trace to tell by."""
         if not handle.prefix:
             return True
@@ -107,7 +111,7 @@ class Provisioner:
                 return False
             raise _failure("cannot look at the volume", error) from None
 
-    def delete(self, handle: Handle, secret: Mapping[str, str]) -> None:
+    def delete(self, handle: VolumeHandle, secret: Mapping[str, str]) -> None:
         """Delete the folder, if the handle asks for that and is the one that it was marked for."""
         self._promises.forget(handle.name)
         if not handle.prefix:
@@ -167,7 +171,7 @@ class Provisioner:
                 f"its own, and each namespace one with {NAMESPACE}"
             )
 
-    def _judge(self, handle: Handle, address: str) -> bool:
+    def _judge(self, handle: VolumeHandle, address: str) -> bool:
         """Raises if a PV objects. Returns whether the volume's own PV is listed."""
         clearance = judge(handle, self._volumes() if self._volumes else ())
         if clearance.objection:
@@ -175,7 +179,7 @@ class Provisioner:
             raise CsiError(Code.FAILED_PRECONDITION, message)
         return clearance.listed
 
-    def _remove(self, folder: Folder, handle: Handle, address: str, *, listed: bool) -> None:
+    def _remove(self, folder: Folder, handle: VolumeHandle, address: str, *, listed: bool) -> None:
         """Empty the folder. The PVs are asked again meanwhile, as a reclaim policy can change."""
         if self._volumes and not listed:
             if folder.has_contents():
@@ -213,7 +217,7 @@ class Provisioner:
         return parse_volume(replace(request, context=context, secrets=secret), self._policy)
 
 
-def _take(folder: Folder, handle: Handle, address: str) -> None:
+def _take(folder: Folder, handle: VolumeHandle, address: str) -> None:
     empty = folder.is_empty()
     mark = "" if empty else folder.mark()
     if mark == handle.mark:

@@ -8,7 +8,7 @@ from google.protobuf.wrappers_pb2 import BoolValue
 
 from agent import __version__
 from agent.base.logs import Log
-from agent.controller.handle import Handle, parse_handle
+from agent.controller.handle import VolumeHandle, parse_handle
 from agent.controller.provisioning import Provisioner
 from agent.csi.gen import csi_pb2 as pb
 from agent.csi.plugin import Code, CsiError, Method
@@ -37,7 +37,7 @@ class ControllerService:
         self._busy: set[str] = set()
         self._deletions = threading.Semaphore(_MOST_DELETIONS)
         # Only to refuse a repeat with other parameters, which may name another bucket.
-        self._made: dict[str, tuple[Handle, Mapping[str, str]]] = {}
+        self._made: dict[str, tuple[VolumeHandle, Mapping[str, str]]] = {}
 
     def methods(self) -> dict[str, Method]:
         plugin = pb.GetPluginInfoResponse(name=self._name, vendor_version=__version__)
@@ -144,7 +144,7 @@ class ControllerService:
                 self._busy.remove(name)
 
 
-def _handle(volume_id: str) -> Handle | None:
+def _handle(volume_id: str) -> VolumeHandle | None:
     if not volume_id:
         raise CsiError(Code.INVALID_ARGUMENT, "volume_id is missing")
     try:

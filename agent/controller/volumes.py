@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-from agent.controller.handle import Handle, parse_handle
+from agent.controller.handle import VolumeHandle, parse_handle
 from agent.kube.client import ApiError, Json
 from agent.s3.model import VolumeError, VolumeRequest
 from agent.s3.volume.options import typed_values
@@ -23,7 +23,7 @@ class Neighbour:
 
     name: str
     handle_text: str
-    handle: Handle | None
+    handle: VolumeHandle | None
     """None unless this controller can have made the PV."""
     folder: str
     """What bucketName names."""
@@ -75,7 +75,7 @@ def path_of(*parts: str) -> str:
     return "".join(f"{name}/" for name in names if name)
 
 
-class Listing:
+class VolumeLister:
     """Lists the cluster's PVs. No caller gets a list that began before it asked.
 
     Callers who wait together share one list, and a PV that has not changed is not read again.
@@ -119,7 +119,7 @@ class NewVolume:
 
     claim: Claim
     storage_class: StorageClass
-    handle: Handle
+    handle: VolumeHandle
     request: VolumeRequest
     """What nodes will be asked for it."""
 

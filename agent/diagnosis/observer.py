@@ -14,8 +14,8 @@ from agent.diagnosis.inventory.pacing import Backoff, Stopwatch
 from agent.diagnosis.pods import needs_survey
 from agent.diagnosis.signals import drained_by, has_stalled
 from agent.diagnosis.suspects import (
-    Stage,
     Suspect,
+    VolumeStage,
     find_strays,
     find_suspects,
     is_complete,
@@ -93,7 +93,7 @@ class Observer:
             name = volume.attachment_name(node.name)
             gone = here[name] is None if name in here else age > self._patience + _SLOWEST_SURVEY
             # The attachment has gone, or has been unreadable for so long that we give up.
-            if stage is Stage.DETACHING and gone:
+            if stage is VolumeStage.DETACHING and gone:
                 self._once_attached.discard(volume)
 
         now = time.time()
@@ -104,7 +104,9 @@ class Observer:
         self._strays = {stray.name for stray in strays}
         if is_complete(snapshot):
             self._attachments.note(find_strays(snapshot, settled, ()))
-        unreleased = [s.id for s in stuck if s.stage in (Stage.UNMOUNTING, Stage.RELEASING)]
+        unreleased = [
+            s.id for s in stuck if s.stage in (VolumeStage.UNMOUNTING, VolumeStage.RELEASING)
+        ]
         problems = {d: self._driver_problem(d, snapshot) for d in {v.driver for v in unreleased}}
         self.watchful = bool(ages or here or (by and self.drain_seconds < self._stalled_after))
         return Facts(
@@ -134,7 +136,7 @@ class Observer:
         blocked = [
             volume
             for volume, stage in stuck
-            if stage is Stage.ATTACHING
+            if stage is VolumeStage.ATTACHING
             and (name := volume.attachment_name(node)) in attachments.here
             and needs_survey(attachments.here[name])
         ]

@@ -10,7 +10,7 @@ from agent.diagnosis.attachments import Attachment
 from agent.diagnosis.causes import csidriver_missing
 from agent.diagnosis.facts import Facts, shorten, some
 from agent.diagnosis.inventory.model import Pod
-from agent.diagnosis.suspects import Stage, Suspect
+from agent.diagnosis.suspects import Suspect, VolumeStage
 from agent.diagnosis.verdict import explain_command
 from agent.kube.volumes import VolumeId
 from agent.report.findings import Finding
@@ -33,7 +33,7 @@ def pod_findings(facts: Facts) -> Iterator[Finding]:
         elif not pod.finished:
             yield from _shared_handles(pod)
             for volume in pod.volume_ids:
-                if pod.phase == "Pending" and Suspect(volume, Stage.ATTACHING) in facts.stuck:
+                if pod.phase == "Pending" and Suspect(volume, VolumeStage.ATTACHING) in facts.stuck:
                     yield _waiting(facts, pod, volume)
 
 
@@ -171,7 +171,7 @@ def _waiting(facts: Facts, pod: Pod, volume: VolumeId) -> Finding:
         state = f"attachment {name} is attached, but the Node's status does not say so"
     else:
         state = f"attachment {name} has had no answer from the driver's attacher"
-    waited = format_duration(facts.stuck[Suspect(volume, Stage.ATTACHING)])
+    waited = format_duration(facts.stuck[Suspect(volume, VolumeStage.ATTACHING)])
     return finding(
         "AttachStalled",
         evidence=f"The pod has waited {waited} for volume {label}: {state}.",

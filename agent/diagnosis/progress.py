@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from agent.diagnosis.facts import Facts, some
-from agent.diagnosis.inventory.model import Node, Pod
+from agent.diagnosis.inventory.model import KubeNode, Pod
 from agent.diagnosis.signals import is_spared
 from agent.kube.volumes import VolumeId
 from agent.report.findings import Finding
@@ -51,7 +51,7 @@ def holds(facts: Facts) -> list[RemainingVolume]:
     ]
 
 
-def _describe(pod: Pod, node: Node) -> str:
+def _describe(pod: Pod, node: KubeNode) -> str:
     if pod.deadline is not None:
         return f"pod {pod.ref} (terminating)"
     state = "stays, does not block" if is_spared(pod, node) else "not evicted yet"

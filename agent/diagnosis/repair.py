@@ -14,7 +14,7 @@ from agent.diagnosis.attachments import PATH, Attachment, read_attachment
 from agent.diagnosis.facts import describe_holders, some
 from agent.diagnosis.inspector import Inspection, Inspector, Subject
 from agent.diagnosis.inventory.local import read_local
-from agent.diagnosis.inventory.model import Node, Pod, Snapshot
+from agent.diagnosis.inventory.model import KubeNode, Pod, Snapshot
 from agent.diagnosis.inventory.pacing import Backoff, Stopwatch
 from agent.kube.claims import VolumeLookup
 from agent.kube.client import ApiError, segment
@@ -167,4 +167,4 @@ class Repairer:
         if not node or node["status"].get("nodeInfo", {}).get("bootID") != boot_id():
             raise _Refused(f"could not check that this machine is node {cluster.node_name}")
         local, unreadable = read_local(self._kubelet_dir)
-        return Snapshot(Node.parse(cluster.node_name, node), pods, {}, local, unreadable)
+        return Snapshot(KubeNode.parse(cluster.node_name, node), pods, {}, local, unreadable)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Collection, Iterable
 
-from agent.diagnosis.inventory.model import Node, Pod
+from agent.diagnosis.inventory.model import KubeNode, Pod
 from agent.kube.cluster import Cluster
 from agent.kube.scheduling import tolerates
 
@@ -31,7 +31,7 @@ _NOTICE_TAINTS = {
 _GIVE_UP_AFTER = 60.0
 
 
-def drained_by(node: Node) -> str | None:
+def drained_by(node: KubeNode) -> str | None:
     if node.shutting_down:
         return _SHUTDOWN
     for key, actor in _TAINTS.items():
@@ -46,7 +46,7 @@ def drained_by(node: Node) -> str | None:
     return None
 
 
-def is_spared(pod: Pod, node: Node) -> bool:
+def is_spared(pod: Pod, node: KubeNode) -> bool:
     """Whether the node's drain leaves the pod running.
 
     Karpenter spares the pods that tolerate its taint, whoever owns them. Others spare DaemonSets,
@@ -71,7 +71,7 @@ def has_stalled(by: str | None, pods: Iterable[Pod]) -> bool:
 
 
 def worth_waiting_for(
-    node: Node, pods: Iterable[Pod], served: Collection[str], now: float
+    node: KubeNode, pods: Iterable[Pod], served: Collection[str], now: float
 ) -> list[Pod]:
     """The pods that will soon need the S3 driver to unpublish, with no later agent to do it.
 
@@ -103,7 +103,7 @@ class Linger:
         cluster = self._cluster
         served = self._pods_served()
         waiting = worth_waiting_for(
-            Node.parse(cluster.node_name, cluster.node.one()),
+            KubeNode.parse(cluster.node_name, cluster.node.one()),
             (Pod.parse(pod, None) for pod in cluster.pods.items()),
             served if self._uids is None else served & self._uids,
             time.time(),

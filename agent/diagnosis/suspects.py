@@ -10,7 +10,7 @@ from agent.diagnosis.inventory.model import LocalVolume, Snapshot
 from agent.kube.volumes import VolumeId
 
 
-class Stage(StrEnum):
+class VolumeStage(StrEnum):
     ATTACHING = "attaching"
     """A pod waits for the controller to attach it."""
     UNMOUNTING = "unmounting"
@@ -23,7 +23,7 @@ class Stage(StrEnum):
 
 class Suspect(NamedTuple):
     id: VolumeId
-    stage: Stage
+    stage: VolumeStage
 
 
 def volumes_wanted(snapshot: Snapshot) -> set[VolumeId]:
@@ -65,17 +65,21 @@ def find_suspects(
     """
     node = snapshot.node
     waiting = {
-        Suspect(volume, Stage.ATTACHING)
+        Suspect(volume, VolumeStage.ATTACHING)
         for pod in snapshot.pods
         if pod.phase == "Pending" and pod.deadline is None
         for volume in pod.volume_ids
         if volume in node.in_use and volume not in node.attached
     }
     leftovers = leftover_mounts(snapshot)
-    suspects = {Suspect(volume, Stage.UNMOUNTING) for volume in leftovers}
+    suspects = {Suspect(volume, VolumeStage.UNMOUNTING) for volume in leftovers}
     unwanted = {*node.in_use, *node.attached, *once_attached} - volumes_wanted(snapshot)
     for volume in unwanted.difference(leftovers):
-        suspects.add(Suspect(volume, Stage.RELEASING if volume in node.in_use else Stage.DETACHING))
+        suspects.add(
+            Suspect(
+                volume, VolumeStage.RELEASING if volume in node.in_use else VolumeStage.DETACHING
+            )
+        )
     return waiting | (suspects if is_complete(snapshot) else suspects.intersection(earlier))
 
 

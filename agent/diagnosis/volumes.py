@@ -7,7 +7,7 @@ from agent.diagnosis.attachments import Attachment
 from agent.diagnosis.facts import Facts, shorten, some
 from agent.diagnosis.inspector import Inspection
 from agent.diagnosis.inventory.model import LocalVolume
-from agent.diagnosis.suspects import Stage, leftover_mounts
+from agent.diagnosis.suspects import VolumeStage, leftover_mounts
 from agent.kube.volumes import VolumeId
 from agent.linux.holders import VolumeUser
 from agent.linux.mountinfo import is_within
@@ -20,11 +20,11 @@ def volume_findings(facts: Facts) -> Iterator[Finding]:
         age = format_duration(seconds)
         if facts.held_for_files(volume):
             continue
-        if stage in (Stage.UNMOUNTING, Stage.RELEASING):
+        if stage in (VolumeStage.UNMOUNTING, VolumeStage.RELEASING):
             yield _not_released(
                 facts, volume, leftovers.get(volume, []), age, volume in facts.wanted
             )
-        elif stage is Stage.DETACHING and volume in facts.snapshot.node.attached:
+        elif stage is VolumeStage.DETACHING and volume in facts.snapshot.node.attached:
             yield from _listed_only(facts, volume, age)
     for attachment in facts.strays:
         if attachment.at_rest:

@@ -248,7 +248,7 @@ class StagedRequest(Struct, frozen=True):
     no_secrets: dict[str, str] = field(name="secrets", default_factory=dict)
 
 
-class StagedVolume(Struct, frozen=True):
+class StagingDescription(Struct, frozen=True):
     request: StagedRequest = field(name="request")
     needs_pod: bool = field(name="needsPod")
 

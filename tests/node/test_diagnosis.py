@@ -16,14 +16,14 @@ import pytest
 
 from agent.s3.startup import StartWatch, store_of
 from agent.s3.startup.inquiry import Inquiry, StoreState
-from agent.s3.startup.watch import Pace
+from agent.s3.startup.watch import StartTimes
 from hack.lab import front
 from hack.lab.bare_node import BACKEND, refusal, until, with_keys
 from hack.lab.minio import Keys, Minio
 
 NAMED = "store.invalid"
 LOGIN = b"Basic " + base64.b64encode(b"me:proxy-password")
-QUICK = Pace(head_start=0.02, give_up=0.1, overdue=0.3, pause=0.02)
+QUICK = StartTimes(head_start=0.02, give_up=0.1, overdue=0.3, pause=0.02)
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ from agent.diagnosis.attachments import Attachment
 from agent.diagnosis.facts import describe_holders
 from agent.diagnosis.inspector import Inspector, Subject
 from agent.diagnosis.inventory.local import read_local
-from agent.diagnosis.inventory.model import Node, Snapshot
+from agent.diagnosis.inventory.model import KubeNode, Snapshot
 from agent.kube.volumes import VolumeId
 from agent.linux import syscalls
 from agent.linux.access import host_access_problem
@@ -85,7 +85,7 @@ def verdict_on(inspector, subject=None):
 
 
 def phrases(verdict):
-    return "; ".join(describe_holders(Snapshot(Node("n")), verdict))
+    return "; ".join(describe_holders(Snapshot(KubeNode("n")), verdict))
 
 
 def shell(script):

@@ -21,7 +21,7 @@ from agent.cli.remote.reader import Reader, flag_of, pod_path
 from agent.cli.target import FORMS, ObjectName
 from agent.controller.address import ANNOTATION, address_of
 from agent.diagnosis import causes
-from agent.diagnosis.inventory.model import Node
+from agent.diagnosis.inventory.model import KubeNode
 from agent.diagnosis.signals import drained_by
 from agent.diagnosis.verdict import explain_command, ranked, verdict
 from agent.kube.claims import claim_names
@@ -138,7 +138,7 @@ class _RemoteDraft:
                 self.findings.append(as_finding(row))
         if not report.is_heard:
             self.doubt = f"Its agent was not heard. Try {explain_command(f'--node {name}')}."
-        by = drained_by(Node.parse(name, node))
+        by = drained_by(KubeNode.parse(name, node))
         remarks = [f"It is draining ({by})."] if by else []
         self.remark = " ".join(remarks + [row.message for row in report.rows if row.reason in FULL])
 

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from agent.cli.remote.reader import Reader
 from agent.diagnosis.attachments import PATH as ATTACHMENTS
 from agent.diagnosis.causes import awaits_volumes
-from agent.diagnosis.inventory.model import Node, Pod, Snapshot
+from agent.diagnosis.inventory.model import KubeNode, Pod, Snapshot
 from agent.diagnosis.inventory.slots import Usage, count_slots
 from agent.kube.claims import VolumeLookup, volume_id_of
 from agent.kube.client import Json, segment
@@ -38,7 +38,8 @@ class _ListedVolumes:
 def fleet_slots(reader: Reader) -> Json:
     """Raises ApiError without the lists that the counts rest on."""
     nodes = {
-        (name := n["metadata"]["name"]): Node.parse(name, n) for n in reader.items("/api/v1/nodes")
+        (name := n["metadata"]["name"]): KubeNode.parse(name, n)
+        for n in reader.items("/api/v1/nodes")
     }
     csinodes = {item["metadata"]["name"]: item for item in reader.items(_CSINODES)}
     lookup = VolumeLookup(_ListedVolumes(reader))

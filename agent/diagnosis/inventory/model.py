@@ -76,7 +76,7 @@ class Pod:
 
 
 @dataclass(frozen=True)
-class Node:
+class KubeNode:
     name: str
     exists: bool = True
     deleting: bool = False
@@ -145,7 +145,7 @@ class LocalVolume:
 
 @dataclass(frozen=True)
 class Snapshot:
-    node: Node
+    node: KubeNode
     pods: tuple[Pod, ...] = ()
     limits: Mapping[str, int | None] = field(default_factory=dict)
     """By registered driver. None is unlimited."""

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from agent.base.logs import Log
 from agent.diagnosis.inventory.local import read_local
-from agent.diagnosis.inventory.model import LocalVolume, Node, Pod, Snapshot
+from agent.diagnosis.inventory.model import KubeNode, LocalVolume, Pod, Snapshot
 from agent.diagnosis.inventory.pacing import Backoff
 from agent.kube import intree
 from agent.kube.claims import VolumeLookup, claim_names, in_tree_volumes
@@ -96,7 +96,7 @@ class Tracker:
 
         node, csinode = cluster.node.one(), cluster.csinode.one()
         return Snapshot(
-            node=Node.parse(cluster.node_name, node),
+            node=KubeNode.parse(cluster.node_name, node),
             pods=tuple(pods),
             limits={} if is_of_earlier_node(csinode, node) else volume_limits(csinode),
             local=local,

@@ -28,7 +28,7 @@ from agent.helpers.relay import report
 from agent.helpers.relay.files import FIRST_OWN, RelayedNode, RelayedNodes
 from agent.helpers.relay.locks import CarriedLocks
 from agent.helpers.relay.losses import LossFinder
-from agent.helpers.relay.operations import Operations
+from agent.helpers.relay.operations import RelayOperations
 from agent.helpers.relay.report import Loss
 from agent.helpers.relay.samples import Sample
 from agent.helpers.relay.survey import HeldFiles, cached_attributes, survey
@@ -87,7 +87,9 @@ def main() -> None:
     nodes = RelayedNodes([RelayedNode(wire.ROOT, 0, "/", root), *known], covered)
     upstream = Upstream(mount, job["patience"])
     owners = [Owner(*fields) for fields in job["owners"]]
-    operations = Operations(upstream, nodes, job["users"], found["writers"], note_writers, owners)
+    operations = RelayOperations(
+        upstream, nodes, job["users"], found["writers"], note_writers, owners
+    )
     loss_finder = LossFinder(found, early, nodes)
 
     def path_of(node: int) -> str:

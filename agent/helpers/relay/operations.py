@@ -37,7 +37,7 @@ _PASSED_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_TRUNC | os.O_EXCL | os.O_SYNC
 _Open = OpenReader | OpenWriter
 
 
-class Operations:
+class RelayOperations:
     """Answers each kind of FUSE request.
 
     `users` may enter the volume; None means anyone. `had_writers` is as of the crash.

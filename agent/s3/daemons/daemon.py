@@ -21,7 +21,7 @@ from agent.s3.credentials import CredentialFolder, Credentials, Identities
 from agent.s3.daemons.lifecycle import (
     SERVING,
     STEADY_AFTER,
-    Change,
+    DaemonChange,
     State,
     Step,
     StepFacts,
@@ -211,7 +211,7 @@ class Daemon:
         """Take over what the last agent left. A run that has died is noted at the next step."""
         with self._guard:
             self.run, self.earlier = run, tuple(earlier)
-            self._move(Change.SERVED)
+            self._move(DaemonChange.SERVED)
             if not run or self.earlier or self.dead_sources():
                 self.look_again(0)
 
@@ -231,7 +231,7 @@ class Daemon:
                 before.role, before.started = Role.DRAINING, now
                 self.earlier = (*self.earlier, before)
             self.run, self.idle_since = run, now
-            self._move(Change.SERVED)
+            self._move(DaemonChange.SERVED)
 
     def saw_exit(self, run: Run, hold: float) -> None:
         """Note that a run has exited. From now on its callers wait for at most `hold` seconds."""
@@ -251,12 +251,12 @@ class Daemon:
             if run:
                 self.earlier = (*self.earlier, run)
                 self.earlier_ended(run)
-            self._back_off(Change.DIED, detail, max_backoff)
+            self._back_off(DaemonChange.DIED, detail, max_backoff)
 
     def start_failed(self, detail: str, max_backoff: float) -> None:
         with self._guard:
             self._start_failed = True
-            self._back_off(Change.START_FAILED, detail, max_backoff)
+            self._back_off(DaemonChange.START_FAILED, detail, max_backoff)
 
     def earlier_ended(self, run: Run) -> None:
         """Note that an earlier run has ended.
@@ -319,8 +319,8 @@ class Daemon:
         """Note whether the daemon answers. Returns whether that changed its state."""
         with self._guard:
             if responsive:
-                return self._move(Change.ANSWERED)
-            return self._move(Change.WENT_SILENT, "the daemon runs but does not answer")
+                return self._move(DaemonChange.ANSWERED)
+            return self._move(DaemonChange.WENT_SILENT, "the daemon runs but does not answer")
 
     def stop(self, failure: str = "") -> None:
         """Mark the daemon as stopping.
@@ -328,7 +328,7 @@ class Daemon:
         No target joins from now on, and slow work that is under way gives up.
         """
         with self._guard:
-            if self._move(Change.STOPPED, failure):
+            if self._move(DaemonChange.STOPPED, failure):
                 self._interrupt()
 
     def stop_if_unused(self, is_mounted: Callable[[], bool]) -> bool:
@@ -360,14 +360,14 @@ class Daemon:
             write_record(self.folder.record, record)
             self.record = record
 
-    def _move(self, change: Change, detail: str = "") -> bool:
+    def _move(self, change: DaemonChange, detail: str = "") -> bool:
         """The caller holds the guard."""
         if state := advance(self.state, change):
             self.state, self.detail = state, detail
             self._guard.notify_all()
         return state is not None
 
-    def _back_off(self, change: Change, detail: str, longest: float) -> None:
+    def _back_off(self, change: DaemonChange, detail: str, longest: float) -> None:
         if self._move(change, detail):
             self.quick_deaths += 1
             self.look_again(restart_delay(self.quick_deaths, longest))

@@ -23,7 +23,7 @@ class State(StrEnum):
     STOPPING = "stopping"
 
 
-class Change(Enum):
+class DaemonChange(Enum):
     """Something that happened to a daemon."""
 
     SERVED = auto()
@@ -71,16 +71,16 @@ class Urgency(IntEnum):
 SERVING = (State.RUNNING, State.UNRESPONSIVE)
 
 _MOVES = {
-    Change.SERVED: ((State.STARTING, State.DOWN, *SERVING), State.RUNNING),
-    Change.DIED: ((State.STARTING, *SERVING), State.DOWN),
-    Change.START_FAILED: ((State.DOWN,), State.DOWN),
-    Change.WENT_SILENT: ((State.RUNNING,), State.UNRESPONSIVE),
-    Change.ANSWERED: ((State.UNRESPONSIVE,), State.RUNNING),
-    Change.STOPPED: ((State.STARTING, State.DOWN, *SERVING), State.STOPPING),
+    DaemonChange.SERVED: ((State.STARTING, State.DOWN, *SERVING), State.RUNNING),
+    DaemonChange.DIED: ((State.STARTING, *SERVING), State.DOWN),
+    DaemonChange.START_FAILED: ((State.DOWN,), State.DOWN),
+    DaemonChange.WENT_SILENT: ((State.RUNNING,), State.UNRESPONSIVE),
+    DaemonChange.ANSWERED: ((State.UNRESPONSIVE,), State.RUNNING),
+    DaemonChange.STOPPED: ((State.STARTING, State.DOWN, *SERVING), State.STOPPING),
 }
 
 
-def advance(state: State, change: Change) -> State | None:
+def advance(state: State, change: DaemonChange) -> State | None:
     """The state after `change`, or None if that change means nothing in this state.
 
     News can arrive late, such as a probe's answer after a death. Nothing leaves STOPPING.

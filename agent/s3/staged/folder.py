@@ -119,13 +119,13 @@ class StagingFolder:
             asked.read_only,
             asked.fs_group,
         )
-        volume = stored.StagedVolume(request, about.needs_pod)
+        volume = stored.StagingDescription(request, about.needs_pod)
         stored.write(self.path / "about.json", volume, durable=True)
 
     def about(self) -> About | None:
         """None if it cannot be read, which `unreadable` then explains."""
         try:
-            volume = stored.read(self.path / "about.json", stored.StagedVolume)
+            volume = stored.read(self.path / "about.json", stored.StagingDescription)
         except (FileNotFoundError, stored.Unreadable):
             return None
         kept = volume.request
@@ -145,7 +145,7 @@ class StagingFolder:
         """Each of the folder's descriptions that cannot be read, and why."""
         about = self.path / "about.json"
         readers: dict[Path, Callable[[Path], object]] = {
-            about: partial(stored.read, kind=stored.StagedVolume),
+            about: partial(stored.read, kind=stored.StagingDescription),
             **dict.fromkeys(self._files_in("pods"), stored.read_pod),
             **dict.fromkeys(self._files_in("terms"), partial(stored.read, kind=stored.TargetTerms)),
         }

@@ -15,7 +15,7 @@ from agent.s3.startup.store import ABSENT_NAME, Store
 
 
 @dataclass(frozen=True)
-class Pace:
+class StartTimes:
     """Seconds from the daemon's start. The pod's owner is to know the cause within 15."""
 
     head_start: float = 2.0
@@ -43,9 +43,9 @@ class StartWatch:
         check_bucket: bool,
         abort: Callable[[], None],
         on_slow: Callable[[str], None],
-        pace: Pace | None = None,
+        pace: StartTimes | None = None,
     ) -> None:
-        self._timeout, self._pace = timeout, pace or Pace()
+        self._timeout, self._pace = timeout, pace or StartTimes()
         self._abort, self._on_slow = abort, on_slow
         self._store = store
         self._check_bucket = bool(check_bucket and store and not store.is_aws)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent.controller.handle import Handle, parse_handle
+from agent.controller.handle import VolumeHandle, parse_handle
 from agent.s3.model import VolumeError
 
 NAME = "pvc-0b1e6f0e-7c1d-4f6b-9a53-2d8c5e7a4b19"
@@ -26,13 +26,15 @@ THE_REST = (
     ("mountpointEnv.NO_PROXY", "a,b"),
 )
 PINNED = {
-    f"v1#{NAME}": Handle(NAME),
-    f"v1#{NAME}#example-bucket#team/*/": Handle(NAME, "example-bucket", f"team/{NAME}/"),
+    f"v1#{NAME}": VolumeHandle(NAME),
+    f"v1#{NAME}#example-bucket#team/*/": VolumeHandle(NAME, "example-bucket", f"team/{NAME}/"),
     f"v1#{NAME}#example-bucket#analytics/*/#e=https://s3.example.com#r=us-east-1#p#A=secret": (
-        Handle(NAME, "example-bucket", f"analytics/{NAME}/", ON_PREMISES)
+        VolumeHandle(NAME, "example-bucket", f"analytics/{NAME}/", ON_PREMISES)
     ),
     "v1#pv#abc#%23%2A%25%20%C3%A9/*-*/#d#q#o=111122223333#n#R=arn:aws:iam::111122223333:role/a"
-    "#X=a%3Db#T=eu-west-1#P=http://proxy:3128#N=a,b": Handle("pv", "abc", "#*% é/pv-pv/", THE_REST),
+    "#X=a%3Db#T=eu-west-1#P=http://proxy:3128#N=a,b": VolumeHandle(
+        "pv", "abc", "#*% é/pv-pv/", THE_REST
+    ),
 }
 
 
@@ -42,7 +44,7 @@ def test_the_stored_format(text, handle):
 
 
 def test_the_stored_mark():
-    mark = Handle("pv", "abc", "pv/").mark
+    mark = VolumeHandle("pv", "abc", "pv/").mark
     assert mark == "ccee55d505a77d10f249b716fa014b8042d730b8c6671c331f0011ab39cdc1df"
 
 
@@ -84,7 +86,7 @@ folders = st.text("apv#*%^ é2-", min_size=1, max_size=6).filter(str.strip)
 
 @given(st.sampled_from(["pv", "p", "2", "pvp"]), folders, folders, st.text(max_size=5))
 def test_a_handle_reads_back_whatever_its_text(name, before, after, value):
-    handle = Handle(name, "bucket", f"{before}/{name}{after}/", (("externalId", value),))
+    handle = VolumeHandle(name, "bucket", f"{before}/{name}{after}/", (("externalId", value),))
     assert parse_handle(str(handle)) == handle
     assert "^" not in str(handle)  # kubelet puts one between the driver and the handle.
 

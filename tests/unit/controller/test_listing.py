@@ -3,7 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from agent.controller.volumes import Listing
+from agent.controller.volumes import VolumeLister
 
 
 def pv(version, phase):
@@ -20,7 +20,7 @@ def test_a_list_that_began_before_the_question_is_not_the_answer():
         may_end.wait(60)
         return found
 
-    listing = Listing(read)
+    listing = VolumeLister(read)
     with ThreadPoolExecutor() as threads:
         early = threads.submit(listing)
         began.wait(60)

@@ -11,10 +11,10 @@ from agent.diagnosis.explain import parse_name
 from agent.diagnosis.inspector import Subject, disks_of, is_named_after
 from agent.diagnosis.inventory import export
 from agent.diagnosis.inventory.local import scan
-from agent.diagnosis.inventory.model import Node, Pod, Snapshot
+from agent.diagnosis.inventory.model import KubeNode, Pod, Snapshot
 from agent.diagnosis.inventory.slots import count_slots
 from agent.diagnosis.signals import drained_by
-from agent.diagnosis.suspects import Stage, find_suspects
+from agent.diagnosis.suspects import VolumeStage, find_suspects
 from agent.kube import intree, scheduling
 from agent.kube.volumes import PersistentVolume, VolumeId
 from agent.linux.disks import BlockDevice, Disks
@@ -43,20 +43,20 @@ NOTICE = "aws-node-termination-handler/scheduled-maintenance"
 @pytest.mark.parametrize(
     ("node", "by"),
     [
-        (Node("n"), None),
-        (Node("n", unschedulable=True), "cordon"),
-        (Node("n", unschedulable=True, taint_keys={"karpenter.sh/disrupted"}), "karpenter"),
-        (Node("n", taint_keys={"karpenter.sh/disruption"}), "karpenter"),
-        (Node("n", taint_keys={"ToBeDeletedByClusterAutoscaler"}), "cluster-autoscaler"),
-        (Node("n", taint_keys={"DeletionCandidateOfClusterAutoscaler"}), None),
-        (Node("n", taint_keys={"aws-node-termination-handler/spot-itn"}), "termination-notice"),
-        (Node("n", taint_keys={"node.cloudprovider.kubernetes.io/shutdown"}), "shutdown"),
-        (Node("n", unschedulable=True, shutting_down=True), "shutdown"),
-        (Node("n", deleting=True), "node-deletion"),
-        (Node("n", exists=False), "node-deletion"),
-        (Node("n", unschedulable=True, taint_keys={NOTICE}), "termination-notice"),
-        (Node("n", taint_keys={NOTICE, "node.kubernetes.io/out-of-service"}), "shutdown"),
-        (Node("n", deleting=True, taint_keys={NOTICE}), "node-deletion"),
+        (KubeNode("n"), None),
+        (KubeNode("n", unschedulable=True), "cordon"),
+        (KubeNode("n", unschedulable=True, taint_keys={"karpenter.sh/disrupted"}), "karpenter"),
+        (KubeNode("n", taint_keys={"karpenter.sh/disruption"}), "karpenter"),
+        (KubeNode("n", taint_keys={"ToBeDeletedByClusterAutoscaler"}), "cluster-autoscaler"),
+        (KubeNode("n", taint_keys={"DeletionCandidateOfClusterAutoscaler"}), None),
+        (KubeNode("n", taint_keys={"aws-node-termination-handler/spot-itn"}), "termination-notice"),
+        (KubeNode("n", taint_keys={"node.cloudprovider.kubernetes.io/shutdown"}), "shutdown"),
+        (KubeNode("n", unschedulable=True, shutting_down=True), "shutdown"),
+        (KubeNode("n", deleting=True), "node-deletion"),
+        (KubeNode("n", exists=False), "node-deletion"),
+        (KubeNode("n", unschedulable=True, taint_keys={NOTICE}), "termination-notice"),
+        (KubeNode("n", taint_keys={NOTICE, "node.kubernetes.io/out-of-service"}), "shutdown"),
+        (KubeNode("n", deleting=True, taint_keys={NOTICE}), "node-deletion"),
     ],
 )
 def test_who_drains(node, by):
@@ -65,22 +65,24 @@ def test_who_drains(node, by):
 
 @given(st.lists(pods, max_size=5), id_sets)
 def test_a_second_user_of_a_volume_takes_a_pod_slot_and_no_volume_slot(some, attached):
-    once = count_slots(Snapshot(Node("n"), tuple(some)), attached)
-    twice = count_slots(Snapshot(Node("n"), tuple(some * 2)), attached | once.taken)
+    once = count_slots(Snapshot(KubeNode("n"), tuple(some)), attached)
+    twice = count_slots(Snapshot(KubeNode("n"), tuple(some * 2)), attached | once.taken)
     assert (twice.pods.used, twice.volumes) == (2 * once.pods.used, once.volumes)
 
 
 @given(st.lists(pods, max_size=5), id_sets, id_sets, id_sets)
 def test_each_unwanted_volume_is_suspected_once_and_no_wanted_one(some, in_use, attached, earlier):
-    snapshot = Snapshot(Node("n", in_use=in_use, attached=attached), tuple(some))
+    snapshot = Snapshot(KubeNode("n", in_use=in_use, attached=attached), tuple(some))
     wanted = {volume for pod in some if not pod.finished for volume in pod.volume_ids}
-    leaving = [s.id for s in find_suspects(snapshot, earlier) if s.stage is not Stage.ATTACHING]
+    leaving = [
+        s.id for s in find_suspects(snapshot, earlier) if s.stage is not VolumeStage.ATTACHING
+    ]
     assert sorted(leaving) == sorted((in_use | attached | earlier) - wanted)
 
 
 def test_drivers_that_are_not_registered_share_one_metric_label():
     volumes = tuple(PersistentVolume(VolumeId(f"made-up-{n}", "h")) for n in range(100))
-    snapshot = Snapshot(Node("n"), (Pod(PodRef("a", "b", "c"), volumes=volumes),), {"real": 3})
+    snapshot = Snapshot(KubeNode("n"), (Pod(PodRef("a", "b", "c"), volumes=volumes),), {"real": 3})
     families = {f.name: f for f in export.metrics(snapshot, count_slots(snapshot, ()))}
     samples = families["csi_node_agent_volume_slots_used"].samples
     assert {s.labels["driver"]: s.value for s in samples} == {"other": 100, "real": 0}

@@ -2,7 +2,7 @@
 
 from agent.diagnosis import placement
 from agent.diagnosis.facts import Facts
-from agent.diagnosis.inventory.model import Node, Pod, Snapshot
+from agent.diagnosis.inventory.model import KubeNode, Pod, Snapshot
 from agent.diagnosis.inventory.slots import count_slots
 from agent.diagnosis.settings_check import SettingsCheck
 from agent.report.events import PodRef
@@ -12,7 +12,7 @@ EFS, EBS = "efs.csi.aws.com/agent-not-ready", "ebs.csi.aws.com/agent-not-ready"
 
 def test_only_a_lasting_taint_of_a_driver_outside_the_gate_is_named(rig):
     check = SettingsCheck(rig.kubelet_dir, ["ebs.csi.aws.com"])
-    node = Node("n", taint_keys=frozenset({EFS, EBS, "dedicated"}))
+    node = KubeNode("n", taint_keys=frozenset({EFS, EBS, "dedicated"}))
     facts = Facts(Snapshot(node), 0, patience=120)
     assert list(check.findings(facts)) == []
     rig.clock += 120
@@ -23,7 +23,7 @@ def test_only_a_lasting_taint_of_a_driver_outside_the_gate_is_named(rig):
 
 def test_nobody_is_told_to_tolerate_a_drivers_taint():
     node = {"metadata": {"name": "n"}, "spec": {"taints": [{"key": EFS, "effect": "NoExecute"}]}}
-    [said] = placement.obstacles({}, (), node, count_slots(Snapshot(Node("n")), set()), None)
+    [said] = placement.obstacles({}, (), node, count_slots(Snapshot(KubeNode("n")), set()), None)
     assert (EFS in said, "gate.drivers" in said, "add the toleration" in said) == (
         True,
         True,
@@ -33,7 +33,7 @@ def test_nobody_is_told_to_tolerate_a_drivers_taint():
 
 def test_a_folder_with_no_running_pod_is_not_kubelets(tmp_path):
     def reasons(*pods):
-        facts = Facts(Snapshot(Node("n"), pods), 0, patience=120)
+        facts = Facts(Snapshot(KubeNode("n"), pods), 0, patience=120)
         return [finding.reason for finding in SettingsCheck(tmp_path, ()).findings(facts)]
 
     running = Pod(PodRef("default", "a", "uid-a"), running=("main",))

@@ -12,7 +12,7 @@ from agent.helpers.fuse.requests import parse
 from agent.helpers.relay import report
 from agent.helpers.relay.files import RelayedNode, RelayedNodes
 from agent.helpers.relay.losses import LossFinder
-from agent.helpers.relay.operations import Operations
+from agent.helpers.relay.operations import RelayOperations
 from agent.helpers.relay.report import Loss
 from agent.helpers.relay.upstream import Upstream
 
@@ -54,7 +54,7 @@ class Kernel:
             for number, name in ((wire.ROOT, ""), (OLD_NODE, "file"))
         ]
         upstream = Upstream(os.open(folder, os.O_PATH), 0)
-        operations = Operations(
+        operations = RelayOperations(
             upstream, RelayedNodes(known, ()), None, False, self.writers.append, ()
         )
         self.answer = operations.answer

@@ -22,7 +22,7 @@ from agent.s3.daemons.lifecycle import State
 from agent.s3.daemons.pool import Pool
 from agent.s3.model import Reporting
 from agent.s3.observe.traffic.export import FailedPublishes, traffic_metrics
-from agent.s3.observe.traffic.notices import Notices, refusal_findings
+from agent.s3.observe.traffic.notices import RecentFindings, refusal_findings
 from agent.s3.observe.traffic.receiver import HOST, TOKEN_HEADER, Receiver, Sink
 from agent.s3.observe.traffic.refusals import failed_upload_in, refusal_in
 from agent.s3.observe.traffic.report import Report
@@ -60,7 +60,7 @@ class TrafficMonitor:
         self._watches: dict[str, Watch] = {}
         self._tokens: dict[bytes, str] = {}
         """Daemons' IDs by their tokens' digests, so that a lookup's time gives no token away."""
-        self._notices = Notices(findings)
+        self._notices = RecentFindings(findings)
         self._prober = MountProber(pool.helper_cgroups)
         self._listings: dict[str, Probe] = {}
         """By daemon, until its answer has been used."""

@@ -14,7 +14,7 @@ _KEPT_SECONDS = 1800.0
 _MOST = 2000
 
 
-class Notices:
+class RecentFindings:
     """Keeps the latest finding for each reason, subject and pod, so repeats cost nothing."""
 
     def __init__(self, findings: Findings) -> None:

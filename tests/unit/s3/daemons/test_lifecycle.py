@@ -10,7 +10,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agent.s3.daemons.daemon import NotServing
-from agent.s3.daemons.lifecycle import SERVING, Change, State, Step, StepFacts, advance, next_step
+from agent.s3.daemons.lifecycle import (
+    SERVING,
+    DaemonChange,
+    State,
+    Step,
+    StepFacts,
+    advance,
+    next_step,
+)
 from agent.s3.daemons.run import Role, Run
 from agent.s3.recovery.signs import Drain, DrainSigns, judge_drain
 from agent.s3.stored import read_record
@@ -21,14 +29,14 @@ from tests.support.fake_daemons import FakeProcess, attach, die, new_daemon, sta
 @pytest.mark.parametrize(
     ("state", "change", "after"),
     [
-        pytest.param(State.STARTING, Change.SERVED, State.RUNNING, id="first-start"),
-        pytest.param(State.DOWN, Change.SERVED, State.RUNNING, id="heal"),
-        pytest.param(State.UNRESPONSIVE, Change.SERVED, State.RUNNING, id="replacement"),
-        pytest.param(State.UNRESPONSIVE, Change.DIED, State.DOWN, id="death"),
-        pytest.param(State.DOWN, Change.ANSWERED, None, id="a-late-answer-revives-nothing"),
-        pytest.param(State.DOWN, Change.WENT_SILENT, None, id="the-dead-are-not-slow"),
-        pytest.param(State.RUNNING, Change.START_FAILED, None, id="a-failed-replacement"),
-        *((State.STOPPING, change, None) for change in Change),
+        pytest.param(State.STARTING, DaemonChange.SERVED, State.RUNNING, id="first-start"),
+        pytest.param(State.DOWN, DaemonChange.SERVED, State.RUNNING, id="heal"),
+        pytest.param(State.UNRESPONSIVE, DaemonChange.SERVED, State.RUNNING, id="replacement"),
+        pytest.param(State.UNRESPONSIVE, DaemonChange.DIED, State.DOWN, id="death"),
+        pytest.param(State.DOWN, DaemonChange.ANSWERED, None, id="a-late-answer-revives-nothing"),
+        pytest.param(State.DOWN, DaemonChange.WENT_SILENT, None, id="the-dead-are-not-slow"),
+        pytest.param(State.RUNNING, DaemonChange.START_FAILED, None, id="a-failed-replacement"),
+        *((State.STOPPING, change, None) for change in DaemonChange),
     ],
 )
 def test_advance(state, change, after):

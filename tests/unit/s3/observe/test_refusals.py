@@ -119,7 +119,7 @@ def test_a_refused_program_that_has_ended_is_an_unknown_caller():
 def test_notices_are_posted_once_are_bounded_and_end(monkeypatch):
     events = []
     findings = Findings(SimpleNamespace(warning=lambda *event: events.append(event)))
-    kept = notices.Notices(findings)
+    kept = notices.RecentFindings(findings)
     for n in range(100):
         kept.add(Finding("WriteRefused", "data/attributes", f"file {n}", "", ONE))
         kept.post()
