@@ -37,6 +37,7 @@ IN_THE_ROW = 64 << 10
 """A layer of up to this many bytes needs no sync of its own."""
 
 _PAGE = 4096
+_QUICK_SYNC = 0.005
 _LARGEST_LOG = 16 << 20
 _SCHEMA = f"""
 BEGIN;
@@ -92,6 +93,8 @@ class Journal:
         self._written = self._synced = 0
         """The numbers of the last transaction, and of the last durable one."""
         self._syncing = SharedTasks()
+        self._is_quick = True
+        """Whether the last sync took less time than handing it to a thread would."""
         self._doubts: dict[str, str] = {}
         self._statements: list[tuple[str, tuple[str, ...]]] = []
         self._deep: dict[Content, int] = {}
@@ -205,7 +208,12 @@ class Journal:
         obsolete, deep = len(self._disk.obsolete), self._deep
         self._deep = {}
         try:
-            await in_a_thread(os.fdatasync, self._log)
+            began = time.monotonic()
+            if self._is_quick:
+                os.fdatasync(self._log)
+            else:
+                await in_a_thread(os.fdatasync, self._log)
+            self._is_quick = time.monotonic() - began < _QUICK_SYNC
         except OSError as error:  # The kernel reports this only once, so a second try would lie.
             raise RuntimeError(f"the journal cannot be synced: {error}") from error
         self._synced = transaction
