@@ -15,7 +15,7 @@ from pathlib import Path
 
 from agent.helpers.stagedfs import DATA, JOURNAL
 from agent.helpers.stagedfs.calls.folders import OpenFolder
-from agent.helpers.stagedfs.local import disk, journal
+from agent.helpers.stagedfs.local import journal, layer_files
 from agent.helpers.stagedfs.terms import Terms
 from agent.helpers.stagedfs.volume import Place, StagedVolume
 from agent.helpers.stagedfs.waiting import Wait, call_began, call_was_let_down, failure, now
@@ -57,10 +57,11 @@ class World:
         self.daemons, self.faults, self._folders = [], [], itertools.count()
         self.synced = {}
         """By path: what a power cut would leave of a file."""
-        monkeypatch.setattr(disk, "sync_path", self._sync)
+        monkeypatch.setattr(layer_files, "sync_path", self._sync)
         monkeypatch.setattr(os, "fdatasync", self._sync_journal)
         monkeypatch.setattr(os, "urandom", self.chance.randbytes)
         monkeypatch.setattr(journal, "_LARGEST_LOG", 128 << 10)
+        monkeypatch.setattr(journal, "_QUICK_SYNC", seed % 2)
 
     def _sync(self, path):
         if os.path.isfile(path):

@@ -12,6 +12,7 @@ import gc
 import os
 import sqlite3
 import sys
+import time
 import traceback
 from typing import Any, NoReturn
 
@@ -26,8 +27,10 @@ from agent.helpers.stagedfs.store.s3 import ABSENT_FOLDER, S3Bucket
 from agent.helpers.stagedfs.terms import Terms
 from agent.helpers.stagedfs.volume import Place, StagedVolume
 from agent.helpers.stagedfs.waiting import start
+from agent.linux import memory
 
 _LONGEST_KEY = 1024
+_IDLE_SECONDS, _IDLE_SHARE = 3.0, 0.01
 
 
 def main() -> None:
@@ -40,6 +43,8 @@ def main() -> None:
             os.open(".", os.O_RDONLY), fcntl.LOCK_EX
         )  # Its last daemon may still be ending.
         os.environ.update(job["environment"])
+        memory.share_one_heap()
+        memory.reuse_large_buffers()
         gc.freeze()
         gc.set_threshold(20_000)  # Its many nodes make each full collection a long pause.
         loop = asyncio.new_event_loop()
@@ -80,8 +85,19 @@ async def _serve(job: StagedJob) -> NoReturn:
     calls = Calls(
         fuse, Operations(volume, awaits_locks=job["awaits_locks"]), lambda: start(end_once_stored())
     )
-    await asyncio.gather(volume.uploads.run(), Control(volume, calls).run())
+    await asyncio.gather(volume.uploads.run(), Control(volume, calls).run(), _shrink_when_idle())
     raise AssertionError
+
+
+async def _shrink_when_idle() -> NoReturn:
+    was_busy = False
+    while True:
+        before = time.process_time()
+        await asyncio.sleep(_IDLE_SECONDS)
+        is_busy = time.process_time() - before > _IDLE_SECONDS * _IDLE_SHARE
+        if was_busy and not is_busy:
+            memory.return_free_memory()
+        was_busy = is_busy
 
 
 def _end_on_fault(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:

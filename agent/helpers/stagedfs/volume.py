@@ -81,7 +81,7 @@ class StagedVolume:
 
     def close(self) -> None:
         """For tests. A daemon just exits."""
-        self.disk.close()
+        self.disk.files.close()
         self.journal.close()
 
     def set_terms(self, all_terms: list[Terms]) -> None:

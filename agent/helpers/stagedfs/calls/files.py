@@ -174,8 +174,10 @@ class Files:
 
     def _require_base(self, content: Content, end: int) -> None:
         """Before the first patch, bring what it leaves of the object to the disk. Raises Wait."""
-        is_first = content.base and content.edit_at(DRAFT) is Edit.APPEND
-        if is_first and (lacking := self._downloads.lacking(content, end)):
+        if not content.base or content.edit_at(DRAFT) is not Edit.APPEND:
+            return
+        lacking = self._downloads.lacking(content, end)
+        if lacking or self._downloads.is_fetching(content):
             if not content.filling:
                 self._room.require(cost_of(lacking) + content.charged[1])
             raise Wait(self._downloads.fill(content, end))
@@ -285,7 +287,7 @@ class Files:
         """Sync large layers in a thread, once for each call, so that other calls go on."""
         if handle.synced_at < call_began.get() and (files := unsynced_files(handle.content, DRAFT)):
             handle.synced_at = now()
-            raise Wait(in_a_thread(self._disk.make_durable, files))
+            raise Wait(in_a_thread(self._disk.files.make_durable, files))
 
     def _complete(self, content: Content, pod: str, *, stays_open: bool = False) -> None:
         """Make the draft a version, if there is one and the file still has a name."""

@@ -15,6 +15,7 @@ _DELAY_IF_BUSY = 1.0
 """For a key whose last change is still on its way, since more are likely to follow."""
 _DELAY_IF_OPEN = 10.0
 """For a file that is synced and stays open, such as a database."""
+_HELD_SECONDS = 0.02
 
 Condition = Callable[[], None]
 """It raises Wait until a call may return, or OSError if the call has failed."""
@@ -25,11 +26,20 @@ class Recorder:
         self, queue: ChangeQueue, journal: Journal, is_held: Callable[[str], bool]
     ) -> None:
         self._queue, self._journal = queue, journal
-        self.is_held = is_held
+        self._is_held = is_held
+        self._held: tuple[str | None, float] = None, 0
+        """The pod that was last found to be held, and until when that is taken for granted."""
         self._keys: list[str] = []
         """Those that the running call has changed, or waits for."""
         self._pod = ""
         self._is_durable = False
+
+    def is_held(self, pod: str) -> bool:
+        if self._held[0] == pod and now() < self._held[1]:
+            return True
+        is_held = self._is_held(pod)
+        self._held = pod if is_held else None, now() + _HELD_SECONDS
+        return is_held
 
     def storing(self, node: Node, pod: str) -> Change:
         """A change that stores the node's latest complete version. It is not queued yet."""

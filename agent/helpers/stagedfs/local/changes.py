@@ -59,7 +59,7 @@ class Change:
     occupied: bool = False
     """The key has an earlier version, in the bucket or in the queue."""
     etag: str = ""
-    """For a delete: the object that the program meant, if that is known."""
+    """The object that it takes the place of, if that is known. A delete spares any other."""
     follows: Content | None = None
     """For the second half of a rename: what must be under its new name first."""
     database: str = ""
@@ -72,12 +72,12 @@ class Change:
     since: float = field(default_factory=now)
     """When the oldest work in it was done."""
     number: int = 0
-    ends_burst: bool = True
-    """Its pod closed no other file just after it, so it may stand for those before it."""
+    queued: float = 0
 
     # The journal has none of the following.
     stage: Stage = Stage.WAITING
-    queued: float = 0
+    ends_burst: bool = True
+    """Its pod closed no other file just after it, so it may stand for those before it."""
     due: float = math.inf
     weight: int = 0
     """How many bytes it brings."""
@@ -206,13 +206,6 @@ class ChangeQueue:
 
     def _append(self, change: Change) -> None:
         change.number, change.queued = next(self._numbers), now()
-        if change.content and not change.key.endswith("/"):
-            for pod in change.pods:
-                last = self._last_of_pod.get(pod)
-                if last and change.queued - last.queued < _BURST_GAP:
-                    last.ends_burst = False
-                    self.unrecorded[last.number] = last
-                self._last_of_pod[pod] = change
         self.restore(change)
         if change.content:
             self._disk.tidy(change.content)
@@ -230,6 +223,12 @@ class ChangeQueue:
             change.weight = change.early.unsent if change.early else change.weight
             change.is_empty = not content.size_at(change.number)
             content.changes.append(change.number)
+        if change.content and not change.key.endswith("/"):
+            for pod in change.pods:
+                last = self._last_of_pod.get(pod)
+                if last and change.queued - last.queued < _BURST_GAP:
+                    last.ends_burst = False
+                self._last_of_pod[pod] = change
         if change.is_barrier:
             self._barriers[change.number] = None
         self._count(change, 1)

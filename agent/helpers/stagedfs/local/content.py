@@ -84,6 +84,8 @@ class Content:
     handles: int = 0
     appenders: int = 0
     """How many of its handles only append. They go on when another writer has appended too."""
+    misses: int = 0
+    """How many reads have had to ask the store."""
     filling: bool = False
     """All of the base is being fetched, for a patch."""
     recorded: dict[int, tuple[int, int]] | None = None

@@ -1,20 +1,17 @@
-"""The files that hold layers, and the room that they take."""
+"""All changes to a content's layers, and the room that they take."""
 
-import errno
 import os
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 
 from agent.helpers.stagedfs import DATA
 from agent.helpers.stagedfs.local.content import DRAFT, UNCUT, Content, Edit, Layer, Piece
+from agent.helpers.stagedfs.local.layer_files import LayerFiles
 from agent.helpers.stagedfs.local.ranges import Ranges
 from agent.helpers.stagedfs.store.bucket import Stored
-from agent.helpers.stagedfs.waiting import failure
 
 BLOCK = 4096
 
-_MOST_OPEN = 256
 _MOST_LAYERS = 16
 _COPY_PIECE = 1 << 20
 
@@ -32,48 +29,24 @@ class Disk:
 
     def __init__(self, folder: str, numbers: Iterator[int], limit: int, keep_free: int) -> None:
         self.limit = limit
-        self._folder = f"{folder}/{DATA}"
+        self.files = LayerFiles(f"{folder}/{DATA}")
         self._numbers = numbers
         self._keep_free = keep_free
         self._kept = self._cached = 0
         self._cache: OrderedDict[Content, None] = OrderedDict()
         """The contents that have bytes to drop, the least recently used first."""
-        self._open: OrderedDict[int, int] = OrderedDict()
         self.unrecorded: dict[Content, None] = {}
         """The contents whose rows in the journal are out of date."""
         self.obsolete: list[int] = []
         """The files to remove once the journal has durably forgotten them."""
-
-    def path(self, file: int) -> str:
-        return f"{self._folder}/{file}"
-
-    def fd(self, file: int) -> int:
-        """A descriptor that lasts until the caller returns to the event loop."""
-        if file in self._open:
-            self._open.move_to_end(file)
-        else:
-            self._open[file] = os.open(self.path(file), os.O_RDWR | os.O_CREAT, 0o600)
-            if len(self._open) > _MOST_OPEN:
-                os.close(self._open.popitem(last=False)[1])
-        return self._open[file]
-
-    def remove(self, file: int) -> None:
-        if file in self._open:
-            os.close(self._open.pop(file))
-        with suppress(FileNotFoundError):
-            os.unlink(self.path(file))
-
-    def close(self) -> None:
-        while self._open:
-            os.close(self._open.popitem()[1])
 
     def room(self) -> int:
         """How much more may be pending."""
         return max(0, self._unused() + self._cached)
 
     def _unused(self) -> int:
-        disk = os.statvfs(self._folder)
-        on_disk = disk.f_bavail * disk.f_frsize - self._keep_free
+        disk = os.statvfs(self.files.folder)
+        on_disk = disk.f_bavail * disk.f_frsize - self._keep_free - self.files.in_memory
         return min(self.limit - self._kept - self._cached, on_disk)
 
     def make_room(self, size: int) -> bool:
@@ -126,7 +99,7 @@ class Disk:
         if content.recorded and layer.file in content.recorded:
             self.obsolete.append(layer.file)
         else:
-            self.remove(layer.file)
+            self.files.remove(layer.file)
 
     def _replace_layers(self, content: Content, layers: list[Layer]) -> None:
         files = {layer.file for layer in layers}
@@ -139,10 +112,10 @@ class Disk:
     def read(self, pieces: list[Piece], start: int, end: int) -> bytes | bytearray:
         """The bytes of a span, with zeros where there is no piece."""
         if len(pieces) == 1 and pieces[0][:2] == (start, end):
-            return read_exactly(self.fd(pieces[0].file), start, end)
+            return self.files.read(pieces[0].file, start, end)
         data = bytearray(end - start)
         for first, stop, file in pieces:
-            data[first - start : stop - start] = read_exactly(self.fd(file), first, stop)
+            data[first - start : stop - start] = self.files.read(file, first, stop)
         return data
 
     def draft_of(self, content: Content, edit: Edit) -> Layer:
@@ -162,14 +135,13 @@ class Disk:
     def truncate(self, content: Content, edit: Edit, size: int) -> None:
         draft = self.draft_of(content, edit)
         if draft.ranges and size < draft.size:
-            os.ftruncate(self.fd(draft.file), size)
+            self.files.shorten(draft.file, size)
         draft.ranges.cut(size)
         draft.size, draft.cut = size, min(draft.cut, size)
         self.charge(content)
 
     def _put(self, layer: Layer, offset: int, data: bytes | memoryview) -> None:
-        if os.pwrite(self.fd(layer.file), data, offset) < len(data):
-            raise failure(errno.ENOSPC)
+        self.files.write(layer.file, offset, data)
         layer.ranges.add(offset, offset + len(data))
 
     def commit(self, content: Content) -> None:
@@ -177,16 +149,29 @@ class Disk:
         if draft := content.draft:
             draft.rank = next(self._numbers)
 
-    def cache(self, content: Content, start: int, data: bytes) -> None:
-        """Keep bytes of the content's base."""
+    async def cache(self, content: Content, start: int, data: bytes) -> bool:
+        """Keep bytes of the content's base. False if there is no room, or its cache has gone."""
+        self.touch(content)
+        if not self.make_room(cost := cost_of(len(data))):
+            return False
         gaps = content.pieces(start, start + len(data), content.base_rank)[1]
-        if gaps and (not content.layers or content.layers[0].rank > content.base_rank):
+        if not content.layers or content.layers[0].rank > content.base_rank:
             content.layers.insert(0, Layer(next(self._numbers), 0, 0, UNCUT, Edit.APPEND))
+        layer = content.layers[0]
+        writes = [(at, memoryview(data)[at - start : stop - start]) for at, stop in gaps]
+        self._kept += cost
         try:
-            for first, stop in gaps:
-                self._put(content.layers[0], first, memoryview(data)[first - start : stop - start])
+            await self.files.write_all(layer.file, writes)
+        except OSError:
+            return False
         finally:
-            self.charge(content)
+            self._kept -= cost
+        if not content.layers or content.layers[0] is not layer:
+            return False
+        for gap in gaps:
+            layer.ranges.add(*gap)
+        self.charge(content)
+        return True
 
     def note_stored(self, content: Content, rank: int, version: Stored) -> None:
         """The bucket now has the layers up to that rank, as this object."""
@@ -233,9 +218,8 @@ class Disk:
     def _copy(self, layer: Layer, file: int, shift: int) -> None:
         for start, end in layer.ranges:
             for first in range(start, end, _COPY_PIECE):
-                data = read_exactly(self.fd(layer.file), first, min(end, first + _COPY_PIECE))
-                if os.pwrite(self.fd(file), data, first + shift) < len(data):
-                    raise failure(errno.ENOSPC)
+                data = self.files.read(layer.file, first, min(end, first + _COPY_PIECE))
+                self.files.write(file, first + shift, data)
 
     def rebase(self, content: Content, base: Stored | None) -> None:
         """Move appended bytes to the end of another object. No layer may patch the old one."""
@@ -253,27 +237,7 @@ class Disk:
                 )
         except OSError:
             for file in made:
-                self.remove(file)
+                self.files.remove(file)
             raise
         content.base = base
         self._replace_layers(content, layers)
-
-    def make_durable(self, files: Iterable[int]) -> None:
-        """Have files outlast a power cut. It touches no state, so it may run in a thread."""
-        for path in (*map(self.path, files), self._folder):
-            with suppress(FileNotFoundError):
-                sync_path(path)
-
-
-def read_exactly(fd: int, start: int, end: int) -> bytes:
-    if len(data := os.pread(fd, end - start, start)) < end - start:
-        raise OSError(errno.EIO, "a file on the node's disk has lost some of its bytes")
-    return data
-
-
-def sync_path(path: str) -> None:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)

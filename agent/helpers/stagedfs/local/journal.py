@@ -26,15 +26,14 @@ from agent.helpers.stagedfs.local.changes import (
     Stage,
 )
 from agent.helpers.stagedfs.local.content import DRAFT, Content, Edit, Layer
-from agent.helpers.stagedfs.local.disk import Disk, read_exactly, sync_path
+from agent.helpers.stagedfs.local.disk import Disk
+from agent.helpers.stagedfs.local.layer_files import IN_THE_ROW, sync_path
 from agent.helpers.stagedfs.local.ranges import Ranges
 from agent.helpers.stagedfs.store.bucket import Stored, Upload
 from agent.helpers.stagedfs.store.metadata import Metadata
 from agent.helpers.stagedfs.waiting import SharedTasks, Wait, in_a_thread, now
 
 FORMAT = 1
-IN_THE_ROW = 64 << 10
-"""A layer of up to this many bytes needs no sync of its own."""
 
 _PAGE = 4096
 _QUICK_SYNC = 0.005
@@ -163,7 +162,7 @@ class Journal:
             "empty": change.is_empty,
             "token": change.token,
             "sent": change.was_sent,
-            "last": change.ends_burst,
+            "queued": round(change.queued - change.since, 3),
         }
         size = content.size_at(change.number) if content else 0
         since = time.time() - (now() - change.since)
@@ -180,12 +179,12 @@ class Journal:
             execute("DELETE FROM contents WHERE number = ?", (content.number,))
             return None
         if large := unsynced_files(content):
-            self._disk.make_durable(large)
+            self._disk.files.make_durable(large)
         for file, layer in layers.items():
             if before.get(file) != (layer.rank, layer.ranges.total):
                 data = None
                 if layer.ranges.total <= IN_THE_ROW:
-                    data = b"".join(read_exactly(self._disk.fd(file), *s) for s in layer.ranges)
+                    data = b"".join(self._disk.files.read(file, *s) for s in layer.ranges)
                 row = file, content.number, layer.rank, layer.size, layer.cut, int(layer.edit)
                 row_and_bytes = *row, layer.ranges.pack(), data
                 execute("REPLACE INTO layers VALUES (?,?,?,?,?,?,?,?)", row_and_bytes)
@@ -208,17 +207,17 @@ class Journal:
         obsolete, deep = len(self._disk.obsolete), self._deep
         self._deep = {}
         try:
-            began = time.monotonic()
+            began = now()
             if self._is_quick:
                 os.fdatasync(self._log)
             else:
                 await in_a_thread(os.fdatasync, self._log)
-            self._is_quick = time.monotonic() - began < _QUICK_SYNC
+            self._is_quick = now() - began < _QUICK_SYNC
         except OSError as error:  # The kernel reports this only once, so a second try would lie.
             raise RuntimeError(f"the journal cannot be synced: {error}") from error
         self._synced = transaction
         for file in self._disk.obsolete[:obsolete]:
-            self._disk.remove(file)
+            self._disk.files.remove(file)
         del self._disk.obsolete[:obsolete]
         for content, rank in deep.items():
             self._disk.merge_if_deep(content, rank)
@@ -235,16 +234,20 @@ class Journal:
         for number, base_rank, text in db.execute("SELECT * FROM contents"):
             base = (fields := json.loads(text)) and Stored(*fields)
             contents[number] = Content(number, base, base_rank, recorded={})
-        named = set()
+        named, inline = set(), []
         for file, of, rank, size, cut, edit, packed, data in db.execute("SELECT * FROM layers"):
             layer = Layer(file, rank, size, cut, Edit(edit), Ranges.unpack(packed))
-            if data:
-                self._put_back(layer, data)
+            if data is None:
+                disk.files.adopt(file)
+                named.add(str(file))
+            else:
+                inline.append((layer, data))
             contents[of].layers.append(layer)
             contents[of].recorded[file] = rank, layer.ranges.total  # type: ignore[index]
-            named.add(str(file))
         for name in set(os.listdir(f"{self._folder}/{DATA}")) - named:
             os.unlink(f"{self._folder}/{DATA}/{name}")
+        for layer, data in inline:
+            self._put_back(layer, data)
         for content in contents.values():
             content.layers.sort(key=lambda layer: layer.rank)
         self._doubts = dict(db.execute("SELECT * FROM doubts"))
@@ -261,10 +264,10 @@ class Journal:
         self._written += 1  # So that the first sync also clears a mark that is left over.
 
     def _put_back(self, layer: Layer, data: bytes) -> None:
-        """Write a small layer's file again, since only its row was synced."""
+        """Make a small layer's file again, from its row."""
         position = 0
         for start, end in layer.ranges:
-            os.pwrite(self._disk.fd(layer.file), data[position : position + end - start], start)
+            self._disk.files.write(layer.file, start, data[position : position + end - start])
             position += end - start
 
 
@@ -288,8 +291,8 @@ def _change_of(
         was_sent=details["sent"],
         since=now() - max(0, time.time() - since),
         number=number,
-        ends_burst=details["last"],
     )
+    change.queued = change.since + details["queued"]
     if change.content:
         change.content.metadata = change.metadata
     return change

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from agent.helpers.stagedfs import BARRIER, UPLOADS
 from agent.helpers.stagedfs.local.changes import Change, ChangeQueue
 from agent.helpers.stagedfs.local.content import Content, Edit, Layer
-from agent.helpers.stagedfs.local.disk import Disk, sync_path
+from agent.helpers.stagedfs.local.disk import Disk
 from agent.helpers.stagedfs.local.journal import Journal
+from agent.helpers.stagedfs.local.layer_files import sync_path
 from agent.helpers.stagedfs.local.ranges import Ranges
 from agent.helpers.stagedfs.store.metadata import Metadata
 from agent.helpers.stagedfs.waiting import now
@@ -34,7 +35,8 @@ async def take_over_plain_files(
         content = Content(next(numbers), metadata=Metadata(mtime_ns=about.st_mtime_ns))
         if not key.endswith("/"):
             size, file = about.st_size, next(numbers)
-            os.link(f"{top}/{key}", disk.path(file))
+            os.link(f"{top}/{key}", disk.files.path(file))
+            disk.files.adopt(file)
             layer = Layer(file, next(numbers), size, 0, Edit.REPLACE, Ranges([(0, size)]))
             content.layers.append(layer)
         since = now() - max(0, time.time() - about.st_ctime)

@@ -7,8 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from agent.helpers.stagedfs.local.content import Content
-from agent.helpers.stagedfs.local.disk import Disk, read_exactly, sync_path
+from agent.helpers.stagedfs.local.disk import Disk
 from agent.helpers.stagedfs.local.journal import Journal
+from agent.helpers.stagedfs.local.layer_files import read_exactly, sync_path
 from agent.helpers.stagedfs.store.bucket import (
     Bucket,
     Condition,
@@ -52,7 +53,7 @@ class Line:
         if not gaps and end - first <= _READ_IN_PLACE:
             return bytes(self.disk.read(pieces, first, end))
         # Descriptors of its own keep the files, whatever becomes of their layers meanwhile.
-        fds = {file: os.dup(self.disk.fd(file)) for file in {piece.file for piece in pieces}}
+        fds = {file: os.dup(self.disk.files.fd(file)) for file in {piece.file for piece in pieces}}
         try:
             found = await in_a_thread(
                 lambda: [(at, read_exactly(fds[file], at, stop)) for at, stop, file in pieces]
@@ -121,7 +122,7 @@ class PartedUpload:
                 start(self._write_out(file))
 
     async def _write_out(self, file: int) -> None:
-        await in_a_thread(sync_path, self._line.disk.path(file))
+        await in_a_thread(sync_path, self._line.disk.files.path(file))
 
     def note_overwritten(self, first: int, end: int) -> None:
         last = min((end - 1) // self.part_size, len(self._parts) - 1)

@@ -5,6 +5,7 @@ after any crash the next daemon repeats only requests that were really under way
 """
 
 import asyncio
+import os
 from typing import NoReturn
 
 from agent.helpers.stagedfs.local.changes import DOUBT_SECONDS, Change, ChangeQueue, Stage
@@ -20,12 +21,14 @@ from agent.helpers.stagedfs.view.tree import Tree
 from agent.helpers.stagedfs.waiting import now, start
 
 _TICK = 0.25
+_BETWEEN_TURNS = 0.015
+"""So that a busy queue shares each sync of the journal among many changes."""
 _LONGEST_PAUSE = 10.0
 _REFUSALS_EVERY, _REFUSALS_IF_AWAITED = 5.0, 1.0
 _REFUSALS_A_SECOND = 50
 _STILL_MEANT = 10.0
 """A delete that has waited longer first looks whether another writer has replaced the object."""
-_LOOKS_AT_ONCE = 64
+_LOOKS_AT_ONCE, _WORTH_A_LISTING = 64, 20
 
 
 class Uploads:
@@ -55,7 +58,7 @@ class Uploads:
         for upload in self._line.journal.unfinished_uploads():
             start(self._line.abort(upload))
         while True:
-            news = queue.news.next()
+            news, began = queue.news.next(), now()
             try:
                 await self._take_turn()
                 self._disk_failure = ""
@@ -63,6 +66,8 @@ class Uploads:
                 self._disk_failure = error.strerror or str(error)
             is_idle = not (queue or queue.doubts or self._disk_failure)
             await asyncio.wait([news], timeout=None if is_idle else _TICK)
+            if (rest := began + _BETWEEN_TURNS - now()) > 0:
+                await asyncio.sleep(rest)
 
     async def _take_turn(self) -> None:
         queue, journal = self._queue, self._line.journal
@@ -121,9 +126,8 @@ class Uploads:
         if change.stage is Stage.GONE:
             return
         for later in queue.of(change.key)[1:]:
-            if not later.content:
-                later.etag = version.etag
-                queue.unrecorded[later.number] = later
+            later.etag = version.etag
+            queue.unrecorded[later.number] = later
         self._line.pace.note_taken(0, 1)
         self._line.disk.note_stored(content, change.number, version)
         queue.remove(change)
@@ -142,7 +146,7 @@ class Uploads:
         failed: dict[str, StoreError] = {}
         was_asked = False
         try:
-            unsure = [each for each in changes if _may_be_outdated(each)]
+            unsure = await self._not_listed_as_meant(list(filter(_may_be_outdated, changes)))
             for first in range(0, len(unsure), _LOOKS_AT_ONCE):
                 await asyncio.gather(*map(self._spare_if_replaced, unsure[first:][:_LOOKS_AT_ONCE]))
             changes = [change for change in changes if change.stage is Stage.SENDING]
@@ -160,6 +164,15 @@ class Uploads:
                 node.is_stored = False
             if change.stage is not Stage.GONE:
                 self._queue.remove(change)
+
+    async def _not_listed_as_meant(self, deletes: list[Change]) -> list[Change]:
+        """For many keys in one folder, a listing is cheaper than a look at each."""
+        if len(deletes) < _WORTH_A_LISTING:
+            return deletes
+        folder = os.path.commonpath([delete.key for delete in deletes])
+        page = await self._line.bucket.list(folder and f"{folder}/", recursive=True)
+        etags = {version.key: version.etag for version in page.objects}
+        return [delete for delete in deletes if etags.get(delete.key) != delete.etag]
 
     async def _spare_if_replaced(self, delete: Change) -> None:
         try:

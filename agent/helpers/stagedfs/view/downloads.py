@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from agent.helpers.stagedfs.local.content import Content, Standing
-from agent.helpers.stagedfs.local.disk import Disk, cost_of
+from agent.helpers.stagedfs.local.disk import Disk
 from agent.helpers.stagedfs.local.ranges import Ranges, Span
 from agent.helpers.stagedfs.store.bucket import Bucket, Headers, Stored, StoreError, Trouble
 from agent.helpers.stagedfs.view.listings import Listings, split_key
@@ -23,10 +23,12 @@ from agent.helpers.stagedfs.waiting import (
 SMALL = 256 << 10
 """A file of up to this size is fetched whole when it is opened."""
 
-_LEAST = 64 << 10
+_LEAST, _MOST_AROUND = 16 << 10, 2 << 20
+_MISSES_TO_DOUBLE = 64
+"""A file that is read all over earns larger requests, up to `_MOST_AROUND`."""
 _LARGEST_REQUEST = 8 << 20
 _REQUESTS_AHEAD = 16
-_GROWTH = 4
+_GROWTH = 8
 """How far it reads ahead, as a multiple of what has been read in a row."""
 _STREAMS = 8
 
@@ -118,8 +120,10 @@ class Downloads:
             return b""
         pieces, gaps = content.pieces(offset, end)
         arrived, lacking = self._from_arrivals(content, gaps) if gaps else ([], [])
-        for first, stop in map(_widened, lacking):
-            self._ask(content, first, stop, _LARGEST_REQUEST)
+        for first, stop in lacking:
+            content.misses += not self._covering(content, first)
+            unit = min(_LEAST << min(content.misses // _MISSES_TO_DOUBLE, 16), _MOST_AROUND)
+            self._ask(content, first // unit * unit, -(-stop // unit) * unit, _LARGEST_REQUEST)
         if content.base and content.base.size > SMALL:
             self._read_ahead(content, streams, offset, end)
         if lacking:
@@ -158,7 +162,7 @@ class Downloads:
         stream.end = max(stream.end, end)
         run = stream.end - stream.start
         room = max(self._disk.room() // 4, self._allowance.most // 8)
-        ahead = min(_GROWTH * run, self._allowance.most, room) if run >= SMALL else 0
+        ahead = min(_GROWTH * run, self._allowance.most, room) if run >= SMALL // 2 else 0
         request = min(max(ahead // _REQUESTS_AHEAD, 4 * SMALL), _LARGEST_REQUEST)
         first = max(stream.asked, stream.end)
         if (whole := (stream.end + ahead - first) // request) > 0:
@@ -193,24 +197,26 @@ class Downloads:
                 if not (content.node or content.handles) or not _is_on(content, base):
                     return
                 data, headers = await self._bucket.get(base, first, end)
+                self._take_headers(content, base, headers)
+                is_wanted = (content.node or content.handles) and _is_on(content, base)
+                if is_wanted and not await self._disk.cache(content, first, data):
+                    self._keep_in_memory(_Arrival(content, base.etag, first, data))
         except StoreError as error:
             if error.trouble is not Trouble.CHANGED:
                 raise
             await self._let_own_change_end(content, base)
             self._note_replaced(content, base)
-            return
         finally:
             requests = self._under_way[content]
             requests[:] = (each for each in requests if each[:3] != (first, end, base))
             if not requests:
                 del self._under_way[content]
-        self._take_headers(content, base, headers)
-        is_wanted = (content.node or content.handles) and _is_on(content, base)
-        if is_wanted and not self._keep(content, first, data):
-            self._arrivals.append(_Arrival(content, base.etag, first, data))
-            while sum(len(each.data) for each in self._arrivals) > self._allowance.most // 2:
-                self._arrivals.popleft()
-            asyncio.get_running_loop().call_later(10, self._forget_arrival, id(data))
+
+    def _keep_in_memory(self, arrival: _Arrival) -> None:
+        self._arrivals.append(arrival)
+        while sum(len(each.data) for each in self._arrivals) > self._allowance.most // 2:
+            self._arrivals.popleft()
+        asyncio.get_running_loop().call_later(10, self._forget_arrival, id(arrival.data))
 
     async def _let_own_change_end(self, content: Content, base: Stored) -> None:
         """The store may have taken a change of ours, whose answer is still on its way."""
@@ -219,16 +225,6 @@ class Downloads:
                 return
             await asyncio.sleep(0.1)
 
-    def _keep(self, content: Content, first: int, data: bytes) -> bool:
-        self._disk.touch(content)
-        if not self._disk.make_room(cost_of(len(data))):
-            return False
-        try:
-            self._disk.cache(content, first, data)
-        except OSError:
-            return False
-        return True
-
     def _forget_arrival(self, identity: int) -> None:
         if self._arrivals and id(self._arrivals[0].data) == identity:
             self._arrivals.popleft()
@@ -236,6 +232,9 @@ class Downloads:
     def lacking(self, content: Content, end: int) -> int:
         """How many of the base's bytes before `end` show through, and are not on the disk."""
         return sum(stop - first for first, stop in content.pieces(0, end)[1])
+
+    def is_fetching(self, content: Content) -> bool:
+        return content in self._under_way
 
     def fill(self, content: Content, end: int) -> "asyncio.Task[None]":
         """Start bringing those bytes to the disk. The caller has seen that there is room."""
@@ -263,7 +262,3 @@ class Downloads:
 def _is_on(content: Content, base: Stored) -> bool:
     """Whether the content still has that base."""
     return bool(content.base and (content.base.key, content.base.etag) == (base.key, base.etag))
-
-
-def _widened(gap: Span) -> Span:
-    return gap[0] // _LEAST * _LEAST, -(-gap[1] // _LEAST) * _LEAST

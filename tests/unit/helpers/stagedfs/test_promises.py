@@ -15,7 +15,7 @@ from contextlib import suppress
 import pytest
 
 from agent.helpers.stagedfs.calls import files
-from agent.helpers.stagedfs.local import disk, journal
+from agent.helpers.stagedfs.local import disk, journal, layer_files
 from agent.helpers.stagedfs.upload import parts, schedule, transfer
 from agent.helpers.stagedfs.view import downloads, tree
 from tests.support.staged_world import TERMS
@@ -33,7 +33,10 @@ def small_sizes(monkeypatch):
     monkeypatch.setattr(parts, "_READ_IN_PLACE", 32)
     monkeypatch.setattr(transfer, "_LARGEST_COPY", 200)
     monkeypatch.setattr(schedule, "_LARGE", 100)
-    monkeypatch.setattr(journal, "IN_THE_ROW", 50)
+    for module in (journal, layer_files):
+        monkeypatch.setattr(module, "IN_THE_ROW", 50)
+    monkeypatch.setattr(layer_files, "_MOST_IN_MEMORY", 200)
+    monkeypatch.setattr(layer_files, "_WRITTEN_IN_PLACE", 100)
     monkeypatch.setattr(disk, "_MOST_LAYERS", 3)
     monkeypatch.setattr(downloads, "_LEAST", 16)
     monkeypatch.setattr(tree, "_MOST_NODES", 10)
