@@ -216,8 +216,10 @@ class Transfer:
         change, queue = self._change, self._queue
         if change.stage is Stage.GONE:
             raise OSError(errno.ECANCELED, "it has been discarded")
-        for companion in queue.companions_of(change.key):
-            if not companion.occupied:
+        companions = queue.companions_of(change.key)
+        needed = {each.key for each in companions if _is_yet_to_be_copied(each)}
+        for companion in companions:
+            if not companion.occupied or companion.key in needed:
                 continue
             base = companion.content and companion.content.base
             ours = base.etag if base and base.key == companion.key else companion.etag
@@ -231,6 +233,14 @@ class Transfer:
                 if error.trouble is Trouble.UNKNOWN:
                     queue.doubts[companion.key] = change.token, now() + DOUBT_SECONDS
                 raise
+
+
+def _is_yet_to_be_copied(companion: Change) -> bool:
+    """Whether only its stored object has bytes that a change needs, as after `chown` or `mv`."""
+    content = companion.content or companion.follows
+    if not (content and content.changes and content.base and content.base.key == companion.key):
+        return False
+    return content.edit_at(content.changes[0]) is Edit.APPEND
 
 
 class _NoSuchRequest(StoreError):
