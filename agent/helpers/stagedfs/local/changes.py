@@ -103,6 +103,8 @@ class ChangeQueue:
         self.aside: dict[int, Change] = {}
         self._by_key: dict[str, list[Change]] = {}
         self._barriers: OrderedDict[int, None] = OrderedDict()
+        self._left_at: dict[Content, int] = {}
+        """For a renamed file: the number of the last delete of a key that it has left."""
         self._last_of_pod: dict[str, Change] = {}
         self.doubts: dict[str, tuple[str, float]] = {}
         """By key: the token of a change whose request got no answer, and when that ends."""
@@ -175,9 +177,15 @@ class ChangeQueue:
         new.due = min(new.due, old.due)
         self._take_out(old)
 
+    def _must_stay(self, old: Change) -> bool:
+        """Whether it may be under way, or stores a file whose old object a later change deletes."""
+        if old.stage is Stage.SENDING or old.was_sent:
+            return True
+        return old.content is not None and self._left_at.get(old.content, 0) > old.number
+
     def _is_unneeded(self, old: Change) -> bool:
         """Whether nothing in the queue relies on a change that is out of date."""
-        if old.stage is Stage.SENDING or old.was_sent:
+        if self._must_stay(old):
             return False
         if old.database or old.key.endswith("/"):
             return True
@@ -231,6 +239,8 @@ class ChangeQueue:
                 self._last_of_pod[pod] = change
         if change.is_barrier:
             self._barriers[change.number] = None
+        if change.follows:
+            self._left_at[change.follows] = change.number
         self._count(change, 1)
 
     def _keep_companions_behind(self, database: Change) -> None:
@@ -238,8 +248,10 @@ class ChangeQueue:
 
         What it has had to say so far is in the database's new version.
         """
-        for old in self.companions_of(database.key):
-            if old.stage is not Stage.SENDING and not old.was_sent:
+        companions = self.companions_of(database.key)
+        staying = {each.key: each.number for each in companions if self._must_stay(each)}
+        for old in companions:
+            if old.number > staying.get(old.key, 0):
                 database.pods |= old.pods
                 database.since = min(database.since, old.since)
                 new = Change(old.key, old.content, old.pods, old.metadata, old.replaces)
@@ -278,6 +290,8 @@ class ChangeQueue:
             self._count(change, -1)
         self.aside.pop(change.number, None)
         self._barriers.pop(change.number, None)
+        if change.follows and self._left_at.get(change.follows) == change.number:
+            del self._left_at[change.follows]
         self._unlist(change)
         for pod in change.pods:
             if self._last_of_pod.get(pod) is change:

@@ -1,5 +1,7 @@
 """Where two features meet, no byte is lost and no pod ends before its bytes are stored."""
 
+import pytest
+
 from agent.helpers.stagedfs.store.metadata import Metadata
 
 
@@ -33,3 +35,30 @@ def test_a_log_that_is_moved_away_from_its_changed_database_arrives(world):
     fs.run(program())
     world.settle()
     assert world.store.objects == {"db": b"restored", "kept": b"commits"}
+
+
+@pytest.mark.parametrize("then", ["rename", "chown of the log", "write to the database"])
+def test_a_moved_log_is_stored_before_its_old_object_goes(world, then):
+    world.store.put("a/db", b"tables")
+    world.store.put("a/db-wal", b"commits")
+    fs = world.daemon()
+
+    def has_the_log():
+        assert b"commits" in world.store.objects.values()
+
+    async def program():
+        await fs.rename("a", "b")
+        if then == "rename":
+            await fs.rename("b", "c")
+        elif then == "chown of the log":
+            await fs.set("b/db-wal", Metadata(uid=7))
+        else:
+            await fs.write("b/db", b"tables")
+
+    world.store.on_change = has_the_log
+    world.store.refuses = lambda kind, key: kind == "COPY"
+    fs.run(program())
+    world.store.refuses = lambda kind, key: False
+    world.settle()
+    folder = "c" if then == "rename" else "b"
+    assert world.store.objects == {f"{folder}/db": b"tables", f"{folder}/db-wal": b"commits"}
