@@ -76,7 +76,7 @@ class Transfer:
         return assumed
 
     async def _attempt(self, *, has_collided: bool) -> Stored:
-        change, content = self._change, self._content
+        change, content, self._may_read = self._change, self._content, True
         await self._check_database()
         base = content.base
         source = await self._look(base.key, base) if base else None
@@ -104,10 +104,16 @@ class Transfer:
         if not self._may_read and has_collided and not (may_replace or self._is_repeat):
             raise Conflict(change.key)
         # Some stores turn down even a true condition. The look just now must then be enough.
-        is_useless = not self._may_read or self._turned_down.count(_etag(target)) > 1
+        is_useless = self._turned_down.count(_etag(target)) > 1
+        is_useless |= not self._may_read and (may_replace or has_collided)
         self._turned_down.append(_etag(target))
         condition = Condition(_etag(target), vital=not has_looked and not may_replace)
-        return await self._write(source, None if is_useless else condition)
+        try:
+            return await self._write(source, None if is_useless else condition)
+        except StoreError as error:
+            if is_useless or self._may_read or error.trouble is not Trouble.REFUSED:
+                raise
+        return await self._write(source, None)  # A condition can need the right to read.
 
     def _follow(self, source: Stored | None, edit: Edit, *, at_home: bool) -> Stored | None:
         """Deal with a base that another writer has replaced by `source`, or has deleted.

@@ -1,5 +1,7 @@
 """Where two features meet, no byte is lost and no pod ends before its bytes are stored."""
 
+import os
+
 import pytest
 
 from agent.helpers.stagedfs.store.metadata import Metadata
@@ -62,3 +64,35 @@ def test_a_moved_log_is_stored_before_its_old_object_goes(world, then):
     world.settle()
     folder = "c" if then == "rename" else "b"
     assert world.store.objects == {f"{folder}/db": b"tables", f"{folder}/db-wal": b"commits"}
+
+
+def test_one_refused_look_does_not_undo_another_writer(world):
+    """An answer to HEAD has no body, so an expired token looks like a missing right."""
+    fs = world.daemon()
+    fs.run(fs.write("log", b"1\n", os.O_APPEND))
+    world.settle()
+    fs.run(fs.write("log", b"ours\n", os.O_APPEND))
+    world.store.put("log", b"1\ntheirs\n")
+    refusals = iter([True])
+    world.store.refuses = lambda kind, key: kind == "HEAD" and next(refusals, False)
+    world.settle()
+    assert world.store.objects == {"log": b"1\ntheirs\nours\n"}
+
+
+def test_an_identity_that_may_not_read_still_appends_to_its_own_file(world):
+    """On Amazon S3, a write with If-Match needs the right to read."""
+    fs = world.daemon()
+    fs.run(fs.write("log", b"1\n", os.O_APPEND))
+    world.settle()
+    put = fs.bucket.put
+
+    async def put_without_reading(key, data, headers, condition):
+        if condition and condition.etag:
+            await fs.bucket.head(key)
+        return await put(key, data, headers, condition)
+
+    fs.bucket.put = put_without_reading
+    world.store.refuses = lambda kind, key: kind in ("HEAD", "GET")
+    fs.run(fs.write("log", b"2\n", os.O_APPEND))
+    world.settle()
+    assert world.store.objects == {"log": b"1\n2\n"}
