@@ -101,13 +101,16 @@ class Recorder:
         return (lambda: self._journal.require(transaction)) if is_durable else None
 
     def _once_stored(self, keys: list[str], before: float) -> Condition:
+        latest = [change for key in keys for change in self._queue.of(key)[-1:]]
+
         def is_pending() -> bool:
-            while keys:
-                if changes := [each for each in self._queue.of(keys[-1]) if each.since <= before]:
+            while latest:
+                of_key = self._queue.of(latest[-1].key)  # A conflict gives a change another key.
+                if changes := [each for each in of_key if each.since <= before]:
                     if changes[-1].stage is Stage.ASIDE:
                         raise failure(errno.EACCES)
                     return True
-                keys.pop()
+                latest.pop()
             return False
 
         return self._once_not(is_pending)

@@ -96,3 +96,17 @@ def test_an_identity_that_may_not_read_still_appends_to_its_own_file(world):
     fs.run(fs.write("log", b"2\n", os.O_APPEND))
     world.settle()
     assert world.store.objects == {"log": b"1\n2\n"}
+
+
+def test_the_close_of_an_unheld_pod_waits_for_the_copy_of_a_conflict(world):
+    world.store.put("file", b"first")
+    fs = world.daemon()
+    fs.is_held = False
+
+    async def program():
+        async with await fs.open("file", os.O_RDWR) as file:
+            await file.write(0, b"F")
+            world.store.put("file", b"theirs")
+        return sorted(world.store.objects.values())
+
+    assert fs.run(program()) == [b"First", b"theirs"]
