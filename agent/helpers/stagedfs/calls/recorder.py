@@ -76,6 +76,9 @@ class Recorder:
         for change in map(self._queue.get, content.changes):
             if not change.database:
                 self._queue.bring_forward(change, _DELAY_IF_BUSY)
+            if pod not in change.pods:  # Another pod's call has made a version of its bytes.
+                change.pods.add(pod)
+                self._queue.unrecorded[change.number] = change
             self._keys.append(change.key)
             self._pod = pod
 

@@ -1,10 +1,13 @@
 """Where two features meet, no byte is lost and no pod ends before its bytes are stored."""
 
 import os
+from types import SimpleNamespace
 
 import pytest
 
+from agent.helpers.stagedfs.control import Control
 from agent.helpers.stagedfs.store.metadata import Metadata
+from agent.helpers.stagedfs.waiting import now
 
 
 def test_a_chown_of_a_stored_database_keeps_its_log(world):
@@ -110,3 +113,30 @@ def test_the_close_of_an_unheld_pod_waits_for_the_copy_of_a_conflict(world):
         return sorted(world.store.objects.values())
 
     assert fs.run(program()) == [b"First", b"theirs"]
+
+
+@pytest.fixture
+def ask(monkeypatch, tmp_path):
+    """Put one of the agent's questions to a daemon."""
+    monkeypatch.chdir(tmp_path)
+
+    def ask(fs, **question):
+        control = Control(fs.volume, SimpleNamespace(has_unconfirmed_changes=lambda: False))
+        with control._listener:
+            return control._answer(question)
+
+    return ask
+
+
+def test_a_pod_is_held_for_its_lines_that_another_pod_has_synced(world, ask):
+    fs = world.daemon()
+
+    async def program():
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+        async with await fs.open("log", flags, pod=2) as stays:
+            async with await fs.open("log", flags, pod=1) as ends:
+                await ends.write(0, b"a line\n")
+                await stays.sync()
+            return ask(fs, command="describe", before=now(), pod="pod-a")
+
+    assert fs.run(program())["holding_up"] == 1
