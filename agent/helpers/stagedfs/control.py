@@ -18,6 +18,7 @@ from agent.helpers.stagedfs.waiting import now, start
 
 _NAMES_SHOWN = 10
 _MOST_REQUESTS = 1000
+_RELEASE_SECONDS = 5.0
 
 
 class Control:
@@ -67,7 +68,7 @@ class Control:
     def _describe(self, before: float, pod: str) -> dict[str, Any]:
         """The fields of the agent's `Pending`."""
         volume, queue = self._volume, self._volume.queue
-        holding_up = [each for each in queue if each.since <= before and is_of(each, pod)]
+        holding_up = [each for each in queue if _holds_up(each, before, pod)]
         if holding_up:
             queue.hurry()
         told = holding_up or list(queue)
@@ -106,6 +107,12 @@ class Control:
             volume.uploads.discard(changes, contents)
         pods = {pod for change in changes for pod in change.pods} if refused else {""}
         return {"files": lost, "pods": sorted(pods)}
+
+
+def _holds_up(change: Change, before: float, pod: str) -> bool:
+    """A file's release can complete it a moment after its pod has ended."""
+    grace = _RELEASE_SECONDS if pod and pod in change.pods else 0
+    return change.since <= before + grace and is_of(change, pod)
 
 
 def _sizes(changes: list[Change]) -> dict[str, int]:

@@ -1,5 +1,6 @@
 """Where two features meet, no byte is lost and no pod ends before its bytes are stored."""
 
+import asyncio
 import os
 from types import SimpleNamespace
 
@@ -140,3 +141,16 @@ def test_a_pod_is_held_for_its_lines_that_another_pod_has_synced(world, ask):
             return ask(fs, command="describe", before=now(), pod="pod-a")
 
     assert fs.run(program())["holding_up"] == 1
+
+
+def test_a_pod_is_held_for_a_file_whose_release_comes_after_its_end(world, ask):
+    fs = world.daemon()
+
+    async def program():
+        file = await fs.open("out", os.O_WRONLY | os.O_CREAT, pod=1)
+        ended = now()
+        await asyncio.sleep(0.01)
+        await file.close()
+        return [ask(fs, command="describe", before=ended, pod=pod) for pod in ("pod-a", "pod-b")]
+
+    assert [answer["holding_up"] for answer in fs.run(program())] == [1, 0]
