@@ -60,10 +60,14 @@ class _Refusals:
 
 def refused_with_dependants(queue: ChangeQueue) -> list[Change]:
     """What must be given up together, for the rest of the queue to stay right."""
-    refusals = _Refusals(queue, (change for change in queue if change.is_refused))
-    for change in queue.active.values() if refusals.changes else ():
-        if refusals.hold_back(change):
-            refusals.add(change)
+    refusals, known = _Refusals(queue, (change for change in queue if change.is_refused)), 0
+    while len(refusals.changes) > known:
+        known = len(refusals.changes)
+        # A file's bytes are given up as a whole, so its earlier versions go too.
+        contents = {change.content for change in refusals.changes if change.content}
+        for change in queue.active.values():
+            if change.content in contents or refusals.hold_back(change):
+                refusals.add(change)
     return list(refusals.changes)
 
 

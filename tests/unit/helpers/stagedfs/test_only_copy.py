@@ -154,3 +154,39 @@ def test_a_pod_is_held_for_a_file_whose_release_comes_after_its_end(world, ask):
         return [ask(fs, command="describe", before=ended, pod=pod) for pod in ("pod-a", "pod-b")]
 
     assert [answer["holding_up"] for answer in fs.run(program())] == [1, 0]
+
+
+def test_a_discard_leaves_no_earlier_version_to_be_stored_without_its_bytes(world, ask):
+    fs = world.daemon()
+    world.store.refuses = lambda kind, key: key == "bad" and kind == "PUT"
+    fs.run(fs.write("bad", b"refused"))
+    world.until(lambda: fs.volume.queue.aside)
+
+    async def program():
+        await fs.write("new", b"whole")
+        await fs.write("_SUCCESS", b"")
+        await fs.rename("new", "bad")
+        return ask(fs, command="discard")
+
+    discarded = fs.run(program())["files"]
+    world.settle()
+    assert world.store.objects.get("new") == (None if "new" in discarded else b"whole")
+
+
+def test_a_discard_of_a_renamed_file_leaves_its_stored_object(world, ask):
+    world.store.put("stored", b"whole")
+    fs = world.daemon()
+    world.store.refuses = lambda kind, key: key == "bad" and kind == "PUT"
+    fs.run(fs.write("bad", b"refused", pod=1))
+    world.until(lambda: fs.volume.queue.aside)
+
+    async def program():
+        await fs.stat("stored")
+        await fs.list("")
+        await fs.rename("stored", "moved", pod=2)
+        await fs.rename("moved", "bad", pod=2)
+        ask(fs, command="discard")
+
+    fs.run(program())
+    world.settle()
+    assert world.store.objects == {"stored": b"whole"}
