@@ -102,7 +102,10 @@ def can_show(name: str) -> bool:
     """Whether a part of a key can be a file's name."""
     if name in ("", ".", "..", BARRIER) or "\0" in name:
         return False
-    return len(name) * 4 <= LONGEST_NAME or len(name.encode()) <= LONGEST_NAME
+    try:
+        return len(name.encode()) <= LONGEST_NAME
+    except UnicodeEncodeError:
+        return False
 
 
 class Tree:

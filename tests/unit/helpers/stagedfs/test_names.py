@@ -1,0 +1,44 @@
+"""The names that programs see, when the store's listings or the names themselves are unusual."""
+
+import errno
+import os
+
+import pytest
+
+from agent.helpers.stagedfs.calls.folders import OpenFolder
+
+
+def list_through(daemon, answer):
+    """Let `answer` stand between the daemon and the store's listings."""
+    plain = daemon.bucket.list
+    daemon.bucket.list = lambda prefix, **how: answer(plain, prefix, **how)
+
+
+def read_folder(daemon, path):
+    """Each name as often as the kernel would be given it."""
+
+    async def read():
+        volume, names = daemon.volume, []
+        node = await daemon.call(lambda _: daemon.node(path))
+        folder = OpenFolder(node, volume.tree, volume.listings, volume.queue)
+        while more := await daemon.call(lambda _: list(folder.read(len(names)))):
+            names += [name for _, name, _, _ in more]
+        return names[2:]
+
+    return daemon.run(read())
+
+
+@pytest.mark.parametrize("length", [4, 100])
+def test_a_name_that_is_not_utf8_is_absent_and_cannot_be_made(world, length):
+    daemon, name = world.daemon(), os.fsdecode(b"\xe9" * length)
+
+    async def as_in_a_url(plain, prefix, **how):
+        return await plain(prefix.encode().decode(), **how)
+
+    list_through(daemon, as_in_a_url)
+    assert read_folder(daemon, "") == []
+    world.pass_time(2)
+    with pytest.raises(FileNotFoundError):
+        daemon.run(daemon.stat(name))
+    with pytest.raises(OSError, match=os.strerror(errno.EILSEQ)):
+        daemon.run(daemon.mkdir(name))
