@@ -85,10 +85,16 @@ class Node:
         return found
 
     def has_pending_work(self) -> bool:
-        content = self.content
-        if content.is_pending or content.appenders:
-            return True
-        return any(child.has_pending_work() for child in reversed(self.children.values()))
+        """It uses no recursion, since a key can have 500 folders."""
+        levels: list[Iterator[Node]] = [iter((self,))]
+        while levels:
+            if not (node := next(levels[-1], None)):
+                levels.pop()
+            elif node.content.is_pending or node.content.appenders:
+                return True
+            elif node.children:
+                levels.append(reversed(node.children.values()))
+        return False
 
 
 def kind_of(rest: str) -> int:

@@ -42,3 +42,11 @@ def test_a_name_that_is_not_utf8_is_absent_and_cannot_be_made(world, length):
         daemon.run(daemon.stat(name))
     with pytest.raises(OSError, match=os.strerror(errno.EILSEQ)):
         daemon.run(daemon.mkdir(name))
+
+
+def test_the_deepest_folders_that_a_key_allows_can_be_used(world):
+    path = "a/" * 510 + "file"
+    world.store.put(path, b"data")
+    daemon = world.daemon()
+    assert daemon.run(daemon.read(path)) == b"data"
+    assert read_folder(daemon, "") == ["a"]
