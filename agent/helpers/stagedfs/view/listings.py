@@ -246,13 +246,20 @@ class Listings:
     async def _ask_for_each(self, key: str) -> Page:
         async def find(key: str) -> list[Stored]:
             if self._bucket.lists_any_prefix:  # Unlike HEAD, it needs no right to read the object.
-                return (await self._bucket.list(key, most=1)).objects
+                return (await self._first_with(key)).objects
             return [found] if (found := await self._bucket.head(key)) else []
 
         file, link, below = await asyncio.gather(
-            find(key), find(key + LINK_SUFFIX), self._bucket.list(f"{key}/", most=1)
+            find(key), find(key + LINK_SUFFIX), self._first_with(f"{key}/")
         )
         return Page(file + link, [f"{key}/"] if below.objects or below.folders else [], "")
+
+    async def _first_with(self, prefix: str) -> Page:
+        """A page can be empty and still not be the last, as among many delete markers."""
+        page = await self._bucket.list(prefix, most=1)
+        while page.rest and not (page.objects or page.folders):
+            page = await self._bucket.list(prefix, token=page.rest, most=1)
+        return page
 
     async def more(self, prefix: str, token: str) -> tuple[list[str], str]:
         """A further page of a large folder: its entries' names, and the next token."""

@@ -6,6 +6,7 @@ import os
 import pytest
 
 from agent.helpers.stagedfs.calls.folders import OpenFolder
+from agent.helpers.stagedfs.store.bucket import Page
 
 
 def list_through(daemon, answer):
@@ -42,6 +43,18 @@ def test_a_name_that_is_not_utf8_is_absent_and_cannot_be_made(world, length):
         daemon.run(daemon.stat(name))
     with pytest.raises(OSError, match=os.strerror(errno.EILSEQ)):
         daemon.run(daemon.mkdir(name))
+
+
+def test_an_empty_page_does_not_mean_that_a_name_is_absent(world):
+    """Amazon S3 gives such pages where a bucket has many delete markers."""
+    world.store.put("folder/file", b"data")
+    daemon = world.daemon()
+
+    async def first_an_empty_page(plain, prefix, token="", **how):
+        return await plain(prefix, token=token, **how) if token else Page([], [], " ")
+
+    list_through(daemon, first_an_empty_page)
+    assert daemon.run(daemon.read("folder/file")) == b"data"
 
 
 def test_the_deepest_folders_that_a_key_allows_can_be_used(world):
