@@ -18,8 +18,9 @@ from agent.helpers.stagedfs.waiting import SharedTasks, Wait, call_began, call_w
 
 NEVER = float("-inf")
 PATIENCE = 3.0
-"""A call waits this long for news of a name. Then it goes by what was known before."""
+"""If the store is quiet for this long, a call goes by what was known of a name before."""
 
+_LOOK_AGAIN = 0.25
 _MOST_NAMES = 100_000
 _MOST_PAGES = 20
 _PAGE = 1000
@@ -147,16 +148,21 @@ class Listings:
         kind: str,
         ask: Callable[[], Coroutine[Any, Any, None]],
     ) -> None:
-        """Raise Wait, unless there is an earlier answer and the store fails or is slow."""
+        """Raise Wait, unless there is an earlier answer and the store fails or is quiet."""
         if until == NEVER:
             raise Wait(self._asking.join((kind, listing.prefix), ask))
         if listing.failed_at + self.ttl < call_began.get():
-            self.wait_briefly(self._asking.join((kind, listing.prefix), ask))
+            news = self._asking.join((kind, listing.prefix), ask)
+            if self._is_worth_waiting():
+                raise Wait(news, _LOOK_AGAIN, optional=True)
+
+    def _is_worth_waiting(self) -> bool:
+        return self._bucket.quiet_seconds() < PATIENCE and not call_was_let_down.get()
 
     def wait_briefly(self, news: "asyncio.Future[Any]") -> None:
         """Raise Wait for what a call can do without, unless the store fails or is slow."""
         left = call_began.get() + PATIENCE - now()
-        if left > 0 and self._bucket.quiet_seconds() < PATIENCE and not call_was_let_down.get():
+        if left > 0 and self._is_worth_waiting():
             raise Wait(news, left, optional=True)
 
     @contextmanager

@@ -1,5 +1,6 @@
 """The names that programs see, when the store's listings or the names themselves are unusual."""
 
+import asyncio
 import errno
 import os
 
@@ -55,6 +56,27 @@ def test_an_empty_page_does_not_mean_that_a_name_is_absent(world):
 
     list_through(daemon, first_an_empty_page)
     assert daemon.run(daemon.read("folder/file")) == b"data"
+
+
+def test_a_listing_that_takes_long_is_awaited_while_the_store_answers(world):
+    names = [f"{number:02}" for number in range(10)]
+    for name in names:
+        world.store.put(name, b"")
+    daemon = world.daemon()
+
+    async def slow_pages(plain, prefix, **how):
+        await asyncio.sleep(0.5)
+        return await plain(prefix, **how | {"most": 1})
+
+    list_through(daemon, slow_pages)
+    assert read_folder(daemon, "") == names
+    world.store.put("new", b"")
+    world.pass_time(100)
+    assert read_folder(daemon, "") == [*names, "new"]
+
+    world.store.is_silent = True
+    world.pass_time(100)
+    assert read_folder(daemon, "") == [*names, "new"]
 
 
 def test_the_deepest_folders_that_a_key_allows_can_be_used(world):
