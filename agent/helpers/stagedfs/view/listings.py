@@ -21,6 +21,7 @@ PATIENCE = 3.0
 """If the store is quiet for this long, a call goes by what was known of a name before."""
 
 _LOOK_AGAIN = 0.25
+_LONGEST_PAUSE = 10.0  # After a listing has failed.
 _MOST_NAMES = 100_000
 _MOST_PAGES = 20
 _PAGE = 1000
@@ -151,7 +152,7 @@ class Listings:
         """Raise Wait, unless there is an earlier answer and the store fails or is quiet."""
         if until == NEVER:
             raise Wait(self._asking.join((kind, listing.prefix), ask))
-        if listing.failed_at + self.ttl < call_began.get():
+        if listing.failed_at + min(self.ttl, _LONGEST_PAUSE) < call_began.get():
             news = self._asking.join((kind, listing.prefix), ask)
             if self._is_worth_waiting():
                 raise Wait(news, _LOOK_AGAIN, optional=True)

@@ -8,6 +8,7 @@ import pytest
 
 from agent.helpers.stagedfs.calls.folders import OpenFolder
 from agent.helpers.stagedfs.store.bucket import Page
+from tests.support.staged_world import TERMS
 
 
 def list_through(daemon, answer):
@@ -85,3 +86,16 @@ def test_the_deepest_folders_that_a_key_allows_can_be_used(world):
     daemon = world.daemon()
     assert daemon.run(daemon.read(path)) == b"data"
     assert read_folder(daemon, "") == ["a"]
+
+
+def test_one_failed_listing_does_not_keep_a_replaced_file_stale(world):
+    world.store.put("file", b"old")
+    daemon = world.daemon(TERMS._replace(ttl=3600))
+    assert read_folder(daemon, "") == ["file"]
+    world.store.put("file", b"new")
+    world.store.refuses = lambda kind, _: kind == "LIST"
+    with pytest.raises(OSError, match=os.strerror(errno.ESTALE)):
+        daemon.run(daemon.read("file"))
+    world.store.refuses = lambda *_: False
+    world.pass_time(60)
+    assert daemon.run(daemon.read("file")) == b"new"
