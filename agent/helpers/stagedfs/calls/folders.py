@@ -20,8 +20,8 @@ class OpenFolder:
         """The page that is being read: each name and its kind."""
         self._first = 0
         """The offset of its first name."""
-        self._pending: set[str] = set()
-        """The names with pending work, which are all on the first page."""
+        self._given: set[str] = set()
+        """The first page's names. It has the pending ones, and any learnt ahead of their page."""
         self._is_large = False
         self._rest = ""
         self._next: asyncio.Task[tuple[list[str], str]] | None = None
@@ -43,10 +43,11 @@ class OpenFolder:
     def _begin(self) -> None:
         listing, children = self._listings.whole(self.node.key), self.node.children
         pending = {name: node.kind for name, node in children.items() if node.has_pending_work()}
-        self._pending = set()
+        self._given = set()
         names = sorted((self._shown(listing.entries) | pending).items())
         self._names = [(".", stat.S_IFDIR), ("..", stat.S_IFDIR), *names]
-        self._first, self._pending, self._rest, self._next = 0, set(pending), listing.rest, None
+        self._first, self._rest, self._next = 0, listing.rest, None
+        self._given = {name for name, _ in names} if listing.rest else set()
         self._is_large = bool(listing.rest)
 
     def _turn_page(self) -> None:
@@ -68,7 +69,7 @@ class OpenFolder:
             name, kind = shown_name(rest), kind_of(rest)
             if (
                 can_show(name)
-                and name not in self._pending
+                and name not in self._given
                 and not self._queue.deletes(prefix + rest)
             ):
                 names[name] = kind if kind == stat.S_IFDIR else names.get(name, kind)

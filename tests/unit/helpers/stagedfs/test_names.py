@@ -80,6 +80,16 @@ def test_a_listing_that_takes_long_is_awaited_while_the_store_answers(world):
     assert read_folder(daemon, "") == [*names, "new"]
 
 
+def test_a_folder_that_is_read_page_by_page_has_each_name_once(world):
+    names = [f"{number:02}" for number in range(30)]
+    for name in names:
+        world.store.put(name, b"")
+    daemon = world.daemon()
+    list_through(daemon, lambda plain, prefix, **how: plain(prefix, **how | {"most": 1}))
+    assert read_folder(daemon, "") == names
+    assert read_folder(daemon, "") == names
+
+
 def test_the_deepest_folders_that_a_key_allows_can_be_used(world):
     path = "a/" * 510 + "file"
     world.store.put(path, b"data")
