@@ -101,13 +101,27 @@ class S3Bucket:
 
     async def head(self, key: str) -> Stored | None:
         try:
-            headers = (await self._read("HeadObject", "HEAD", self._prefix + key)).headers
+            headers = await self._headers_of(self._prefix + key)
         except StoreError as error:
             if error.trouble is Trouble.CHANGED:
                 return None
             raise
         size, modified = int(headers.get("content-length", 0)), _http_time(headers)
         return Stored(key, size, _etag(headers), modified, headers)
+
+    async def _headers_of(self, path: str) -> Headers:
+        """A refusal of HEAD has no body, so a GET tells a lack of rights from outdated keys."""
+        try:
+            return (await self._read("HeadObject", "HEAD", path)).headers
+        except StoreError as error:
+            if error.trouble is not Trouble.REFUSED:
+                raise
+        try:
+            await self._read("GetObject", "GET", path, {}, {"range": "bytes=0-0"})
+        except StoreError as error:
+            if error.trouble is not Trouble.CHANGED:  # An empty object has no such byte.
+                raise
+        return (await self._read("HeadObject", "HEAD", path)).headers
 
     async def get(self, version: Stored, start: int, end: int) -> tuple[bytes, Headers]:
         asked = {"range": f"bytes={start}-{end - 1}", "if-match": f'"{version.etag}"'}

@@ -1,0 +1,39 @@
+"""What the daemon makes of a store, or a source of keys, that does not answer as it should."""
+
+import asyncio
+
+import pytest
+
+from agent.helpers.stagedfs.store.bucket import StoreError, Trouble
+from agent.helpers.stagedfs.store.s3 import S3Bucket
+from agent.helpers.stagedfs.store.transport import Answer, Transport, trouble_of
+
+
+def head_with(monkeypatch, answer):
+    """`answer` gives a method's headers, or the code of its error. HEAD's error has no body."""
+
+    async def request(_, operation, method, *rest, patience):
+        if isinstance(found := answer(method), str):
+            code = "" if method == "HEAD" else found
+            raise StoreError(trouble_of(403, code), code)
+        return Answer(found, b"")
+
+    monkeypatch.setattr(Transport, "request", request)
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    return asyncio.run(S3Bucket("bucket", {"no-sign-request": ""}).head("key"))
+
+
+@pytest.mark.parametrize(
+    ("code", "trouble"),
+    [("InvalidAccessKeyId", Trouble.PASSING), ("AccessDenied", Trouble.REFUSED)],
+)
+def test_old_keys_are_not_taken_for_an_object_that_may_not_be_read(monkeypatch, code, trouble):
+    with pytest.raises(StoreError) as failed:
+        head_with(monkeypatch, lambda _: code)
+    assert failed.value.trouble is trouble
+
+
+def test_an_object_has_its_headers_if_new_keys_come_just_after_a_refusal(monkeypatch):
+    headers = {"etag": '"1"', "x-amz-meta-mode": "33152"}
+    answers = iter(["InvalidAccessKeyId", headers, headers])
+    assert head_with(monkeypatch, lambda _: next(answers)).headers == headers
