@@ -15,6 +15,7 @@ from agent.helpers.stagedfs.waiting import SharedTasks
 _RENEW_EVERY = 600.0
 _RENEW_BEFORE = 300.0
 _RETRY_AFTER = 5.0
+_PATIENCE = 20.0
 
 
 class SigningKeys:
@@ -49,7 +50,10 @@ class SigningKeys:
     async def _renew(self) -> None:
         version, self._renew_at = self._version_of_file(), time.time() + _RETRY_AFTER
         try:
-            keys = await asyncio.wrap_future(self._provider().get_credentials())
+            asking = asyncio.wrap_future(self._provider().get_credentials())
+            keys = await asyncio.wait_for(asyncio.shield(asking), _PATIENCE)
+        except TimeoutError:
+            raise StoreError(Trouble.PASSING, "No signing credentials: no answer in time") from None
         except (AwsCrtError, RuntimeError) as error:
             reason = f"No signing credentials: {getattr(error, 'name', error)}"
             raise StoreError(Trouble.PASSING, reason) from None

@@ -1,9 +1,12 @@
 """What the daemon makes of a store, or a source of keys, that does not answer as it should."""
 
 import asyncio
+from concurrent.futures import Future
+from types import SimpleNamespace
 
 import pytest
 
+from agent.helpers.stagedfs.store import credentials
 from agent.helpers.stagedfs.store.bucket import StoreError, Trouble
 from agent.helpers.stagedfs.store.s3 import S3Bucket
 from agent.helpers.stagedfs.store.transport import Answer, Transport, trouble_of
@@ -37,3 +40,16 @@ def test_an_object_has_its_headers_if_new_keys_come_just_after_a_refusal(monkeyp
     headers = {"etag": '"1"', "x-amz-meta-mode": "33152"}
     answers = iter(["InvalidAccessKeyId", headers, headers])
     assert head_with(monkeypatch, lambda _: next(answers)).headers == headers
+
+
+def test_a_source_of_keys_that_never_answers_fails_the_request_and_is_asked_again(
+    world, monkeypatch
+):
+    silence, answer, keys = Future(), Future(), SimpleNamespace(expiration=None)
+    answer.set_result(keys)
+    provider = SimpleNamespace(get_credentials=iter([silence, answer]).__next__)
+    monkeypatch.setattr(credentials.SigningKeys, "_provider", lambda _: provider)
+    daemon, signing = world.daemon(), credentials.SigningKeys(None)
+    with pytest.raises(StoreError, match="no answer in time"):
+        daemon.run(signing.current(), seconds=60)
+    assert daemon.run(signing.current()) is keys
