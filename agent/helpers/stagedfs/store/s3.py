@@ -118,8 +118,8 @@ class S3Bucket:
                 raise
         try:
             await self._read("GetObject", "GET", path, {}, {"range": "bytes=0-0"})
-        except StoreError as error:
-            if error.trouble is not Trouble.CHANGED:  # An empty object has no such byte.
+        except StoreError as reason:
+            if reason.trouble is not Trouble.CHANGED:  # An empty object has no such byte.
                 raise
         return (await self._read("HeadObject", "HEAD", path)).headers
 

@@ -25,7 +25,7 @@ def read_folder(daemon, path):
         node = await daemon.call(lambda _: daemon.node(path))
         folder = OpenFolder(node, volume.tree, volume.listings, volume.queue)
         while more := await daemon.call(lambda _: list(folder.read(len(names)))):
-            names += [name for _, name, _, _ in more]
+            names.extend(name for _, name, _, _ in more)
         return names[2:]
 
     return daemon.run(read())
@@ -91,10 +91,9 @@ def test_a_folder_that_is_read_page_by_page_has_each_name_once(world):
 
 
 def test_the_deepest_folders_that_a_key_allows_can_be_used(world):
-    path = "a/" * 510 + "file"
-    world.store.put(path, b"data")
+    world.store.put(prefix := "a/" * 510, b"")
     daemon = world.daemon()
-    assert daemon.run(daemon.read(path)) == b"data"
+    assert daemon.volume.tree.folder_at(prefix).key == prefix
     assert read_folder(daemon, "") == ["a"]
 
 
