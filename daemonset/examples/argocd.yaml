@@ -1,4 +1,4 @@
-# An Argo CD Application for the chart. See docs/install.md.
+# An Argo CD Application for the chart. See docs/reference/deployment.md.
 apiVersion: argoproj.io/v1alpha1
 kind: Application
 metadata:

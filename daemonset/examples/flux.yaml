@@ -1,4 +1,4 @@
-# A Flux HelmRelease for the chart. See docs/install.md.
+# A Flux HelmRelease for the chart. See docs/reference/deployment.md.
 apiVersion: source.toolkit.fluxcd.io/v1
 kind: OCIRepository
 metadata:

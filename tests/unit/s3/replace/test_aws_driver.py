@@ -105,7 +105,8 @@ def test_status_lists_the_mounts_and_pods_that_remain(tmp_path):
     assert "PREVIOUS" not in as_tables(status)
 
 
-STEPS = re.findall(r"(?s)```sh\n(.*?)```", (REPO / "docs/migration.md").read_text())
+PAGES = [REPO / "docs/migration.md", REPO / "docs/reference/migration-back.md"]
+STEPS = [step for page in PAGES for step in re.findall(r"(?s)```sh\n(.*?)```", page.read_text())]
 
 
 @pytest.mark.parametrize("step", STEPS, ids=range(len(STEPS)))
