@@ -55,6 +55,16 @@ def volume(lab, name, **attributes):
     return bucket
 
 
+def wait_held(lab, agent, pod):
+    """Until then, each close waits for its upload, and fails if the store refuses that."""
+    lab.wait_running(pod)
+
+    def states():
+        return {each["pod"]: each["state"] for each in agent.status()["s3"]["holds"]}
+
+    wait_until(lambda: states().get(f"default/{pod}") == "ready", f"{pod} to be held")
+
+
 def phase(lab, pod):
     return lab.get("Pod", pod)["status"]["phase"]
 
@@ -63,7 +73,7 @@ def test_a_drain_waits_for_files_through_an_outage_crashes_a_rollout_and_new_key
     bucket = volume(lab, "data")
     pod = objects.pod("writer", claims={"/data": "data"}, securityContext=NOT_ROOT)
     lab.apply(pod)
-    lab.wait_running("writer")
+    wait_held(lab, agent, "writer")
     lab.exec("writer", WORK)
 
     lab.minio.process.kill()
@@ -103,8 +113,11 @@ def test_a_drain_waits_for_files_through_an_outage_crashes_a_rollout_and_new_key
 
 def test_a_job_that_waits_for_its_files_completes_once_rotated_keys_have_stored_them(lab, agent):
     bucket = volume(lab, "results")
-    script = "echo 42 >/data/result && echo written && cat /data/.wait-for-uploads"
+    script = "until [ -e /tmp/go ]; do sleep 0.1; done; "
+    script += "echo 42 >/data/result && echo written && cat /data/.wait-for-uploads"
     lab.apply(objects.pod("job", script, claims={"/data": "results"}, restartPolicy="Never"))
+    wait_held(lab, agent, "job")
+    lab.exec("job", "touch /tmp/go")
     wait_until(lambda: any(each["problem"] for each in agent.status()["s3"]["staged"]), "a failure")
     assert (lab.logs("job"), phase(lab, "job")) == ("written\n", "Running")
     lab.apply(objects.keys_secret("results", lab.minio.keys))
@@ -156,7 +169,7 @@ def test_each_identity_uploads_as_itself_and_inline_volumes_may_not_stage(lab, a
 def test_a_pod_cannot_fill_the_disk_and_goes_once_its_files_are_given_up(lab, agent):
     bucket = volume(lab, "small", stagingSize="2Mi")
     lab.apply(objects.pod("greedy", claims={"/data": "small"}))
-    lab.wait_running("greedy")
+    wait_held(lab, agent, "greedy")
     assert "No space left" in lab.exec("greedy", "cat /dev/zero >/data/all", check=False).stderr
     lab.wait_event("greedy", "WriteRefused", "stagingSize")
 

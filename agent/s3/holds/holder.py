@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from agent.base.loop import OutsideError
-from agent.base.sockets import short_address
+from agent.base.sockets import is_listening, short_address
 from agent.helpers.jobs import HolderJob
 from agent.helpers.spawn import Helper, send, spawn
 from agent.linux.cgroups import Cgroups
@@ -37,13 +37,9 @@ class Holder:
 
     def hold(self, name: str, pause: int, note: str, keep_open: Sequence[int]) -> None:
         """Keep the PID namespace of the process `pause` from ending."""
-        request = {"hold": name, "note": note}
+        self.start()
         with closing(os.open(f"/proc/{pause}/ns/pid", os.O_RDONLY)) as namespace:
-            try:
-                self._ask(request, namespace, *keep_open)
-            except (FileNotFoundError, ConnectionRefusedError):
-                self._start()
-                self._ask(request, namespace, *keep_open)
+            self._ask({"hold": name, "note": note}, namespace, *keep_open)
 
     def release(self, name: str) -> None:
         with suppress(FileNotFoundError, ConnectionError):
@@ -58,7 +54,10 @@ class Holder:
             self._child.wait()
             self._child = None
 
-    def _start(self) -> None:
+    def start(self) -> None:
+        """Start the holder, unless it runs."""
+        if is_listening(self._socket):
+            return
         self.stop()
         with socket.socket(socket.AF_UNIX) as listener, short_address(self._socket) as address:
             listener.bind(address)

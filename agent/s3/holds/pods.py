@@ -165,7 +165,8 @@ class Holds:
         now = time.monotonic()
         is_close = now < hold.watched_until or bool(pod and "deletionTimestamp" in pod["metadata"])
         if not hold.pause:
-            return self._place(hold, _CLOSELY if is_close else _NO_SANDBOX_YET)
+            wait = self._place(hold)
+            return min(wait, _CLOSELY) if now < hold.watched_until else wait
         if not hold.ended and not runtime.has_ended(hold.pause.pid):
             return _CLOSELY if is_close else _CALMLY
         hold.ended = hold.ended or now
@@ -177,12 +178,15 @@ class Holds:
         hold.pause, hold.ended, hold.finding, hold.watched_until = None, None, None, 0
         return _NO_SANDBOX_YET
 
-    def _place(self, hold: _Hold, soon: float) -> float:
+    def _place(self, hold: _Hold) -> float:
         """Hold the pod's sandbox if it has one, and return the seconds until the next look."""
         uid, staged = hold.target.pod_uid, hold.daemon.staged
         if not hold.cgroup:
             self._pod_cgroups = self._pod_cgroups or self._pool.cgroups.of_pods()
             hold.cgroup = self._pod_cgroups.get(uid)
+            if hold.cgroup:
+                with suppress(OSError):  # `hold` tries again, and that failure is reported.
+                    self._holder.start()  # So that the hold is in place before the first container.
         containers = runtime.containers_in(hold.cgroup) if hold.cgroup else {}
         # A sandbox with more processes is a virtual machine's, or is still being set up.
         for pid in (pids[0] for pids in containers.values() if len(pids) == 1):
@@ -196,14 +200,14 @@ class Holds:
                     log.debug("pod held", pod=hold.target.pod, pause=pid)
                     return _CLOSELY
             except (FileNotFoundError, ProcessLookupError, BlockingIOError):
-                return soon
+                return _CLOSELY
             except OSError as error:
                 hold.finding = _not_held(hold, error)
                 return _CALMLY
         # A pod can wait long for its cgroup, as for a new node's network, and then start at once.
         is_to_come = not containers and (hold.cgroup or hold.containers is not None)
         hold.misses = 0 if is_to_come else hold.misses + 1
-        return min(_CANNOT_BE_HELD, soon * (1 + hold.misses**2))
+        return min(_CANNOT_BE_HELD, _NO_SANDBOX_YET * (1 + hold.misses**2))
 
     def _may_end(self, hold: _Hold, pause: _Pause, ended: float, pod: Json | None) -> bool:
         daemon, uid, now = hold.daemon, hold.target.pod_uid, time.monotonic()
