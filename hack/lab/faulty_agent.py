@@ -75,8 +75,8 @@ def die_on_countdown(file):
 
 
 def patch_helper(name, code):
-    path = "import sys; sys.path.append(sys.argv[1])"
-    spawn._MAIN = f"{path}\nif sys.argv[2] == {name!r}: {code}\n{spawn._MAIN}"
+    path = "import sys; sys.path += sys.argv[2:]"
+    spawn._MAIN = f"{path}\nif sys.argv[1] == {name!r}: {code}\n{spawn._MAIN}"
 
 
 def raise_once_in_finish():

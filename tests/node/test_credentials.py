@@ -9,7 +9,7 @@ import pytest
 
 from agent.linux.mountinfo import mount_holding, read_mountinfo
 from hack.lab import released
-from hack.lab.bare_node import MEMORY, refusal, until
+from hack.lab.bare_node import BACKEND, MEMORY, refusal, until
 from tests.support.load import needs_mount_s3
 
 NO_KEYS = {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}
@@ -21,6 +21,8 @@ def test_keys_that_the_driver_loses_leave_the_daemon_and_nothing_takes_their_pla
     pod.seed()
     pod.publish()
     node.restart()
+    if BACKEND == "mountpoint":  # It has no rename guard, so it is replaced unasked.
+        until(lambda: pod.daemon["replacements"])
     pod.kill_daemon()
     until(pod.reads_seed)
 

@@ -63,12 +63,11 @@ def test_with_no_volume_limit_every_volume_gets_a_daemon(node):
     assert all(node.pod(volume=f"v{n}").seed().publish().reads_seed() for n in range(3))
 
 
-def test_a_staged_daemon_and_its_rclone_count_against_the_budget(node):
+def test_a_staged_daemon_counts_against_the_budget(node):
     node.start("--mount-budget=300Mi")
     daemon = node.pod(writeMode="staged").publish().daemon
     pids = (TOP / daemon["id"] / "cgroup.procs").read_text().split()
-    assert str(daemon["pid"]) in pids
-    assert "rclone\n" in [Path(f"/proc/{pid}/comm").read_text() for pid in pids]
+    assert pids == [str(daemon["pid"])]
     assert 0 < daemon["memoryBytes"] < daemon["memoryLimitBytes"] == 300 << 20
 
 

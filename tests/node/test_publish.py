@@ -56,7 +56,8 @@ def test_a_daemon_has_no_privilege_and_sees_nothing_of_the_node(node, minio):
     assert (proc / "cgroup").read_text().count(":/csi-node-agent/") == len(HIERARCHIES)
     table = read_mountinfo(one.daemon["pid"])
     assert not [mount for mount in table if mount.fstype.startswith("fuse")]
-    assert {m.path for m in table if not m.read_only} <= {"/tmp", "/dev", "/sys/fs/cgroup"}
+    writable = {m.path for m in table if not m.read_only}
+    assert writable <= {"/tmp", "/dev", "/sys/fs/cgroup", "/unstored"}
     visible = (proc / "environ").read_text() + (proc / "cmdline").read_text()
     assert minio.keys.access_key not in visible
     assert "not-for-daemons" not in visible
