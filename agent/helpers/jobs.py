@@ -116,6 +116,9 @@ class RelayJob(TypedDict):
     """Who may enter the volume. None is anyone."""
     owners: list[tuple[int, int, int, int]]
     """For a staged volume, the fields of each pod's `fuse.access.Owner`."""
+    may_not_delete: set[str]
+    """The pods of a staged volume that lack allow-delete. Its daemon sees only the relay."""
+    may_not_overwrite: set[str]
     strict_modes: bool
     """The volume's file mode denies even the owner something."""
     uid: int

@@ -299,6 +299,27 @@ def test_pods_share_one_queue_whatever_their_pv_and_group(node, minio, store):
     assert objects_in(minio, bucket) == {"log": b"12\n"}
 
 
+def test_a_relay_gives_a_pod_no_right_that_only_another_pod_has(node, minio):
+    bucket = minio.bucket()
+    for key in ("kept", "other", "spare"):
+        minio.put(bucket, key, "old")
+    free = staged(node.start(), bucket).publish()
+    limited = staged(node, bucket, volume="limited")
+    for option in ("allow-delete", "allow-overwrite"):
+        limited.request.volume_capability.mount.mount_flags.remove(option)
+    tries = "rm -f kept; mv kept moved; echo >other; echo >>other; echo new >made"
+    scripts = (limited.publish(), tries), (free, "rm spare")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    shells = [pod.run(f"echo; read go; {script}", **pipes) for pod, script in scripts]
+    for shell in shells:
+        shell.stdout.readline()
+    free.kill_daemon()  # Their working directories stay on the dead mount.
+    for shell in shells:
+        shell.communicate(b"\n", timeout=60)
+    wait_for_uploads(free.target)
+    assert objects_in(minio, bucket) == {"kept": b"old", "other": b"old", "made": b"new\n"}
+
+
 def test_a_pv_with_a_secret_finds_the_pending_files_of_its_earlier_name(node, minio, store):
     bucket = minio.bucket()
     keys, others = (minio.user(f"{name}-{bucket}", bucket) for name in "ab")

@@ -30,6 +30,7 @@ from agent.helpers.relay.locks import CarriedLocks
 from agent.helpers.relay.losses import LossFinder
 from agent.helpers.relay.operations import RelayOperations
 from agent.helpers.relay.report import Loss
+from agent.helpers.relay.rights import PodRights
 from agent.helpers.relay.samples import Sample
 from agent.helpers.relay.survey import HeldFiles, cached_attributes, survey
 from agent.helpers.relay.upstream import Upstream
@@ -99,10 +100,16 @@ def main() -> None:
     if owners:
         CarriedLocks(device, upstream, path_of).start()
 
+    rights = PodRights(pod_of, job["may_not_delete"], job["may_not_overwrite"])
+
+    def answer(request: Request) -> bytes | None:
+        rights.limit(request)
+        return operations.answer(request)
+
     def serve(request: Request) -> None:
         try:
             loss_finder.see(request)
-            respond(fuse, request, operations.answer)
+            respond(fuse, request, answer)
         # The relay's death would cost every file that is open through it.
         except Exception as error:
             print(f"Error: the relay failed request {request.opcode}: {error!r}", file=sys.stderr)

@@ -4,7 +4,7 @@ import os
 import re
 import signal
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from agent.base.logs import Log
@@ -19,7 +19,7 @@ from agent.s3.daemons.daemon import Daemon
 from agent.s3.daemons.removal import remove_unit
 from agent.s3.daemons.run import MOST_EARLIER, Role, Run
 from agent.s3.model import DAEMON_UID
-from agent.s3.stored import Recipe
+from agent.s3.stored import Recipe, Staging
 
 log = Log(__name__)
 
@@ -61,6 +61,8 @@ class PreparedRelay:
                 "read_only": recipe.read_only,
                 "users": (0, DAEMON_UID) if "--allow-root" in recipe.argv else None,
                 "owners": _owners(daemon, recipe),
+                "may_not_delete": _pods_without(daemon, lambda terms: terms.allow_delete),
+                "may_not_overwrite": _pods_without(daemon, lambda terms: terms.allow_overwrite),
                 "strict_modes": any(map(_DENIES_OWNER.fullmatch, recipe.argv)),
                 "uid": DAEMON_UID,
                 "gid": recipe.gid,
@@ -142,6 +144,12 @@ class Relays:
                         relay.recv(1)
                     except TimeoutError:
                         daemon.still_needs_source(run)
+
+
+def _pods_without(daemon: Daemon, has_right: Callable[[Staging], bool]) -> set[str]:
+    targets = daemon.staged.target_terms() if daemon.staged else []
+    allowed = {each.pod_uid for each in targets if has_right(each.staging)}
+    return {each.pod_uid for each in targets} - allowed
 
 
 def _owners(daemon: Daemon, recipe: Recipe) -> list[tuple[int, int, int, int]]:
