@@ -105,11 +105,11 @@ class Backlog:
     def _awaited_by(self, folder: StagingFolder, path: str, pod_uid: str) -> Pending | None:
         """What is pending, if some of it keeps this target's pod from ending."""
         since = self._leaving.setdefault(path, _Leaving(folder, pod_uid, time.monotonic())).since
-        if not folder.is_empty():
-            # What other pods write from now on, or keep open, is theirs to wait for.
-            pending = folder.pending(since if len(folder.pods()) > 1 else math.inf, pod_uid)
-            if pending.holding_up:
-                return pending
+        # What other pods write from now on, or keep open, is theirs to wait for. Even an empty
+        # folder's daemon is asked, since it may not have taken the pod's last release yet.
+        pending = folder.pending(since if len(folder.pods()) > 1 else math.inf, pod_uid)
+        if pending.holding_up:
+            return pending
         self._leaving.pop(path, None)
         return None
 
