@@ -332,6 +332,18 @@ def test_a_pv_with_a_secret_finds_the_pending_files_of_its_earlier_name(node, mi
     wait_for_uploads(new.target)
 
 
+def test_keys_that_a_secret_no_longer_has_do_not_find_its_pending_files(node, minio, store):
+    bucket = minio.bucket()
+    old_keys, new_keys = (minio.user(f"{name}-{bucket}", bucket) for name in "ab")
+    ours, foreign = (staged(node, bucket, store.option, volume=name) for name in "xy")
+    node.start()
+    with store.refuse(503, "SlowDown", method="PUT"):
+        (with_keys(ours, old_keys).publish().target / "pending").write_text("1")
+        with_keys(ours, new_keys).publish()
+        assert os.listdir(with_keys(foreign, old_keys).publish().target) == []
+    wait_for_uploads(ours.target)
+
+
 def test_without_the_options_nothing_is_deleted_or_overwritten(node, minio):
     keys = minio.user(bucket := minio.bucket(), bucket)
     rules = [{"Effect": "Allow", "Action": ["s3:PutObject", "s3:ListBucket", "s3:GetObject"]}]

@@ -107,6 +107,7 @@ class Joiner:
                         terms = TargetTerms(target.pod_uid, plan.request.name, staging)
                         aliases = aliases_of(plan.request, plan.volume, plan.identity)
                         daemon.staged.set_terms(path, terms, aliases)
+                        daemon.staged.note_keys(plan.identity)
                     return
                 except BaseException:
                     self._pool.retire_if_unused(daemon, at_once=True)

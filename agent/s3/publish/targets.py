@@ -224,7 +224,9 @@ class Publisher:
             raise CsiError(Code.ALREADY_EXISTS, "the target has another volume or read-only flag")
         try:
             mounted_as = daemon.authentication
-            daemon.offer(path, self._planner.renew(request, mounted_as))
+            daemon.offer(path, credentials := self._planner.renew(request, mounted_as))
+            if daemon.staged:
+                daemon.staged.note_keys(credentials)
             self._planner.check_again(request, mounted_as)
             if refusal := parse_volume(request, self._planner.policy).refusal:
                 raise VolumeError(f"new pods are refused, because {refusal}")

@@ -5,6 +5,7 @@
     pods/<digest>  for each target that has not been let go yet, its pod
     terms/<digest> for each of them, what its PV and its pod ask for
     aliases/<name> an empty file for each name by which `places.py` finds the folder
+    keys           a digest of the keys that its Secret last had, if it has one
     work/          the daemon's own, with its journal: see `agent.helpers.stagedfs`
 
 It is outside `plugins/`, which resets of a node and earlier releases remove.
@@ -34,8 +35,10 @@ from agent.linux.files import names_in, remove_tree
 from agent.linux.mounts import closing
 from agent.report.events import PodRef
 from agent.s3 import stored
+from agent.s3.credentials.types import KEYS_FILE, Credentials
 from agent.s3.model import DAEMON_UID, AccessMode, VolumeRequest
 from agent.s3.staged.unserved import PendingFile, journal_files, plain_files
+from agent.s3.volume import Authentication
 from agent.s3.volume.parse import KUBELET_PREFIX
 
 _ANSWER_SECONDS = 2.0
@@ -177,6 +180,19 @@ class StagingFolder:
 
     def has_alias(self, alias: str) -> bool:
         return (self.path / "aliases" / alias).exists()
+
+    def note_keys(self, credentials: Credentials) -> None:
+        if credentials.owner == Authentication.SECRET and not self.has_keys(credentials):
+            stored.write(self.path / "keys", self._digest_of(credentials), durable=True)
+
+    def has_keys(self, credentials: Credentials) -> bool:
+        with suppress(FileNotFoundError, stored.Unreadable):
+            return stored.read(self.path / "keys", str) == self._digest_of(credentials)
+        return False
+
+    def _digest_of(self, credentials: Credentials) -> str:
+        text = self.path.name + credentials.files[KEYS_FILE]
+        return hashlib.sha256(text.encode()).hexdigest()
 
     def target_terms(self) -> list[stored.TargetTerms]:
         found = []

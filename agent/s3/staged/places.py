@@ -9,7 +9,7 @@ import json
 from pathlib import Path
 
 from agent.s3.credentials import Identity
-from agent.s3.credentials.types import CA_FILE, KEYS_FILE
+from agent.s3.credentials.types import CA_FILE
 from agent.s3.model import VolumeRequest
 from agent.s3.staged.folder import StagingFolder, folders_in
 from agent.s3.volume import Authentication, Volume
@@ -24,17 +24,18 @@ def folder_for(
     """Its name stays the same when keys, tokens or the agent's release change."""
     if (earlier := root / name_before_journals(volume.key, identity.owner)).exists():
         return StagingFolder(earlier)
-    own, *same_keys = aliases_of(request, volume, identity)
-    if same_keys and not (root / own).exists():
+    own, *shared = aliases_of(request, volume, identity)
+    if shared and not (root / own).exists():
         folders = folders_in(root)
         joined = (each for each in folders if each.has_alias(own))
-        pending = (each for each in folders if each.has_alias(same_keys[0]) and not each.is_empty())
+        alike = (each for each in folders if each.has_alias(shared[0]) and each.has_keys(identity))
+        pending = (each for each in alike if not each.is_empty())
         return next(joined, None) or next(pending, StagingFolder(root / own))
     return StagingFolder(root / own)
 
 
 def aliases_of(request: VolumeRequest, volume: Volume, identity: Identity) -> list[str]:
-    """The name of the volume's own folder and, if it has a Secret, a name for today's keys.
+    """The name of the volume's own folder and, if it has a Secret, a name for its destination.
 
     kubelet does not say which Secret it read, and keys change. So each PV with a Secret has a
     folder of its own, and joins another PV's only while that has files pending with the same keys.
@@ -48,8 +49,7 @@ def aliases_of(request: VolumeRequest, volume: Volume, identity: Identity) -> li
         return [_digest(json.dumps([*destination, *who, request.volume_id]))]
     if volume.authentication is not Authentication.SECRET:
         return [_digest(json.dumps([*destination, *who]))]
-    ends = (request.volume_id, identity.files[KEYS_FILE])
-    return [_digest(json.dumps([*destination, *who, end])) for end in ends]
+    return [_digest(json.dumps([*destination, *who, *end])) for end in ([request.volume_id], [])]
 
 
 def name_before_journals(volume_key: str, owner: str) -> str:
