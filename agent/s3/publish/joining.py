@@ -132,7 +132,8 @@ class Joiner:
         staged_in = self._planner.staged_in(plan)
         if staged_in and not (folder := StagingFolder(Path(staged_in))).is_empty():
             with self.join(plan, path, target, None) as (daemon, _):
-                folder.remove_target(path)
+                pass
+            folder.remove_target(path)  # Its terms are set only at the end of the block.
             self.leave(daemon, path)
 
     def start_early(self, plan: Plan, on_slow: Callable[[str], None]) -> None:

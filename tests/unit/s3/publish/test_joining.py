@@ -1,11 +1,15 @@
 """Joining a pod to a daemon that runs."""
 
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from unittest.mock import MagicMock, Mock
 
 import pytest
 
+from agent.helpers.stagedfs import PENDING_MARK
+from agent.s3.publish import joining
 from agent.s3.publish.joining import Joiner
+from agent.s3.staged.folder import StagingFolder
 from agent.s3.stored import Target
 from tests.support.fake_daemons import new_daemon, start
 
@@ -38,3 +42,17 @@ def test_a_failed_mount_leaves_no_pod_in_the_staging_folder(daemon):
     with pytest.raises(PermissionError), join(daemon):
         raise PermissionError
     daemon.staged.remove_target.assert_called_once_with("target")
+
+
+def test_a_pod_that_only_lends_its_identity_leaves_no_terms(tmp_path, monkeypatch):
+    folder = StagingFolder(tmp_path)
+    (folder.work / PENDING_MARK).mkdir(parents=True)
+    monkeypatch.setattr(joining, "staging_of", lambda _: {"size": 1})
+    monkeypatch.setattr(StagingFolder, "_send_terms", Mock())
+    monkeypatch.setattr(joining, "aliases_of", lambda *_: [])
+    pool = Mock(find=lambda *_: MagicMock(staged=folder))
+    planner = Mock(staged_in=lambda _: str(tmp_path))
+    plan = Mock(request=SimpleNamespace(name="pv", volume_id="handle"))
+    joiner = Joiner(pool, Mock(), planner, Mock(), MagicMock(), Mock())
+    joiner.lend_identity(plan, "target", Target("uid", None, False))
+    assert list((tmp_path / "terms").iterdir()) == []
