@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from agent.helpers.stagedfs import UPLOADS
 from agent.helpers.stagedfs.control import Control
 from agent.helpers.stagedfs.store.metadata import Metadata
 from agent.helpers.stagedfs.waiting import now
@@ -114,6 +115,47 @@ def test_the_close_of_an_unheld_pod_waits_for_the_copy_of_a_conflict(world):
         return sorted(world.store.objects.values())
 
     assert fs.run(program()) == [b"First", b"theirs"]
+
+
+def test_the_last_file_of_a_burst_is_never_stored_before_the_others(world):
+    fs, objects = world.daemon(), world.store.objects
+
+    def judge():
+        assert "manifest" not in objects or len(objects) == 21
+
+    async def program():
+        await fs.list("")
+        for name in (*range(20), "manifest"):
+            await fs.write(str(name), b"bytes")
+
+    world.store.on_change = judge
+    fs.run(program())
+    world.settle()
+    assert len(objects) == 21
+
+
+def test_a_late_delete_spares_what_another_writer_has_stored_since(world):
+    world.store.put("file", b"old")
+    fs = world.daemon()
+    world.store.refuses = lambda kind, key: kind == "DELETE"
+    fs.run(fs.remove("file"))
+    world.pass_time(15)
+    world.store.put("file", b"theirs")
+    world.pass_time(1)
+    world.store.refuses = lambda kind, key: False
+    world.settle()
+    assert world.store.objects == {"file": b"theirs"}
+
+
+def test_a_folder_is_marked_for_as_long_as_the_bucket_lacks_a_file(world):
+    fs = world.daemon()
+    fs.run(fs.list(""))
+    world.store.is_silent = True
+    fs.run(fs.write("file", b"bytes"))
+    assert os.listdir(fs.folder / UPLOADS)
+    world.store.is_silent = False
+    world.settle()
+    world.until(lambda: not os.listdir(fs.folder / UPLOADS), 1)
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ import pytest
 
 from agent.helpers.stagedfs.calls import files
 from agent.helpers.stagedfs.local import disk, journal, layer_files
+from agent.helpers.stagedfs.store.metadata import Metadata
 from agent.helpers.stagedfs.upload import parts, schedule, transfer
 from agent.helpers.stagedfs.view import downloads, tree
 from tests.support.staged_world import TERMS
@@ -202,7 +203,8 @@ class AnyCalls(Program):
         self.before = self.after = {"any": None}
 
     def path(self):
-        return "/".join(["any", *self.chance.choices("abc", k=self.chance.choice((1, 1, 2, 3)))])
+        depth = self.chance.choice((1, 1, 2, 3))
+        return "/".join(["any", *self.chance.choices(("a", "a-wal", "b"), k=depth)])
 
     async def walk(self, fs, folder="any"):
         found = {folder: None}
@@ -227,7 +229,7 @@ class AnyCalls(Program):
         if now.get(os.path.dirname(path), b"") is not None:
             return
         kind, at = (
-            self.chance.choice("wwwmmaapptrrrrd"),
+            self.chance.choice("wwwmmaapptrrrrdoo"),
             self.chance.randrange(len(old or b"") + 40),
         )
         if kind == "w" and (path not in now or old is not None):
@@ -235,7 +237,8 @@ class AnyCalls(Program):
         elif kind == "m" and path not in now:
             self.after, call = now | {path: None}, fs.mkdir(path)
         elif kind == "a" and old is not None:
-            self.after, call = now | {path: old + data}, fs.write(path, data, os.O_APPEND)
+            self.after = now | {path: old + data}
+            call = fs.write(path, data, os.O_APPEND, offset=len(old))
         elif kind == "p" and old is not None:
             patched = old[:at].ljust(at, b"\0") + data + old[at + len(data) :]
             self.after, call = now | {path: patched}, fs.write(path, data, 0, offset=at)
@@ -244,6 +247,8 @@ class AnyCalls(Program):
         elif kind == "r" and below and self.may_move(now, path, other):
             moved = {other + key.removeprefix(path): value for key, value in below.items()}
             self.after, call = rest | moved, fs.rename(path, other)
+        elif kind == "o" and below:
+            call = fs.set(path, Metadata(uid=at))
         elif kind == "d" and len(below) == 1:
             self.after, call = rest, fs.remove(path, is_folder=old is None)
         else:
