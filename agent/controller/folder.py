@@ -18,7 +18,7 @@ _MOST_FAILURES = 1000
 _FAILURES_SHOWN = 5
 
 
-class StoreError(Exception):
+class ClaimStoreError(Exception):
     """The store could not be asked, or refused. The message holds no secret."""
 
     def __init__(self, message: str, *, denied: bool = False, no_bucket: bool = False) -> None:
@@ -27,7 +27,7 @@ class StoreError(Exception):
         self.no_bucket = no_bucket
 
 
-class Bucket(Protocol):
+class ClaimBucket(Protocol):
     def pages(self, prefix: str, size: int) -> Iterator[list[str]]:
         """The keys that start with the prefix, fetched a page at a time."""
 
@@ -42,7 +42,7 @@ class Bucket(Protocol):
 
 
 class Folder:
-    def __init__(self, bucket: Bucket, prefix: str) -> None:
+    def __init__(self, bucket: ClaimBucket, prefix: str) -> None:
         if not prefix.strip("/") or not prefix.endswith("/"):
             raise ValueError("a folder is below the bucket's root, and ends in a slash")
         self._bucket = bucket
@@ -72,7 +72,7 @@ class Folder:
         return ""
 
     def remove(self, check: Callable[[], None]) -> int:
-        """Delete every object in it, and return how many. Raises StoreError if any stays.
+        """Delete every object in it, and return how many. Raises ClaimStoreError if any stays.
 
         The mark goes last, so that a run which is cut short leaves the next one its proof.
         `check` is called before each page is deleted, and stops the run by raising.
@@ -83,7 +83,7 @@ class Folder:
                 self.remove_mark()
                 return total
             total += count
-        raise StoreError("objects keep appearing in the folder; stop whatever writes to it")
+        raise ClaimStoreError("objects keep appearing in the folder; stop whatever writes to it")
 
     def remove_mark(self) -> None:
         _report(self._bucket.delete([self._prefix]))
@@ -92,7 +92,7 @@ class Folder:
         count, failures = 0, dict[str, str]()
         for page in self._bucket.pages(self._prefix, _PAGE):
             if not all(key.startswith(self._prefix) for key in page):
-                raise StoreError("the store lists objects from outside the folder")
+                raise ClaimStoreError("the store lists objects from outside the folder")
             keys = [key for key in page if key != self._prefix]
             check()
             failures |= self._bucket.delete(keys)
@@ -108,4 +108,4 @@ def _report(failures: Mapping[str, str]) -> None:
         count = f"{len(failures)}{' or more' if len(failures) >= _MOST_FAILURES else ''}"
         first = list(failures.items())[:_FAILURES_SHOWN]
         named = ", ".join(f"{shown(key[-80:])} ({reason})" for key, reason in first)
-        raise StoreError(f"could not delete {count} of its objects: {named}")
+        raise ClaimStoreError(f"could not delete {count} of its objects: {named}")

@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import chain
 
 from agent.base.logs import Log
-from agent.controller.folder import Folder, StoreError
+from agent.controller.folder import ClaimStoreError, Folder
 from agent.controller.handle import VolumeHandle, settings_for_deletion
 from agent.controller.neighbours import judge, overlap
 from agent.controller.volumes import Neighbour, NewVolume, Promises, VolumeLister
@@ -89,7 +89,7 @@ class Provisioner:
         try:
             with self._open(request, secret) as folder:
                 _take(folder, handle, address)
-        except StoreError as error:
+        except ClaimStoreError as error:
             if error.no_bucket:
                 raise VolumeError(
                     f"parameter bucketName: the bucket of {address} does not exist; create it or, "
@@ -106,7 +106,7 @@ class Provisioner:
         try:
             with self._open(handle.request({}), secret) as folder:
                 return not folder.is_empty() and folder.mark() == handle.mark
-        except StoreError as error:
+        except ClaimStoreError as error:
             if error.no_bucket:
                 return False
             raise _failure("cannot look at the volume", error) from None
@@ -132,7 +132,7 @@ class Provisioner:
         except ApiError as error:
             message = f"{address} is not deleted until the PVs can be listed: {error}"
             raise CsiError(Code.UNAVAILABLE, message) from None
-        except StoreError as error:
+        except ClaimStoreError as error:
             if not error.no_bucket:
                 raise _failure(address, error) from None
             store = volume.value("endpoint-url") or "AWS"
@@ -245,6 +245,6 @@ def _has_keys(secret: Mapping[str, str]) -> bool:
     return bool(secret.keys() - {CA_KEY})
 
 
-def _failure(what: str, error: StoreError) -> CsiError:
+def _failure(what: str, error: ClaimStoreError) -> CsiError:
     code = Code.PERMISSION_DENIED if error.denied else Code.UNAVAILABLE
     return CsiError(code, f"{what}: {error}")

@@ -17,7 +17,7 @@ from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 
 from agent import __version__
 from agent.base.buckets import fits_host_name
-from agent.controller.folder import Folder, StoreError
+from agent.controller.folder import ClaimStoreError, Folder
 from agent.s3.credentials import providers, sources
 from agent.s3.credentials.redaction import redact
 from agent.s3.credentials.region import metadata_is_off
@@ -102,7 +102,7 @@ class Stores:
     def open(self, volume: Volume, secret: Mapping[str, str]) -> Iterator[Folder]:
         """The volume's folder, with the Secret's keys or else the controller's own identity.
 
-        Whatever the library raises within the block comes out as StoreError, without secrets.
+        Whatever the library raises within the block comes out as ClaimStoreError, without secrets.
         """
         keys = None
         if volume.authentication is Authentication.SECRET:
@@ -265,15 +265,15 @@ def _status(error: ClientError) -> int:
 
 def _store_error(
     error: BotoCoreError | ClientError, secrets: tuple[str, ...], advice: str
-) -> StoreError:
+) -> ClaimStoreError:
     if isinstance(error, NoCredentialsError):
-        return StoreError(
+        return ClaimStoreError(
             "the controller has no identity; give it the driver's keys or a role, or name a "
             "Secret in the parameter csi.storage.k8s.io/provisioner-secret-name",
             denied=True,
         )
     text = redact(str(error), secrets) + advice
     if not isinstance(error, ClientError):
-        return StoreError(text)
+        return ClaimStoreError(text)
     no_bucket = error.response.get("Error", {}).get("Code") == "NoSuchBucket"
-    return StoreError(text, denied=_status(error) in (401, 403), no_bucket=no_bucket)
+    return ClaimStoreError(text, denied=_status(error) in (401, 403), no_bucket=no_bucket)

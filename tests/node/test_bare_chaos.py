@@ -1,6 +1,7 @@
 """A short run of hack/chaos --no-kubernetes."""
 
 from hack.faults.bare import BareChaos
+from hack.faults.staged import StagedChaos
 from hack.lab.writers import UNCHECKED
 
 
@@ -17,3 +18,9 @@ def test_with_no_fault_the_bucket_has_what_every_writer_saved(node):
     assert any(write.state == UNCHECKED for write in writes)
     assert any(write.successor for write in writes)
     assert any(write.places == [f"{write.name}-moved"] for write in writes)
+
+
+def test_a_lost_node_leaves_a_bucket_that_its_programs_could_have_left(node):
+    chaos = StagedChaos(node, seed=1)
+    assert chaos.run(faults=14) == []
+    assert chaos.acknowledged_count()

@@ -6,6 +6,7 @@ from contextlib import suppress
 import grpc
 import pytest
 
+from agent import __version__
 from hack.lab import released
 from hack.lab.bare_node import is_running, until
 from tests.support.staged import lose_all_but_the_disk, staged
@@ -93,3 +94,24 @@ def test_a_staging_folder_that_cannot_be_read_is_reported_and_kept(node, minio, 
     allow_uploads(minio, bucket)
     staged(node, bucket).publish()
     wait_until_stored(minio, bucket, PENDING)
+
+
+def test_a_dead_daemon_of_0_3_0_is_healed_by_the_new_one_and_a_rollback_keeps_its_files(
+    node, minio, bucket
+):
+    pod = staged(node.start(wrapper=released.wrapper("0.3.0")), bucket, "prefix=team/").publish()
+    write(pod, PENDING)
+    node.restart()
+    pod.kill_daemon()
+    assert (pod.daemon["version"], (pod.target / "result").read_bytes()) == (
+        __version__,
+        b"closed\n",
+    )
+
+    lose_all_but_the_disk(node)
+    allow_uploads(minio, bucket)
+    node.start(wrapper=released.wrapper("0.3.0"))
+    until(lambda: "cannot start" in node.status()["s3"]["staged"][0]["problem"])
+    assert minio.objects(bucket) == []
+    node.restart()
+    wait_until_stored(minio, bucket, {f"team/{name}": data for name, data in PENDING.items()})

@@ -12,9 +12,10 @@ import shutil
 import stat
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 from agent.helpers.stagedfs import DATA, JOURNAL
-from agent.helpers.stagedfs.calls.folders import OpenFolder
+from agent.helpers.stagedfs.calls.folders import FolderCursor
 from agent.helpers.stagedfs.local import journal, layer_files
 from agent.helpers.stagedfs.terms import Terms
 from agent.helpers.stagedfs.volume import Place, StagedVolume
@@ -61,6 +62,7 @@ class World:
         monkeypatch.setattr(os, "fdatasync", self._sync_journal)
         monkeypatch.setattr(os, "urandom", self.chance.randbytes)
         monkeypatch.setattr(journal, "_LARGEST_LOG", 128 << 10)
+        monkeypatch.setattr(journal, "time", SimpleNamespace(time=lambda: 1e9 + self.now))
         monkeypatch.setattr(journal, "_QUICK_SYNC", seed % 2)
 
     def _sync(self, path):
@@ -257,7 +259,7 @@ class Daemon:
     async def list(self, path):
         def action(_):
             volume = self.volume
-            folder = OpenFolder(self.node(path), volume.tree, volume.listings, volume.queue)
+            folder = FolderCursor(self.node(path), volume.tree, volume.listings, volume.queue)
             return {name: kind for _, name, kind, _ in folder.read(2)}
 
         return await self.call(action)

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent.controller.folder import Folder, StoreError
+from agent.controller.folder import ClaimStoreError, Folder
 from agent.controller.provisioning import Provisioner
 from agent.controller.service import ControllerService
 from agent.controller.store import role_source
@@ -229,7 +229,7 @@ def test_a_deletion_that_is_cut_short_at_any_request_is_finished_by_the_next(wor
 
     def fail_in_the_end():
         if next(left, None) is None:
-            raise StoreError("connection lost")
+            raise ClaimStoreError("connection lost")
 
     world.fault = fail_in_the_end
     with refused(Code.UNAVAILABLE, "connection lost"):
@@ -353,7 +353,7 @@ def test_a_kept_folder_is_not_put_in_a_deleting_one_when_no_mark_can_be_read(
     world, pattern, source
 ):
     def fail():
-        raise StoreError("AccessDenied", denied=True)
+        raise ClaimStoreError("AccessDenied", denied=True)
 
     world.create()
     world.fault = fail
@@ -548,7 +548,7 @@ def test_a_bucket_that_the_default_store_lacks_is_not_reported_as_deleted(world)
     ).volume_id
 
     def no_bucket():
-        raise StoreError("no such bucket", no_bucket=True)
+        raise ClaimStoreError("no such bucket", no_bucket=True)
 
     world.fault = no_bucket
     with refused(Code.FAILED_PRECONDITION, "may be in an earlier default store"):

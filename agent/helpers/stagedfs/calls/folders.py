@@ -10,7 +10,7 @@ from agent.helpers.stagedfs.view.tree import Node, Tree, can_show, kind_of
 from agent.helpers.stagedfs.waiting import Wait, start
 
 
-class OpenFolder:
+class FolderCursor:
     """A name's offset is its place in the listing. What is added meanwhile may not show."""
 
     def __init__(self, node: Node, tree: Tree, listings: Listings, queue: ChangeQueue) -> None:

@@ -15,7 +15,7 @@ from agent.helpers.fuse.requests import Request
 from agent.helpers.stagedfs import BARRIER
 from agent.helpers.stagedfs.calls.callers import Caller
 from agent.helpers.stagedfs.calls.files import Handle
-from agent.helpers.stagedfs.calls.folders import OpenFolder
+from agent.helpers.stagedfs.calls.folders import FolderCursor
 from agent.helpers.stagedfs.calls.recorder import Condition
 from agent.helpers.stagedfs.local.content import Content, Standing
 from agent.helpers.stagedfs.local.disk import BLOCK
@@ -59,7 +59,7 @@ class Operations:
         self._barrier = Node(BARRIER_NODE, stat.S_IFREG, Content(0))
         self._numbers = itertools.count(1)
         self._handles: dict[int, Handle] = {}
-        self._folders: dict[int, OpenFolder] = {}
+        self._folders: dict[int, FolderCursor] = {}
         self._condition: Condition | None = None
         self._locks_are_back = Signal()
         self._awaits_locks_until = now() + _WAIT_FOR_LOCKS if awaits_locks else 0
@@ -308,7 +308,7 @@ class Operations:
         if node.content.standing is not Standing.LIVE:
             raise stale()
         volume, number = self._volume, next(self._numbers)
-        self._folders[number] = OpenFolder(node, self._tree, volume.listings, volume.queue)
+        self._folders[number] = FolderCursor(node, self._tree, volume.listings, volume.queue)
         node.content.handles += 1
         return wire.open_out(number)
 

@@ -48,7 +48,7 @@ CREATE TABLE layers (
     file INTEGER PRIMARY KEY, content INTEGER, rank INTEGER, size INTEGER, cut INTEGER,
     edit INTEGER, ranges BLOB, data BLOB
 );
-CREATE TABLE doubts (key TEXT PRIMARY KEY, token TEXT);
+CREATE TABLE doubts (key TEXT PRIMARY KEY, token TEXT, until REAL);
 CREATE TABLE uploads (id TEXT PRIMARY KEY, key TEXT);
 PRAGMA user_version = {FORMAT};
 COMMIT;
@@ -94,7 +94,7 @@ class Journal:
         self._syncing = SharedTasks()
         self._is_quick = True
         """Whether the last sync took less time than handing it to a thread would."""
-        self._doubts: dict[str, str] = {}
+        self._doubts: dict[str, tuple[str, float]] = {}
         self._statements: list[tuple[str, tuple[str, ...]]] = []
         self._deep: dict[Content, int] = {}
         """The contents that were written since the last sync, each with its highest rank."""
@@ -116,7 +116,7 @@ class Journal:
     def write(self) -> int:
         """Returns the transaction's number. After an OSError, the next call makes up for it."""
         queue, disk = self._queue, self._disk
-        doubts = {key: token for key, (token, _) in queue.doubts.items()}
+        doubts = dict(queue.doubts)
         if not (queue.unrecorded or disk.unrecorded or self._statements or doubts != self._doubts):
             return self._written
         if queue and not self._is_marked:
@@ -134,7 +134,9 @@ class Journal:
                     self._db.execute(*statement)
                 if doubts != self._doubts:
                     self._db.execute("DELETE FROM doubts")
-                    self._db.executemany("INSERT INTO doubts VALUES (?, ?)", doubts.items())
+                    ahead = time.time() - now()
+                    rows = ((key, token, until + ahead) for key, (token, until) in doubts.items())
+                    self._db.executemany("INSERT INTO doubts VALUES (?, ?, ?)", rows)
         except sqlite3.OperationalError as error:
             code = errno.ENOSPC if error.sqlite_errorcode == sqlite3.SQLITE_FULL else errno.EIO
             raise OSError(code, f"the journal on the node's disk: {error}") from error
@@ -250,14 +252,15 @@ class Journal:
             self._put_back(layer, data)
         for content in contents.values():
             content.layers.sort(key=lambda layer: layer.rank)
-        self._doubts = dict(db.execute("SELECT * FROM doubts"))
-        doubts = dict(self._doubts)
+        for key, token, until in db.execute("SELECT * FROM doubts"):
+            self._doubts[key] = token, now() + min(until - time.time(), DOUBT_SECONDS)
+        queue.doubts = dict(self._doubts)
         for row in db.execute("SELECT * FROM changes ORDER BY number"):
             queue.restore(change := _change_of(row, contents))
             if change.was_sent:
                 endings = COMPANION_SUFFIXES if change.content else ()
-                doubts |= {change.key + ending: change.token for ending in ("", *endings)}
-        queue.doubts = {key: (token, now() + DOUBT_SECONDS) for key, token in doubts.items()}
+                keys = (change.key + ending for ending in ("", *endings))
+                queue.doubts |= dict.fromkeys(keys, (change.token, now() + DOUBT_SECONDS))
         queue.hurry()
         for content in contents.values():
             disk.charge(content)

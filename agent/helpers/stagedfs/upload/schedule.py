@@ -55,6 +55,10 @@ class _Refusals:
         firsts = (self._first_of_pod.get(pod, change.number) for pod in change.pods)
         if change.is_barrier and min(firsts) < change.number:
             return True
+        if not change.content and change.key.endswith("/"):  # Or the folder would show again.
+            below = (each for each in self.changes if each.key.startswith(change.key))
+            if any(each.number < change.number for each in below):
+                return True
         return any(each in self.changes for each in predecessors(self._queue, change))
 
 

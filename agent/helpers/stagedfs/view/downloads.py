@@ -20,9 +20,10 @@ from agent.helpers.stagedfs.waiting import (
     start,
 )
 
-SMALL = 256 << 10
-"""A file of up to this size is fetched whole when it is opened."""
+SMALL = 1 << 20
+"""A file of up to this size is fetched whole when it is opened. Of a larger one, only its start."""
 
+_START = 128 << 10
 _LEAST, _MOST_AROUND = 16 << 10, 2 << 20
 _MISSES_TO_DOUBLE = 64
 """A file that is read all over earns larger requests, up to `_MOST_AROUND`."""
@@ -107,7 +108,8 @@ class Downloads:
     def fetch_small(self, content: Content) -> "asyncio.Task[None] | None":
         """Start fetching what opening a file needs. Returns None if that is here."""
         base = content.base
-        if base and base.size <= SMALL and (gaps := content.pieces(0, base.size)[1]):
+        end = (base.size if base.size <= SMALL else _START) if base else 0
+        if gaps := self._from_arrivals(content, content.pieces(0, end)[1])[1]:
             return self._ask(content, gaps[0][0], gaps[-1][1], SMALL)
         return self.fetch_headers(content)
 
@@ -152,7 +154,7 @@ class Downloads:
 
     def _read_ahead(self, content: Content, streams: list[Stream], offset: int, end: int) -> None:
         """Fetch as far ahead as the reader has earned. The kernel's reads may swap places."""
-        near = (each for each in streams if each.start <= offset <= each.end + 4 * SMALL)
+        near = (each for each in streams if each.start <= offset <= each.end + SMALL)
         if not (stream := next(near, None)):
             streams[:] = [Stream(offset, end), *streams[: _STREAMS - 1]]
             return
@@ -162,8 +164,8 @@ class Downloads:
         stream.end = max(stream.end, end)
         run = stream.end - stream.start
         room = max(self._disk.room() // 4, self._allowance.most // 8)
-        ahead = min(_GROWTH * run, self._allowance.most, room) if run >= SMALL // 2 else 0
-        request = min(max(ahead // _REQUESTS_AHEAD, 4 * SMALL), _LARGEST_REQUEST)
+        ahead = min(_GROWTH * run, self._allowance.most, room) if run >= _START else 0
+        request = min(max(ahead // _REQUESTS_AHEAD, SMALL), _LARGEST_REQUEST)
         first = max(stream.asked, stream.end)
         if (whole := (stream.end + ahead - first) // request) > 0:
             stream.asked = first + whole * request

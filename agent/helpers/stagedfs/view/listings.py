@@ -9,6 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -49,6 +50,10 @@ class Listing:
     surveyed_until: float = NEVER
     is_vast: bool = False
     """More is below it than one request can list, so `newest_ns` is not known."""
+    misses: int = 0
+    """How many requests for names below it have been made since it was last surveyed."""
+    survey_pages: int = 1
+    """How many pages a survey of all below it may take."""
     failed_at: float = NEVER
     counted: int = 0
 
@@ -103,6 +108,7 @@ class Listings:
         listing = self._of(prefix)
         if (until := listing.until(name)) >= call_began.get():
             return listing
+        self._count_miss(prefix)
         pages = listing.pages or 1
         is_earned = listing.lookups >= _LOOKUPS_A_PAGE * pages and pages <= _MOST_PAGES
         if self._asking.get(("survey", prefix)):
@@ -112,6 +118,18 @@ class Listings:
         else:
             self._wait(listing, until, f"/{name}", lambda: self._look_up(prefix, name))
         return listing
+
+    def _count_miss(self, prefix: str) -> None:
+        """A program that asks all over a tree, as for a shuffled dataset, earns a survey of it."""
+        if self._asking.get("tree"):
+            return
+        while prefix:
+            listing = self._of(prefix := split_key(prefix)[0])
+            listing.misses += 1
+            pages = listing.survey_pages
+            if listing.misses > _LOOKUPS_A_PAGE * pages and pages <= _MOST_PAGES:
+                self._asking.join("tree", partial(self._survey, prefix, pages))
+                return
 
     def whole(self, prefix: str) -> Listing:
         """The folder's listing with all its names, or with its first ones and `rest`."""
@@ -192,8 +210,10 @@ class Listings:
             listing.pages, listing.lookups = 2 * pages if token else pages, 0
             listing.is_vast |= bool(token)
             if keep_part or not token:
-                seconds = (now() - began) / _LISTING_SHARE if pages > 1 else 0
-                self._fill(listing, entries, token, now() + max(self.ttl, seconds))
+                self._fill(listing, entries, token, self._fresh_until(began, pages))
+
+    def _fresh_until(self, began: float, pages: int) -> float:
+        return now() + max(self.ttl, (now() - began) / _LISTING_SHARE if pages > 1 else 0)
 
     def _fill(
         self, listing: Listing, entries: dict[str, Stored | None], rest: str, until: float
@@ -204,20 +224,25 @@ class Listings:
             listing.fresh_until = dict.fromkeys(map(shown_name, entries), until)
         self._count(listing)
 
-    async def _survey(self, prefix: str) -> None:
-        """List all that is below a folder at once, if it fits into one answer."""
+    async def _survey(self, prefix: str, most_pages: int = 1) -> None:
+        """List all that is below a folder at once, if it fits into that many answers."""
+        began, token, pages, objects = now(), "", 0, list[Stored]()
+        self._of(prefix).misses = 0
         with self._answering(prefix):
-            page = await self._bucket.list(prefix, recursive=True)
-            listing, until = self._of(prefix), now() + self.ttl
-            listing.is_vast = bool(page.rest)
-            if page.rest:
-                listing.surveyed_until = now() + max(self.ttl, 60)
-                if marker := next((each for each in page.objects if each.key == prefix), None):
+            while pages < most_pages and (token or not pages):
+                page = await self._bucket.list(prefix, recursive=True, token=token)
+                objects += page.objects
+                token, pages = page.rest, pages + 1
+            listing, until = self._of(prefix), self._fresh_until(began, pages)
+            listing.survey_pages = max(listing.survey_pages, 2 * pages) if token else pages
+            if token:
+                listing.is_vast, listing.surveyed_until = True, now() + max(self.ttl, 60)
+                if marker := next((each for each in objects if each.key == prefix), None):
                     listing.entries[""] = marker
                 return
             folders: dict[str, dict[str, Stored | None]] = {prefix: {}}
             newest = {prefix: 0}
-            for version in page.objects:
+            for version in objects:
                 folder, rest = prefix, version.key.removeprefix(prefix)
                 while True:
                     newest[folder] = max(newest.get(folder, 0), version.modified_ns if rest else 0)

@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from agent.helpers.stagedfs.calls.folders import OpenFolder
+from agent.helpers.stagedfs.calls.folders import FolderCursor
 from agent.helpers.stagedfs.store.bucket import Page
 from tests.support.staged_world import TERMS
 
@@ -23,7 +23,7 @@ def read_folder(daemon, path):
     async def read():
         volume, names = daemon.volume, []
         node = await daemon.call(lambda _: daemon.node(path))
-        folder = OpenFolder(node, volume.tree, volume.listings, volume.queue)
+        folder = FolderCursor(node, volume.tree, volume.listings, volume.queue)
         while more := await daemon.call(lambda _: list(folder.read(len(names)))):
             names.extend(name for _, name, _, _ in more)
         return names[2:]
