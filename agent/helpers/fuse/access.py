@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from agent.helpers.fuse import requests
 from agent.helpers.fuse.requests import Request
+from agent.helpers.fuse.wire import Attributes
 
 LOCKS_ARE_BACK = ".csi-node-agent-locks-are-back"
 """A relay looks this name up once it holds the dead mount's locks. Until then no file opens."""
@@ -38,13 +39,14 @@ class Owner(NamedTuple):
         return self.mode_of(kind) & wanted == wanted
 
 
-def require(owners: Iterable[Owner], request: Request, kind: int, wanted: int) -> None:
+def require(owners: Iterable[Owner], request: Request, file: Attributes, wanted: int) -> None:
     """Raise EACCES unless one of the volume's owners gives the caller these rights."""
-    groups = partial(groups_of, request.pid)
+    groups, kind = partial(groups_of, request.pid), stat.S_IFMT(file.mode)
+    is_anothers = file.uid not in (request.uid, os.geteuid())  # One with no owner shows as ours.
+    is_private = kind == stat.S_IFREG and is_anothers and not file.mode & stat.S_IROTH
     for owner in owners:
-        if owner.gives_anyone(kind, wanted) or owner.gives_member(
-            request.uid, groups, kind, wanted
-        ):
+        is_open_to_all = owner.gives_anyone(kind, wanted) and not is_private
+        if is_open_to_all or owner.gives_member(request.uid, groups, kind, wanted):
             return
     raise OSError(errno.EACCES, os.strerror(errno.EACCES))
 

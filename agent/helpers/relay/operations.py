@@ -97,8 +97,7 @@ class RelayOperations:
         if type(request) not in self._answers:
             raise OSError(errno.ENOSYS, "not relayed")
         if self._owners and (wanted := rights_needed(request)):
-            kind = stat.S_IFMT(self._nodes.get(request.node).attributes.mode)
-            require(self._owners, request, kind, wanted)
+            require(self._owners, request, self._nodes.get(request.node).attributes, wanted)
         return self._answers[type(request)](request)
 
     def let_go_of_upstream(self) -> None:

@@ -4,10 +4,12 @@ import errno
 import os
 import random
 import struct
+from contextlib import nullcontext
 
 import pytest
 
 from agent.helpers.fuse import wire
+from agent.helpers.fuse.access import Owner
 from agent.helpers.fuse.requests import parse
 from agent.helpers.relay import report
 from agent.helpers.relay.files import RelayedNode, RelayedNodes
@@ -203,3 +205,18 @@ def test_a_report_reads_back_whole_or_not_at_all(tmp_path, seed):
     os.ftruncate(fd, chance.randrange(600))
     os.close(fd)
     assert report.read(path) is None
+
+
+@pytest.mark.parametrize(
+    ("mode", "uid", "may"), [(0o644, 7, True), (0o600, 7, False), (0o600, 8, True)]
+)
+def test_a_staged_files_own_mode_keeps_other_users_out(tmp_path, mode, uid, may):
+    (file := tmp_path / "file").write_bytes(b"key")
+    attributes = wire.Attributes.of(file.stat(), OLD_NODE)._replace(mode=0o100000 | mode, uid=8)
+    nodes = RelayedNodes([RelayedNode(OLD_NODE, 0, "/file", attributes)], ())
+    upstream, owner = Upstream(os.open(tmp_path, os.O_PATH), 0), Owner(1000, 1000, 0o755, 0o644)
+    operations = RelayOperations(upstream, nodes, None, False, print, [owner])
+    opening = request(wire.OPEN, OLD_NODE, struct.pack("<I4x", os.O_RDONLY))
+    opening.uid, opening.pid = uid, 0
+    with nullcontext() if may else pytest.raises(PermissionError):
+        assert operations.answer(opening)
