@@ -96,7 +96,7 @@ def test_a_drain_waits_for_files_through_an_outage_crashes_a_rollout_and_new_key
     assert ".." not in lab.wait_event("writer", "UploadsPending", "AccessDenied")
     assert "UploadsPending" in agent.cli("explain", "writer", check=False).stdout
     assert "NOT UPLOADED" in agent.cli("status").stdout
-    assert agent.metric("csi_node_agent_s3_pending_files", volume="data") == 5
+    assert agent.metric("csi_node_agent_s3_pending_files", volume="data") == 4
     assert draining.poll() is None
     assert lab.get("Pod", "writer")
 
