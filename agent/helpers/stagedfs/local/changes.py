@@ -103,6 +103,8 @@ class ChangeQueue:
         self.aside: dict[int, Change] = {}
         self._by_key: dict[str, list[Change]] = {}
         self._barriers: OrderedDict[int, None] = OrderedDict()
+        self._last_outdated = 0
+        """The last version that is stored although a newer one follows. It may name any before."""
         self._left_at: dict[Content, int] = {}
         """For a renamed file: the number of the last delete of a key that it has left."""
         self._last_of_pod: dict[str, Change] = {}
@@ -189,6 +191,8 @@ class ChangeQueue:
             return False
         if old.database or old.key.endswith("/"):
             return True
+        if self._last_outdated > old.number and not old.is_refused:
+            return False
         return next(reversed(self._barriers), 0) <= old.number
 
     def _may_drop(self, old: Change, new: Change) -> bool:
@@ -223,7 +227,10 @@ class ChangeQueue:
     def restore(self, change: Change) -> None:
         """Put a change at the end, as it is."""
         self.active[change.number] = change
-        self._by_key.setdefault(change.key, []).append(change)
+        of_key = self._by_key.setdefault(change.key, [])
+        if of_key and of_key[-1].content and not (change.database or change.key.endswith("/")):
+            self._last_outdated = max(self._last_outdated, of_key[-1].number)
+        of_key.append(change)
         if content := change.content:
             after = max(content.changes, default=0)
             layers = content.unstored(change.number)

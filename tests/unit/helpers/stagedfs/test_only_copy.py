@@ -134,6 +134,25 @@ def test_the_last_file_of_a_burst_is_never_stored_before_the_others(world):
     assert len(objects) == 21
 
 
+def test_an_outdated_manifest_is_not_stored_without_the_file_that_it_names(world):
+    fs, objects = world.daemon(), world.store.objects
+
+    def judge():
+        assert "manifest" not in objects or objects["manifest"].decode() in objects
+
+    async def program():
+        await fs.list("")
+        for name in ("first", "second"):
+            await fs.write(name, b"bytes")
+            await fs.write("manifest", name.encode())
+        await fs.remove("first")
+
+    world.store.on_change = judge
+    fs.run(program())
+    world.settle()
+    assert objects == {"manifest": b"second", "second": b"bytes"}
+
+
 def test_a_late_delete_spares_what_another_writer_has_stored_since(world):
     world.store.put("file", b"old")
     fs = world.daemon()
