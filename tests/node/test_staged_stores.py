@@ -4,15 +4,17 @@ import base64
 import json
 import os
 import random
+import re
 
+import boto3
 import pytest
 
 from agent.base.units import MIB
 from agent.helpers.stagedfs import BARRIER
 from hack.lab.bare_node import refusal, until, with_keys
-from hack.lab.front import Front, proxy
+from hack.lab.front import Front, front, proxy
 from hack.lab.made_up_store import MadeUpStore
-from hack.lab.minio import Minio
+from hack.lab.minio import REGION, Minio
 from hack.lab.other_stores import garage, seaweedfs
 from tests.support.staged import objects_for, objects_in, staged, wait_for_uploads
 
@@ -62,6 +64,49 @@ def test_at_amazons_addresses_with_kms_and_no_region(node, tmp_path):
         }
         assert list(dict.fromkeys(asked)) == [f"{name}:443" for name in names]
         pod.unpublish()
+
+
+def test_with_a_role_that_is_assumed_at_sts(node, tmp_path):
+    with Minio(tmp_path / "sts", port=443, tls_names=("localhost",)) as store:
+        keys = store.user("source", bucket := store.bucket())
+        env = {"AWS_ENDPOINT_URL_STS": "https://localhost"}
+        node.start(f"--s3-ca-bundle={store.ca_file}", env=env)
+        role = "arn:aws:iam::111122223333:role/writer"
+        pod = staged(node, bucket, "endpoint-url=https://localhost", roleArn=role)
+        (with_keys(pod, keys).publish().target / "file").write_text("1")
+        pod.unpublish()
+        assert store.get(bucket, "file") == b"1"
+
+        node.restart(env={"AWS_ENDPOINT_URL_STS": "https://127.0.0.2"})  # Its name is not covered.
+        other = staged(node, bucket, "endpoint-url=https://localhost", volume="b", roleArn=role)
+        assert "No signing credentials" in refusal(with_keys(other, keys).publish)[1]
+
+
+def test_with_keys_from_a_pod_identity_endpoint(node, minio, tmp_path):
+    user, tokens = minio.user(bucket := minio.bucket(), bucket), []
+    sts = boto3.Session(user.key_id, user.access_key, region_name=REGION).client(
+        "sts", endpoint_url=minio.endpoint
+    )
+    role = "arn:aws:iam::111122223333:role/writer"
+    session = sts.assume_role(RoleArn=role, RoleSessionName="lab")["Credentials"]
+
+    def give_keys(client, request):
+        tokens.extend(re.findall(rb"(?i)\nauthorization: (\S+)", request))
+        more = {"Token": session["SessionToken"], "Expiration": "2100-01-01T00:00:00Z"}
+        body = json.dumps(session | more)
+        client.sendall(
+            b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body.encode())
+        )
+
+    (tmp_path / "token").write_text("the-token")
+    with front(minio.port, give_keys) as port:
+        env = {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}
+        env["AWS_CONTAINER_CREDENTIALS_FULL_URI"] = f"http://127.0.0.1:{port}/v1/credentials"
+        env["AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"] = str(tmp_path / "token")
+        pod = staged(node.start(env=env), bucket).publish()
+        (pod.target / "file").write_text("1")
+        wait_for_uploads(pod.target)
+    assert (minio.get(bucket, "file"), tokens) == (b"1", [b"the-token"])
 
 
 def test_uploads_name_the_volumes_kms_key(node):

@@ -16,6 +16,7 @@ _RENEW_EVERY = 600.0
 _RENEW_BEFORE = 300.0
 _RETRY_AFTER = 5.0
 _PATIENCE = 20.0
+_NO_KEY = "(no key)"
 
 
 class SigningKeys:
@@ -57,12 +58,21 @@ class SigningKeys:
         except (AwsCrtError, RuntimeError) as error:
             reason = f"No signing credentials: {getattr(error, 'name', error)}"
             raise StoreError(Trouble.PASSING, reason) from None
+        if keys.access_key_id == _NO_KEY:
+            raise StoreError(Trouble.PASSING, "No signing credentials: their source gave none")
         self._keys, self._file_version = keys, version
         self._expires = keys.expiration.timestamp() if keys.expiration else float("inf")
         self._renew_at = min(time.time() + _RENEW_EVERY, self._expires - _RENEW_BEFORE)
         self._renew_at = max(self._renew_at, time.time() + _RETRY_AFTER)
 
     def _provider(self) -> AwsCredentialsProvider:
+        """When STS cannot be reached, awscrt's provider fails with no error code, on which awscrt
+        aborts the process. So the chain ends with a provider that cannot fail.
+        """
+        last = AwsCredentialsProvider.new_static(_NO_KEY, _NO_KEY)
+        return AwsCredentialsProvider.new_chain([self._source(), last])
+
+    def _source(self) -> AwsCredentialsProvider:
         """As for mount-s3, keys and roles are a profile, from which there is no falling back.
 
         With no profile, the chain has only EKS Pod Identity's endpoint or, without that, the

@@ -45,7 +45,8 @@ def test_an_object_has_its_headers_if_new_keys_come_just_after_a_refusal(monkeyp
 def test_a_source_of_keys_that_never_answers_fails_the_request_and_is_asked_again(
     world, monkeypatch
 ):
-    silence, answer, keys = Future(), Future(), SimpleNamespace(expiration=None)
+    silence, answer = Future(), Future()
+    keys = SimpleNamespace(access_key_id="key", expiration=None)
     answer.set_result(keys)
     provider = SimpleNamespace(get_credentials=iter([silence, answer]).__next__)
     monkeypatch.setattr(credentials.SigningKeys, "_provider", lambda _: provider)
