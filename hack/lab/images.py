@@ -75,7 +75,7 @@ def custom(name: str, dockerfile: str, files: Mapping[str, Path] | None = None) 
 
 def agent(backend: str = "rclone", tree: Path = REPO) -> Image:
     """The Dockerfile's target of that name, from the working tree as it is now, or a release's."""
-    builder, base = _stage("builder"), _runtime(backend)
+    builder, base = _stage("builder"), _runtime(backend, is_released=tree != REPO)
     nothing = custom("empty", "FROM scratch\nLABEL empty=true\n")
     with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
         source = Path(scratch)
@@ -108,7 +108,7 @@ def verify_release(image: str, arguments: Mapping[str, str]) -> None:
         )
 
 
-def _runtime(backend: str) -> Image:
+def _runtime(backend: str, *, is_released: bool) -> Image:
     if backend == "rclone":
         return _stage("runtime-rclone")
     program = real_mount_s3() or STAND_IN
@@ -118,7 +118,8 @@ def _runtime(backend: str) -> Image:
             verify_release(image, release.publish(program, Path(site)))
 
     verified = _once("release", fingerprint(program, str(_stage("builder"))), build)
-    below = _stage("runtime" if real_mount_s3() else "runtime-rclone")  # The stand-in runs rclone.
+    # The stand-in runs rclone, and so do the last release's staged volumes.
+    below = _stage("runtime" if real_mount_s3() and not is_released else "runtime-rclone")
     stages = {"mountpoint-release": str(verified), "runtime": str(below)}
     return _stage("runtime-mountpoint", stages)
 

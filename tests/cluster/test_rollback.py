@@ -7,6 +7,7 @@ from hack.lab.agent import AgentRelease
 from hack.lab.readers import Readers
 from hack.lab.waiting import wait_until
 from hack.lab.writers import WRITER, content
+from tests.support.fleet import wait_held
 
 VALUES = {"s3": {"maxVolumes": 8, "mountHold": "1m", "mountDrain": "1s"}}
 
@@ -55,7 +56,7 @@ def test_no_call_fails_and_no_pending_file_is_lost(lab):
             ),
             objects.pod("stager", claims={"/data": "staged"}),
         )
-        lab.wait_running("stager")
+        wait_held(lab, agent, "stager")
         lab.exec("stager", "echo pending >/data/file")
 
         lab.helm("rollback", agent.name, "1", f"--namespace={agent.namespace}")

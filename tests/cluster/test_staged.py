@@ -11,6 +11,7 @@ from hack.lab.options import Options
 from hack.lab.waiting import wait_until
 from tests.support import token_exchange
 from tests.support.examples import example
+from tests.support.fleet import wait_held
 from tests.support.token_exchange import Role, TokenExchange
 
 pytestmark = pytest.mark.usefixtures("node_is_left_clean")
@@ -53,16 +54,6 @@ def volume(lab, name, **attributes):
     attributes["writeMode"] = "staged"
     lab.apply(*objects.s3_volume(name, bucket, lab.minio.endpoint, attributes=attributes, **secret))
     return bucket
-
-
-def wait_held(lab, agent, pod):
-    """Until then, each close waits for its upload, and fails if the store refuses that."""
-    lab.wait_running(pod)
-
-    def states():
-        return {each["pod"]: each["state"] for each in agent.status()["s3"]["holds"]}
-
-    wait_until(lambda: states().get(f"default/{pod}") == "ready", f"{pod} to be held")
 
 
 def phase(lab, pod):

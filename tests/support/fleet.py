@@ -51,3 +51,13 @@ def failed_mounts(lab, node):
         for event in lab.events(reason="FailedMount")
         if event["source"].get("host") == node
     ]
+
+
+def wait_held(lab, agent, pod):
+    """Until then, each close waits for its upload, and fails if the store refuses that."""
+    lab.wait_running(pod)
+
+    def states():
+        return {each["pod"]: each["state"] for each in agent.status()["s3"]["holds"]}
+
+    wait_until(lambda: states().get(f"default/{pod}") == "ready", f"{pod} to be held")
