@@ -204,7 +204,8 @@ def start(context: Context) -> OwnDriver | None:
         on_leaving=losses.before_leaving,
         failures=failures,
         let_go=backlog.let_go,
-        on_targets=holds.loop.wake,
+        on_published=holds.loop.wake,
+        on_unpublished=holds.catch_up,
     )
     upkeep = Upkeep(pool, cgroups, collector, publisher, identities, readiness, schedule.reassess)
     tokens = TokenWatch(pool, cluster.pods.items, findings)

@@ -292,6 +292,7 @@ def test_what_works_while_the_store_fails_every_request(node, minio):
     node.start(env={"AWS_ACCESS_KEY_ID": keys.key_id, "AWS_SECRET_ACCESS_KEY": keys.access_key})
     top = pod.publish().target
     assert len(os.listdir(top)) == 3
+    (top / "stored").stat()  # Only the store knows its mode, and an error is better than a guess.
     minio.mc("admin", "user", "disable", "lab", keys.key_id)
 
     (top / "new").write_text("1")

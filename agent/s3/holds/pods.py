@@ -2,6 +2,7 @@
 
 import json
 import math
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
@@ -33,6 +34,7 @@ _CLOSELY, _CALMLY, _IDLE = 0.05, 1.0, 3600.0
 _CLOSELY_FOR = 5.0
 _NO_SANDBOX_YET, _CANNOT_BE_HELD = 0.2, 10.0
 _TELL_AFTER = 5.0
+_CATCH_UP_SECONDS = 3.0
 
 
 class _Pause(NamedTuple):
@@ -90,7 +92,15 @@ class Holds:
         self._next_check = 0.0
         self._pod_cgroups: dict[str, str] = {}
         """By UID. One search serves all the holds of a pass."""
+        self._followed = threading.Event()
+        """The next pass sets it, once it has seen which targets there are."""
         self.loop = Loop("s3-holds", self._step)
+
+    def catch_up(self) -> None:
+        """Return once the targets that have gone have no hold, and the last has left no holder."""
+        followed = self._followed
+        self.loop.wake()
+        followed.wait(_CATCH_UP_SECONDS)
 
     def status(self) -> list[dict[str, Any]]:
         return [
@@ -110,7 +120,9 @@ class Holds:
     def _step(self) -> float:
         if not self._has_adopted():
             return _NO_SANDBOX_YET
+        followed, self._followed = self._followed, threading.Event()
         self._follow_targets()
+        followed.set()
         self._pod_cgroups = {}
         pods = {pod["metadata"]["uid"]: pod for pod in self._pods.items()}
         for hold in self._holds.values():

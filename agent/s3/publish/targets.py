@@ -58,7 +58,8 @@ class Publisher:
         events: Events,
         collect_soon: Callable[[], None],
         *,
-        on_targets: Callable[[], None],
+        on_published: Callable[[], None],
+        on_unpublished: Callable[[], None],
         on_news: Callable[[Daemon], None],
         on_leaving: Callable[[Daemon, str], None],
         failures: PublishFailures,
@@ -66,11 +67,11 @@ class Publisher:
     ) -> None:
         """`on_news` is called when a republish or an unpublish may have made a daemon outdated.
 
-        `on_targets` is called when a target may have come or gone.
         `let_go` waits for a target's staged files, and returns why they keep it mounted.
         """
         self._let_go = let_go
-        self._on_targets = on_targets
+        self._on_published = on_published
+        self._on_unpublished = on_unpublished
         self._pool = pool
         self._planner = planner
         self._joiner = joiner
@@ -109,21 +110,22 @@ class Publisher:
                 self._failures.record(path, request.name, target.pod, error, inline=inline)
                 raise CsiError(code, str(error)) from error
             self._failures.forget(path)
+            self._on_published()
 
     def unpublish(self, path: str, volume_id: str) -> None:
         with self._claim(path, volume_id):
             self._failures.forget(path)
             try:
                 if (owner := self._pool.owner_of(path)) and owner.staged:
-                    owner.stop_awaiting_keys_of(
-                        {owner.record.targets[path].pod_uid}
-                    )  # The pod's uploads may be waiting for the other pods' new keys.
+                    # The pod's uploads may be waiting for the other pods' new keys.
+                    owner.stop_awaiting_keys_of({owner.record.targets[path].pod_uid})
                 if why := self._let_go(path):
                     raise CsiError(Code.UNAVAILABLE, why)
                 if owner := self._pool.owner_of(path):
                     self._on_leaving(owner, path)
                     self._joiner.leave(owner, path, lambda: _remove_target(path))
                     self._on_news(owner)  # The pods that stay may all have newer keys.
+                    self._on_unpublished()
                     log.info("unpublished", volume=owner.record.volume, daemon=owner.id)
                 elif mounts.mounted_device(path) is not None:
                     _require_fuse(path)
@@ -166,7 +168,6 @@ class Publisher:
             yield
         finally:
             del self._in_progress[path]
-            self._on_targets()
 
     def _mount(self, plan: Plan, path: str, target: Target, owner: Daemon | None) -> None:
         request = plan.request

@@ -22,7 +22,7 @@ _LEFT_OVER = ("incoming", "times")
 async def take_over_plain_files(
     folder: str, disk: Disk, queue: ChangeQueue, journal: Journal, numbers: Iterator[int]
 ) -> None:
-    """Queue them in the order in which they were last changed. It takes no room on the disk.
+    """Queue them in the order in which they were last changed. Only small files are copied.
 
     They leave their old places only once the journal has them durably, and nothing is uploaded
     before that. So after a crash this is simply done again.
