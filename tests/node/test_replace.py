@@ -170,10 +170,13 @@ def test_the_last_releases_live_daemons_are_adopted_healed_and_replaced(node, mi
     readers.seed(minio, pod.bucket)
     pid = pod.publish().daemon["pid"]
     assert "earlier" not in pod.daemon
+    is_unguarded = BACKEND == "mountpoint"  # Otherwise a writable volume keeps its daemon.
     with Readers(pod.container().process.pid) as running:
         node.restart()
         assert pod.daemon["pid"] == pid
         pod.kill_daemon()
+        if is_unguarded:  # It is replaced unasked, and a kill meanwhile would need no heal.
+            until(lambda: with_secret.daemon["replacements"])
         with_secret.kill_daemon()
         running.wait_for_calls()
         assert "release 0.1.0" in until(lambda: pod.daemon["outdated"])
@@ -183,7 +186,6 @@ def test_the_last_releases_live_daemons_are_adopted_healed_and_replaced(node, mi
         running.wait_for_calls()
         assert running.problems() == []
     assert with_secret.reads_seed()
-    is_unguarded = BACKEND == "mountpoint"  # Otherwise a writable volume keeps its daemon.
     assert with_secret.daemon["replacements"] == is_unguarded
     pod.unpublish()
     with_secret.unpublish()
