@@ -57,9 +57,13 @@ def chart(arguments: list[str]) -> int:
 def node(arguments: list[str]) -> int:
     from hack.lab.programs import libraries
     from hack.lab.sandbox import run_in_sandbox
+    from hack.lab.tools import tool
 
+    # A sandbox has no route out, so all that its tests use is fetched here.
     apt.install("e2fsprogs", "git", "rsync")
     libraries()
+    for program in ("garage", "helm", "weed"):
+        tool(program)
     command, workers = _pytest("tests/node", arguments), 1 if arguments else _workers()
     if workers == 1:
         return run_in_sandbox(command)

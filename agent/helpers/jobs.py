@@ -39,8 +39,8 @@ class StagedJob(TypedDict):
     """The mount options that concern the store. A switch has empty text."""
     checks_store: bool
     """Whether it must reach the bucket before it serves."""
-    awaits_locks: bool
-    """Whether programs hold locks on the last daemon's mount, which its relay will bring."""
+    awaits_relay: bool
+    """Whether the last daemon's mount has locks or writers, which its relay will bring."""
     folder: str
     node_name: str
     keep_free: int
@@ -106,6 +106,16 @@ class HealReport(TypedDict):
     covered: dict[str, list[str]]
 
 
+class UnsavedFile(TypedDict):
+    """A file that was open for writing when its staged daemon died."""
+
+    slot: bytes
+    """A packed `writer_notes.WriterNote`."""
+    data: bytes
+    layer: int | None
+    """The descriptor of the file with its unsaved bytes, unless they are in `data`."""
+
+
 class RelayJob(TypedDict):
     cgroups: list[str]
     socket: int
@@ -119,6 +129,9 @@ class RelayJob(TypedDict):
     may_not_delete: set[str]
     """The pods of a staged volume that lack allow-delete. Its daemon sees only the relay."""
     may_not_overwrite: set[str]
+    unsaved: list[UnsavedFile]
+    barrier: str
+    """The name that waits for a staged volume's uploads."""
     strict_modes: bool
     """The volume's file mode denies even the owner something."""
     uid: int
@@ -127,6 +140,9 @@ class RelayJob(TypedDict):
 
 
 class RelayStart(TypedDict):
-    """The relay's second message, once pods have the new mount."""
+    """The relay's last message, once pods have the new mount.
+
+    If it has unsaved files, an empty message comes before, once the new daemon serves.
+    """
 
     covered: list[str]

@@ -185,6 +185,8 @@ test:
   mountOptions: []
   # A Secret in the release's namespace with the bucket's keys. Empty means the driver's identity.
   secretName: ""
+  # The kind of volume that it tries: direct or staged.
+  writeMode: direct
 
 admissionPolicy:
   # Let the agent change only its own Node, and there only its taints and its condition.

@@ -67,7 +67,7 @@ def test_closed_files_outlast_crashes_and_a_replacement_in_an_outage(node, minio
     with open(pod.target / "old", "rb", buffering=0) as reader:
         (pod.target / "old").write_text("nnnn")
         assert os.fstat(reader.fileno()).st_size == 4
-        unfinished = os.open(pod.target / "unfinished", os.O_WRONLY | os.O_CREAT)
+        unfinished = os.open(pod.target / "unfinished", os.O_RDWR | os.O_CREAT)
         os.write(unfinished, b"so far")
         assert "open for writing" in cli(node, "replace", "data").stdout
         pod.kill_daemon()

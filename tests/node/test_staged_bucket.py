@@ -10,9 +10,11 @@ import time
 from contextlib import closing
 
 import pytest
+from msgspec.structs import replace
 
 from agent.base.units import MIB
 from agent.helpers.stagedfs import BARRIER
+from agent.s3.staged.folder import folders_in
 from hack.lab.bare_node import until, with_keys
 from hack.lab.event_sink import EventSink
 from hack.lab.front import Front
@@ -111,13 +113,13 @@ def test_what_is_synced_in_an_open_database_or_log_reaches_the_bucket(node, mini
         until(lambda: node.metric("s3_pending_seconds", volume="data") > 11, "the alert's figure")
 
 
-def test_a_crash_under_a_writer_leaves_the_last_whole_version(node, minio, tmp_path):
+def test_a_crash_under_an_update_in_place_leaves_the_last_whole_version(node, minio, tmp_path):
     minio.put(bucket := minio.bucket(), "model", "whole")
     pod = staged(node.start(), bucket).publish()
     db = sqlite3.connect(pod.target / "db", isolation_level=None)
     db.executescript("PRAGMA cache_size = 1; CREATE TABLE t (x); INSERT INTO t VALUES (1); BEGIN")
     db.executemany("INSERT INTO t VALUES (randomblob(3000))", [()] * 50)
-    model = os.open(pod.target / "model", os.O_WRONLY | os.O_TRUNC)
+    model = os.open(pod.target / "model", os.O_RDWR)
     os.write(model, b"ha")
     pod.kill_daemon()
     for call in (lambda: os.write(model, b"lf"), lambda: os.close(model)):
@@ -188,6 +190,37 @@ def test_two_writers_lose_nothing_and_hear_of_a_conflict(node, minio):
             return [each["involvedObject"]["name"] for each in conflicts]
 
         until(lambda: told() == [pods[1].name] * 2, "the second pod to be told")
+
+
+def test_a_log_that_stays_open_hides_no_change_from_another_node(node, minio):
+    one, two = on_two_nodes(node.start(), minio)
+    here, there = one.target / "log", two.target / "log"
+    with open(here, "ab", buffering=0) as log:
+
+        def add(line):
+            log.write(line)
+            os.fsync(log.fileno())
+            wait_for_uploads(one.target)
+
+        add(b"1")
+        with open(there, "ab") as other:
+            other.write(b"2")
+        until(lambda: here.read_bytes() == b"12")
+        add(b"3")
+        assert minio.get(one.bucket, "log") == b"123"
+        there.unlink()
+        until(lambda: not here.exists() and not os.listdir(one.target))
+        add(b"4")
+    assert objects_in(minio, one.bucket) == {"log": b"4"}
+
+
+def test_a_new_pod_sees_what_was_stored_before_it_came(node, minio):
+    first = staged(node.start(), None, "metadata-ttl=600").publish()
+    assert os.listdir(first.target) == []
+    minio.put(first.bucket, "result", "1")
+    second = staged(node, first.bucket, "metadata-ttl=600").publish()
+    assert second.daemon["pid"] == first.daemon["pid"]
+    assert (second.target / "result").read_text() == "1"
 
 
 def test_a_reader_gets_one_version_of_an_object_that_is_replaced_in_the_same_second(node, minio):
@@ -318,6 +351,20 @@ def test_a_relay_gives_a_pod_no_right_that_only_another_pod_has(node, minio):
         shell.communicate(b"\n", timeout=60)
     wait_for_uploads(free.target)
     assert objects_in(minio, bucket) == {"kept": b"old", "other": b"old", "made": b"new\n"}
+
+
+def test_a_pod_with_two_pvs_on_one_daemon_has_only_the_rights_that_both_give(node, minio):
+    minio.put(bucket := minio.bucket(), "kept", "old")
+    free, limited = staged(node.start(), bucket), staged(node, bucket, volume="limited")
+    limited.request.volume_capability.mount.mount_flags.remove("allow-delete")
+    limited.publish()
+    (folder,) = folders_in(node.layout.staged)
+    (terms,) = folder.target_terms()
+    second = replace(terms, staging=replace(terms.staging, allow_delete=True))
+    folder.set_terms("a second target of the same pod", second, ())
+    assert limited.run("rm -f kept").wait(60) != 0
+    assert free.publish().run("rm kept").wait(60) == 0
+    folder.remove_target("a second target of the same pod")
 
 
 def test_a_pv_with_a_secret_finds_the_pending_files_of_its_earlier_name(node, minio, store):

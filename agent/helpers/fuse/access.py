@@ -12,8 +12,12 @@ from agent.helpers.fuse import requests
 from agent.helpers.fuse.requests import Request
 from agent.helpers.fuse.wire import Attributes
 
-LOCKS_ARE_BACK = ".csi-node-agent-locks-are-back"
-"""A relay looks this name up once it holds the dead mount's locks. Until then no file opens."""
+RELAY_IS_READY = ".csi-node-agent-locks-are-back"
+"""A relay looks this name up once it has the dead mount's locks and writers."""
+GIVE_UP = 1 << 62
+"""A relay truncates a file to this size to drop what it has written since the last version."""
+
+_KILL_OR_ALARM = 1 << 9 - 1 | 1 << 14 - 1
 
 
 class Owner(NamedTuple):
@@ -72,7 +76,22 @@ def rights_needed(request: Request) -> int:
 
 
 def groups_of(thread: int) -> set[int]:
+    status = status_of(thread)
+    return {int(word) for name in ("Gid", "Groups") for word in status.get(name, "").split()}
+
+
+def process_of(thread: int) -> str:
+    """Empty text if the thread has gone."""
+    return status_of(thread).get("Tgid", "")
+
+
+def was_killed(thread: int) -> bool:
+    """Whether its process has been killed. That shows even while the kernel closes its files."""
+    return bool(int(status_of(thread).get("ShdPnd", "0"), 16) & _KILL_OR_ALARM)
+
+
+def status_of(thread: int) -> dict[str, str]:
     with suppress(OSError), open(f"/proc/{thread}/status", "rb") as file:
-        lines = (line.split() for line in file if line.startswith((b"Gid:", b"Groups:")))
-        return {int(word) for line in lines for word in line[1:]}
-    return set()
+        lines = file.read().decode("latin-1").split("\n")
+        return {name: value for name, _, value in (line.partition(":\t") for line in lines)}
+    return {}

@@ -27,6 +27,8 @@ CAN_LOOK_UP_IN_PARALLEL, CAN_SET_MAX_PAGES = 1 << 18, 1 << 22
 
 ROOT = 1
 NOTIFY_RESEND = 7
+RESENT = 1 << 63
+"""This bit is added to the ID of a request that the kernel sends again."""
 
 _OUT = struct.Struct("<IiQ")
 _ATTR = struct.Struct("<3Q3q10I")

@@ -9,6 +9,7 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from agent.helpers.fuse import wire
+from agent.helpers.fuse.access import process_of
 from agent.helpers.relay.samples import Sample
 from agent.helpers.relay.upstream import Descriptor, Upstream
 from agent.linux import syscalls as linux
@@ -192,14 +193,14 @@ class OpenReader:
         if not self._wanted.describe_the_same(os.fstat(file.fd)):
             raise stale()
         for sample in self._node.samples:
-            if Sample.of(sample.offset, _read_all(file, sample.offset, sample.length)) != sample:
+            if Sample.of(sample.offset, read_all(file, sample.offset, sample.length)) != sample:
                 raise stale()
         self._open = root, file
         return file
 
     def _read(self, root: Descriptor, offset: int, size: int) -> bytes:
         node = self._node
-        data = _read_all(self._file(root), offset, max(0, min(size, self._wanted.size - offset)))
+        data = read_all(self._file(root), offset, max(0, min(size, self._wanted.size - offset)))
         if node.overwritten:
             raise stale()
         if data and not node.writers:
@@ -207,7 +208,7 @@ class OpenReader:
         return data
 
 
-def _read_all(file: Descriptor, offset: int, size: int) -> bytes:
+def read_all(file: Descriptor, offset: int, size: int) -> bytes:
     """The kernel would take a short read for the file's end, and pad a mapping with zeros."""
     data = os.pread(file.fd, size, offset)
     while len(data) < size:
@@ -292,7 +293,7 @@ class OpenWriter:
     def __init__(self, file: Descriptor, node: RelayedNode, pid: int) -> None:
         self.file = file
         self._node = node
-        self.opener = _process_of(pid)
+        self.opener = process_of(pid)
         node.writers += 1
 
     def read(self, offset: int, size: int) -> bytes:
@@ -308,18 +309,10 @@ class OpenWriter:
 
         mount-s3 does not end an upload when a child closes its inherited copy.
         """
-        is_opener = self.opener and _process_of(pid) == self.opener
+        is_opener = self.opener and process_of(pid) == self.opener
         (os.close if is_opener else linux.close_in_child)(os.dup(self.file.fd))
 
     def release(self) -> None:
         self._node.writers -= 1
         fd, self.file.fd = self.file.fd, -1
         linux.close_in_child(fd)
-
-
-def _process_of(thread: int) -> str:
-    try:
-        with open(f"/proc/{thread}/status", "rb") as file:
-            return file.read().partition(b"\nTgid:")[2].split()[0].decode()
-    except (OSError, IndexError):
-        return ""

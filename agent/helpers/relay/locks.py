@@ -7,13 +7,11 @@ Locks on a range of bytes are left: a database that has one gets an error from i
 import fcntl
 import os
 import struct
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
-from agent.helpers.fuse.access import LOCKS_ARE_BACK
 from agent.helpers.relay.upstream import Descriptor, Upstream
 from agent.linux.filelocks import FileLock, locks_on
 
@@ -26,18 +24,12 @@ class CarriedLocks:
         self._device, self._upstream, self._path_of = device, upstream, path_of
         self._held: dict[FileLock, Descriptor] = {}
 
-    def start(self) -> None:
-        threading.Thread(target=self._run, daemon=True).start()
-
-    def _run(self) -> NoReturn:
-        self._follow()
-        with suppress(OSError):
-            self._upstream.once(lambda root: os.lstat(LOCKS_ARE_BACK, dir_fd=root.fd))
+    def keep_following(self) -> NoReturn:
         while True:
             time.sleep(_WHILE_HELD if self._held else _WHILE_NONE)
-            self._follow()
+            self.follow()
 
-    def _follow(self) -> None:
+    def follow(self) -> None:
         wanted = locks_on(self._device)
         self._held = {lock: file for lock, file in self._held.items() if lock in wanted}
         for lock in wanted - self._held.keys():

@@ -1,7 +1,7 @@
 """Which files a daemon's death has cost, those that no process has open any more included."""
 
 import threading
-from collections.abc import Container
+from collections.abc import Collection, Container
 
 from agent.helpers.fuse.requests import Flush, Release, Request
 from agent.helpers.relay.report import Loss
@@ -33,8 +33,11 @@ class LossFinder:
                     self._written.add(request.node)
                 self._released.notify()
 
-    def losses(self, patience: float = _RELEASE_SECONDS) -> list[Loss]:
-        """The losses. It waits a moment for the releases, which never come for a shared file."""
+    def losses(self, saved: Collection[int], patience: float = _RELEASE_SECONDS) -> list[Loss]:
+        """The losses, but for the `saved` nodes, whose writers go on.
+
+        It waits a moment for the releases, which never come for a shared file.
+        """
         with self._released:
             self._released.wait_for(lambda: not self._in_doubt, patience)
             nodes = self._written | {n for n, _ in self._in_doubt if n not in self._readable}
@@ -44,4 +47,5 @@ class LossFinder:
         losses += (loss for loss in closed if loss.path not in named)
         if self._survey["writers"] and not any(loss.written for loss in losses):
             losses.append(Loss())
-        return losses
+        paths = {Loss(*self._survey["closed"][node]).path for node in saved} - {""}
+        return [loss for loss in losses if loss.path not in paths]

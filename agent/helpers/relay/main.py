@@ -16,11 +16,12 @@ import struct
 import sys
 import threading
 from contextlib import suppress
+from functools import partial
 from typing import NoReturn
 
 from agent.helpers import join_cgroups, read_job
 from agent.helpers.fuse import wire
-from agent.helpers.fuse.access import Owner
+from agent.helpers.fuse.access import RELAY_IS_READY, Owner
 from agent.helpers.fuse.requests import Flush, GetAttributes, Open, Release, Request
 from agent.helpers.fuse.serving import Disconnected, RequestReader, Server, respond
 from agent.helpers.jobs import RelayJob, RelayStart
@@ -33,7 +34,8 @@ from agent.helpers.relay.report import Loss
 from agent.helpers.relay.rights import PodRights
 from agent.helpers.relay.samples import Sample
 from agent.helpers.relay.survey import HeldFiles, cached_attributes, survey
-from agent.helpers.relay.upstream import Upstream
+from agent.helpers.relay.upstream import Descriptor, Upstream
+from agent.helpers.relay.writers import CarriedWriters
 from agent.linux import confine, mounts
 from agent.linux.openfiles import Search
 
@@ -43,7 +45,7 @@ _IDS_TO_ANSWER = 50_000
 
 
 def main() -> None:
-    # An exit would close its upstream files, which stores as much of each as has been written.
+    # An exit would close its upstream files, and mount-s3 would store each as far as it had got.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     job: RelayJob = read_job()
@@ -63,25 +65,35 @@ def main() -> None:
     confine.isolate(with_proc=True)
     confine.drop_privileges(uid, job["gid"], ignore_file_modes=not owner_may)
 
-    start: RelayStart = read_job()
-    covered = start["covered"]
-    # If the relay is not ready in time, this alarm kills it, which frees the callers.
-    signal.setitimer(signal.ITIMER_REAL, job["patience"])
-    sender, (mount, inherited) = _receive(listener)
-    sender.close()
-    wire.clone(fuse, inherited)
-    resent = wire.resend(inherited)
+    open_writers: dict[str, list[Loss]] = {"opened": [], "carried": []}
+
+    def note_writers(kind: str, writers: list[tuple[str, str]]) -> None:
+        open_writers[kind] = [Loss(pod_of(pid), path[1:]) for pid, path in writers]
+        with suppress(OSError):
+            report.write(writing, open_writers["opened"] + open_writers["carried"])
+
+    carried = CarriedWriters(job["barrier"], partial(note_writers, "carried"))
+    if job["unsaved"]:
+        read_job()
+        agent, (mount,) = _receive(listener)
+        carried.take_over(Descriptor(mount), job["unsaved"], agent.close)
     try:
+        start: RelayStart = read_job()
+        covered = start["covered"]
+        # If the relay is not ready in time, this alarm kills it, which frees the callers.
+        signal.setitimer(signal.ITIMER_REAL, job["patience"])
+        sender, (mount, inherited) = _receive(listener)
+        sender.close()
+        wire.clone(fuse, inherited)
+        resent = wire.resend(inherited)
         found, early, first_id = surveyor.finish(fuse, covered)
-    except Disconnected:
+    except (Disconnected, SystemExit):
+        if job["unsaved"]:  # Only a kill keeps the daemon from storing them unfinished.
+            os.kill(os.getpid(), signal.SIGKILL)
         os._exit(0)
     signal.setitimer(signal.ITIMER_REAL, 0)
 
-    def note_writers(writers: list[tuple[str, str]]) -> None:
-        with suppress(OSError):
-            report.write(writing, (Loss(pod_of(pid), path[1:]) for pid, path in writers))
-
-    note_writers([])
+    note_writers("opened", [])
     known = [RelayedNode(n, g, path, wire.Attributes(*rest)) for n, g, path, rest in found["nodes"]]
     for node in known:
         node.samples = [Sample(*each) for each in found["samples"].get(node.number, ())]
@@ -89,7 +101,7 @@ def main() -> None:
     upstream = Upstream(mount, job["patience"])
     owners = [Owner(*fields) for fields in job["owners"]]
     operations = RelayOperations(
-        upstream, nodes, job["users"], found["writers"], note_writers, owners
+        upstream, nodes, job["users"], found["writers"], partial(note_writers, "opened"), owners
     )
     loss_finder = LossFinder(found, early, nodes)
 
@@ -97,14 +109,13 @@ def main() -> None:
         written = found["closed"].get(node)
         return f"/{Loss(*written).path}" if written else nodes.get(node).path
 
-    if owners:
-        CarriedLocks(device, upstream, path_of).start()
-
+    locks = CarriedLocks(device, upstream, path_of)
     rights = PodRights(pod_of, job["may_not_delete"], job["may_not_overwrite"])
 
     def answer(request: Request) -> bytes | None:
         rights.limit(request)
-        return operations.answer(request)
+        body = carried.answer(request, upstream)
+        return operations.answer(request) if body is None else body
 
     def serve(request: Request) -> None:
         try:
@@ -116,6 +127,7 @@ def main() -> None:
             wire.reply(fuse, request.unique, error=errno.EIO)
 
     def end() -> NoReturn:
+        carried.wait()
         os.ftruncate(writing, 0)
         os._exit(0)
 
@@ -129,7 +141,18 @@ def main() -> None:
     os.close(inherited)
     # One of the failed requests may have been an upload.
     unsure = [Loss()] if unread and not job["read_only"] else []
-    threading.Thread(target=lambda: report.write(lost, loss_finder.losses() + unsure)).start()
+
+    def take_over() -> None:
+        if owners:
+            locks.follow()
+            threading.Thread(target=locks.keep_following, daemon=True).start()
+        saved = carried.confirm(found["closed"])
+        if owners:
+            with suppress(OSError):
+                upstream.once(lambda root: os.lstat(RELAY_IS_READY, dir_fd=root.fd))
+        report.write(lost, loss_finder.losses(saved) + unsure)
+
+    threading.Thread(target=take_over).start()
     while True:
         sender, received = _receive(listener)
         switched = [upstream.switch(fd) for fd in received]

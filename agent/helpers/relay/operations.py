@@ -1,7 +1,7 @@
 """What a relay answers to each request.
 
 It never gives bytes of another object than the one that was opened, and never confirms a write that
-the dead daemon took. Whatever it does not know is stale.
+the dead daemon took. Whatever it does not know is stale. `writers.py` gets each request first.
 """
 
 import errno

@@ -25,6 +25,8 @@ keeps a folder that has `PENDING_MARK` in it, and its daemon cannot start there.
 CONTROL = "control.sock"
 BARRIER = ".wait-for-uploads"
 """Opening this name, in any folder, returns once the files closed so far are in the bucket."""
+CONDITIONS = ".csi-node-agent-conditional-writes"
+"""Looking this name up fails with ENOTSUP once the store has ignored a condition."""
 PENDING_MARK = f"{UPLOADS}/{BARRIER}"
 """A symlink to nowhere, which exists while the journal has a change. No file can have its name."""
 HOLDS = "holds"

@@ -105,6 +105,8 @@ class Control:
             contents |= set() if refused else set(volume.files.unsaved)
             volume.files.forget_drafts(contents)
             volume.uploads.discard(changes, contents)
+            volume.writers.note_any_moved()
+            volume.recorder.end_call()
         pods = {pod for change in changes for pod in change.pods} if refused else {""}
         return {"files": lost, "pods": sorted(pods)}
 

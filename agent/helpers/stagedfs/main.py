@@ -83,7 +83,7 @@ async def _serve(job: StagedJob) -> NoReturn:
 
     os.set_blocking(fuse, False)
     calls = Calls(
-        fuse, Operations(volume, awaits_locks=job["awaits_locks"]), lambda: start(end_once_stored())
+        fuse, Operations(volume, awaits_relay=job["awaits_relay"]), lambda: start(end_once_stored())
     )
     await asyncio.gather(volume.uploads.run(), Control(volume, calls).run(), _shrink_when_idle())
     raise AssertionError

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from agent.helpers.stagedfs.calls.attributes import FileAttributes
 from agent.helpers.stagedfs.calls.callers import Callers
 from agent.helpers.stagedfs.calls.files import Files
+from agent.helpers.stagedfs.calls.handles import Writers
 from agent.helpers.stagedfs.calls.names import Names
 from agent.helpers.stagedfs.calls.recorder import Recorder
 from agent.helpers.stagedfs.calls.room import Room
@@ -46,7 +47,7 @@ class Place(NamedTuple):
 
 class StagedVolume:
     def __init__(self, bucket: Bucket, place: Place, all_terms: list[Terms]) -> None:
-        self.folder = folder = place.folder
+        self.bucket, self.folder = bucket, (folder := place.folder)
         db = open_journal(folder)
         numbers = numbers_after(db)
         buffered = min(_MOST_BUFFERED, place.memory // _COPIES)
@@ -65,12 +66,14 @@ class StagedVolume:
         self.uploads = uploads = Uploads(line, queue, tree, listings, conflicts, notices)
 
         self.callers = Callers(place.pod_of)
-        self.recorder = recorder = Recorder(queue, journal, place.is_held)
+        self.writers = writers = Writers(folder, tree, disk.files, place.is_held)
+        self.recorder = recorder = Recorder(queue, journal, writers, place.is_held)
         self.room = room = Room(disk, queue, uploads, line.pace)
-        self.files = Files(tree, disk, downloads, room, recorder, line)
+        self.files = Files(tree, disk, downloads, room, recorder, writers, line)
         self.names = Names(tree, listings, queue, disk, room, recorder, place.longest_key)
         self.attributes = FileAttributes(tree, listings, downloads, recorder)
         self._numbers = numbers
+        self._pods: set[str] = set()
         self.set_terms(all_terms)
 
     async def recover(self) -> None:
@@ -82,6 +85,7 @@ class StagedVolume:
     def close(self) -> None:
         """For tests. A daemon just exits."""
         self.disk.files.close()
+        self.writers.close()
         self.journal.close()
 
     def set_terms(self, all_terms: list[Terms]) -> None:
@@ -89,6 +93,8 @@ class StagedVolume:
         self.callers.set_terms(all_terms)
         self.disk.limit = max(terms.size for terms in all_terms)
         ttl = min(terms.ttl for terms in all_terms)
-        if ttl < self.listings.ttl:
+        pods = {terms.pod for terms in all_terms}
+        # A new pod may be the next step after one on another node, and must see its files.
+        if ttl < self.listings.ttl or pods - self._pods:
             self.listings.expire()
-        self.listings.ttl = ttl
+        self.listings.ttl, self._pods = ttl, pods

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -34,7 +33,7 @@ from agent.s3.daemons.output import Output
 from agent.s3.daemons.run import Role, Run
 from agent.s3.layout import DaemonFolder
 from agent.s3.model import VolumeRequest
-from agent.s3.staged.folder import StagingFolder
+from agent.s3.staged.mode import mode_of
 from agent.s3.stored import Earlier, Recipe, Record, Target, Trust, write_record
 from agent.s3.volume import Authentication
 
@@ -60,7 +59,7 @@ class Daemon:
         self.id = folder.id
         self.folder = folder
         self.record = record
-        self.staged = StagingFolder(Path(at)) if (at := record.recipe.staged_in) else None
+        self.mode = mode_of(record.recipe)
         self.turn = threading.Lock()
         """Held for the first start, and for each step of the `WorkQueue`."""
         self._credentials_lock = threading.Lock()
@@ -153,7 +152,9 @@ class Daemon:
         """
         with self._guard:
             self._guard.wait_for(lambda: self.state is not State.STARTING, _WAIT_FOR_START)
-        with self._known_to_staging_folder(path, target), self._guard:
+        if self.state in (State.STARTING, State.STOPPING):
+            raise NotServing
+        with self.mode.mounting(path, target.pod), self._guard:
             if self.quick_deaths <= 1:
                 self._guard.wait_for(self._is_not_healing, _WAIT_FOR_HEAL)
             run = self.live_run()
@@ -168,21 +169,6 @@ class Daemon:
                 if not was_member:
                     self.detach(path)
                 raise
-
-    @contextmanager
-    def _known_to_staging_folder(self, path: str, target: Target) -> Iterator[None]:
-        """Note a target on the disk before it is mounted, and remove the note after an error."""
-        if self.state in (State.STARTING, State.STOPPING):
-            raise NotServing
-        folder = self.staged if self.staged and not self.staged.has_target(path) else None
-        if folder:
-            folder.add_target(path, target.pod)
-        try:
-            yield
-        except BaseException:
-            if folder:
-                folder.remove_target(path)
-            raise
 
     def expect_target(self) -> None:
         self.expects_target = True
@@ -463,7 +449,7 @@ class Daemon:
 
     def is_wanted(self) -> bool:
         """Whether it has a target, or files to upload."""
-        return bool(self.record.targets or (self.staged and not self.staged.is_empty()))
+        return bool(self.record.targets) or self.mode.has_pending_files()
 
     def runs(self) -> list[Run]:
         return [run for run in (self.run, *self.earlier) if run]

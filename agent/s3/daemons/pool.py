@@ -211,7 +211,7 @@ class Pool:
     def remove_if_unused(self, folder: StagingFolder) -> None:
         """Remove a staging folder that has neither a daemon nor a pending file."""
         with self._lock:
-            if all(daemon.staged != folder for daemon in self.all()):
+            if all(daemon.mode.folder != folder for daemon in self.all()):
                 folder.remove_if_empty()
 
     def helper_cgroups(self) -> list[str]:

@@ -17,6 +17,7 @@ from agent.helpers.spawn import send, spawn
 from agent.linux import mounts
 from agent.linux.cgroups import Cgroups
 from agent.linux.connection import FuseConnection
+from agent.linux.filelocks import locks_on
 from agent.linux.processes import Process
 from agent.linux.syscalls import ping
 from agent.s3.backends import BACKENDS
@@ -207,8 +208,7 @@ class Runner:
             mounts.closing(os.open("/dev/fuse", os.O_RDWR)) as fuse,
             mounts.closing(daemon.output.open_for_daemon()) as output,
         ):
-            helper = launch.HELPER if daemon.staged else "launcher"
-            launcher = spawn(helper, stdout=output, stderr=output, pass_fds=[fuse])
+            launcher = spawn(daemon.mode.helper, stdout=output, stderr=output, pass_fds=[fuse])
             undo.callback(_end, launcher)
             if preflight:
                 checker = spawn("launcher", stdout=subprocess.DEVNULL, stderr=output)
@@ -219,7 +219,11 @@ class Runner:
             backend = BACKENDS.get(recipe.backend)
             name = backend.source_name if backend else recipe.backend
             mounts.mount_fuse(
-                fuse, source, name, read_only=recipe.read_only, check_modes=not recipe.staging
+                fuse,
+                source,
+                name,
+                read_only=recipe.read_only,
+                check_modes=not daemon.mode.checks_rights,
             )
             send(launcher, self._launch_job(daemon, recipe, source, confinement, fuse))
         check = None
@@ -279,11 +283,15 @@ class Runner:
     def _launch_job(
         self, daemon: Daemon, recipe: Recipe, source: str, confinement: Confinement, fuse: int
     ) -> LaunchJob | StagedJob:
-        if daemon.staged:
-            is_first = daemon.state is State.STARTING
-            dead = [run.device for run in daemon.earlier if run.role is Role.WAITING]
+        if folder := daemon.mode.folder:
             return launch.staged_job(
-                recipe, daemon.staged, confinement, fuse, self._node_name, dead, is_first=is_first
+                recipe,
+                folder,
+                confinement,
+                fuse,
+                self._node_name,
+                awaits_relay=_has_work_for_a_relay(daemon),
+                is_first=daemon.state is State.STARTING,
             )
         environment = recipe.environment
         if can_witness(recipe, daemon.folder.copy(recipe.copy)):
@@ -317,8 +325,7 @@ class Runner:
             binds.append((str(cache), CACHE_DIR, True))
         elif recipe.cache == "memory":
             tmpfs[CACHE_DIR] = recipe.cache_bytes or recipe.limits.memory // 2
-        if daemon.staged:
-            binds.append((str(daemon.staged.work), CACHE_DIR, True))
+        binds += daemon.mode.binds()
         shown_memory = None
         if recipe.buffers and not recipe.buffers.strict:
             shown_memory = min(recipe.buffers.shown_limit, recipe.limits.memory)
@@ -361,6 +368,16 @@ class Runner:
         return f"{summary}: {reason}" if reason else summary
 
 
+def _has_work_for_a_relay(daemon: Daemon) -> bool:
+    """Whether a dead process's mount has locks or writers, which the new one must wait for."""
+    dead = [run for run in daemon.earlier if run.role is Role.WAITING]
+    with ExitStack() as stack:
+        return any(
+            locks_on(run.device) or daemon.mode.unsaved_files(run.process.id.pid, stack)
+            for run in dead
+        )
+
+
 def _watch(
     daemon: Daemon,
     draft: Record,
@@ -382,7 +399,7 @@ def _watch(
         on_slow(words)
 
     is_first, seconds = daemon.state is State.STARTING, deadline - time.monotonic()
-    checks = is_first and not daemon.staged  # A staged daemon checks its bucket itself.
+    checks = is_first and not daemon.mode.checks_store
     return StartWatch(store, seconds, check_bucket=checks, abort=abort, on_slow=tell)
 
 

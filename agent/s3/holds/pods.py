@@ -162,10 +162,8 @@ class Holds:
                 log.warning("a hold has ended with its holder", pod=hold.target.pod)
                 hold.pause, hold.ended, hold.finding, hold.due = None, None, None, 0
         for daemon in {hold.daemon for hold in changed}:
-            if daemon.staged:
-                uids = {hold.target.pod_uid for hold in holds.values() if hold.daemon is daemon}
-                with suppress(OSError):  # Its writers then count as not held.
-                    daemon.staged.set_writers(uids)
+            own = (hold for hold in holds.values() if hold.daemon is daemon)
+            daemon.mode.note_writers({hold.target.pod_uid for hold in own})
         for hold in gone:
             forget_pod(hold.daemon, hold.target.pod_uid)
         if not holds:
@@ -192,7 +190,7 @@ class Holds:
 
     def _place(self, hold: _Hold) -> float:
         """Hold the pod's sandbox if it has one, and return the seconds until the next look."""
-        uid, staged = hold.target.pod_uid, hold.daemon.staged
+        uid = hold.target.pod_uid
         if not hold.cgroup:
             self._pod_cgroups = self._pod_cgroups or self._pool.cgroups.of_pods()
             hold.cgroup = self._pod_cgroups.get(uid)
@@ -206,7 +204,7 @@ class Holds:
                 if runtime.is_pause(pid, lambda: read_mountinfo(1)):
                     pause = _Pause(int(pid), hold.since)
                     with ExitStack() as stack:
-                        locks = [stack.enter_context(staged.lock_for(uid))] if staged else []
+                        locks = hold.daemon.mode.locks_for_hold(uid, stack)
                         self._holder.hold(hold.path, pause.pid, json.dumps(pause), locks)
                     hold.pause, hold.finding = pause, None
                     log.debug("pod held", pod=hold.target.pod, pause=pid)
@@ -223,9 +221,9 @@ class Holds:
 
     def _may_end(self, hold: _Hold, pause: _Pause, ended: float, pod: Json | None) -> bool:
         daemon, uid, now = hold.daemon, hold.target.pod_uid, time.monotonic()
-        if daemon.staged:
+        if folder := daemon.mode.folder:
             daemon.stop_awaiting_keys_of({uid})  # kubelet brings this pod no new keys any more.
-            return self._backlog.has_stored(daemon.staged, hold.path, uid)
+            return self._backlog.has_stored(folder, hold.path, uid)
         knows_all_pods = self._pods.synced.is_set() and not self._pods.error
         is_gone = "deletionTimestamp" in pod["metadata"] if pod else knows_all_pods
         hold.deleted = hold.deleted or (now if is_gone else None)

@@ -21,8 +21,7 @@ from agent.s3.daemons.run import Run
 from agent.s3.daemons.runner import Runner, StartError
 from agent.s3.model import Command, IdentityUnavailable, VolumeError
 from agent.s3.staged.exclusive import ExclusiveClaims
-from agent.s3.staged.folder import About, StagingFolder
-from agent.s3.staged.places import aliases_of
+from agent.s3.staged.folder import StagingFolder
 from agent.s3.stored import Record, Target, TargetTerms
 from agent.s3.volume import Authentication
 
@@ -103,11 +102,11 @@ class Joiner:
                             continue
                         daemon.remember(path, plan.request)
                         yield daemon, run
-                    if daemon.staged and staging:
+                    if staging:
                         terms = TargetTerms(target.pod_uid, plan.request.name, staging)
-                        aliases = aliases_of(plan.request, plan.volume, plan.identity)
-                        daemon.staged.set_terms(path, terms, aliases)
-                        daemon.staged.note_keys(plan.identity)
+                        daemon.mode.note_mounted(
+                            path, terms, plan.request, plan.volume, plan.identity
+                        )
                     return
                 except BaseException:
                     self._pool.retire_if_unused(daemon, at_once=True)
@@ -198,9 +197,8 @@ class Joiner:
     ) -> None:
         try:
             self._runner.prepare(daemon)
-            if daemon.staged:
-                is_pods = plan.volume.authentication is Authentication.POD
-                daemon.staged.create(About(plan.request, is_pods or bool(plan.request.secrets)))
+            daemon.mode.prepare(plan.request, plan.volume)
+            if daemon.mode.folder:
                 self._on_staging()
             daemon.offer(path, plan.identity)
             run = self._runner.start(daemon, command.preflight, on_slow=on_slow)
@@ -218,7 +216,7 @@ class Joiner:
 def _refuse_other_role(daemon: Daemon, plan: Plan) -> None:
     """A staged volume has one daemon, so a pod whose role has changed cannot have a new one."""
     is_pods = plan.volume.authentication is Authentication.POD
-    if daemon.staged and is_pods and daemon.record.key.partition(":")[2] != plan.identity.key:
+    if daemon.mode.folder and is_pods and daemon.record.key.partition(":")[2] != plan.identity.key:
         raise CsiError(
             Code.UNAVAILABLE,
             "the pod's role or certificates differ from those of the volume's daemon on this "

@@ -116,7 +116,7 @@ class Publisher:
         with self._claim(path, volume_id):
             self._failures.forget(path)
             try:
-                if (owner := self._pool.owner_of(path)) and owner.staged:
+                if (owner := self._pool.owner_of(path)) and owner.mode.keeps_failed_uploads:
                     # The pod's uploads may be waiting for the other pods' new keys.
                     owner.stop_awaiting_keys_of({owner.record.targets[path].pod_uid})
                 if why := self._let_go(path):
@@ -226,8 +226,7 @@ class Publisher:
         try:
             mounted_as = daemon.authentication
             daemon.offer(path, credentials := self._planner.renew(request, mounted_as))
-            if daemon.staged:
-                daemon.staged.note_keys(credentials)
+            daemon.mode.note_keys(credentials)
             self._planner.check_again(request, mounted_as)
             if refusal := parse_volume(request, self._planner.policy).refusal:
                 raise VolumeError(f"new pods are refused, because {refusal}")

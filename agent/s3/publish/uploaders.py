@@ -32,7 +32,7 @@ class FolderDaemons:
             self._pool.ask_to_retire(daemon, at_once=True)
 
     def _daemon_of(self, folder: StagingFolder) -> Daemon | None:
-        return next((daemon for daemon in self._pool.active() if daemon.staged == folder), None)
+        return next((each for each in self._pool.active() if each.mode.folder == folder), None)
 
 
 class Uploaders(FolderDaemons):

@@ -108,6 +108,8 @@ class Healer:
         if daemon.state is State.RUNNING:
             self._findings.set(f"s3/daemon/{daemon.id}", ())
         self._relays.point_at(daemon, run)
+        for waiting_relay in prepared:
+            waiting_relay.bring_back_writers(run)
         if remount:
             held = (r.connection.seconds_left for r in daemon.earlier if r.connection)
             outcome = remount.finish(run, self._timeout, relay, min(held, default=0) / 2)
@@ -182,7 +184,8 @@ class Healer:
         try:
             with self._relays.preparing(daemon) as prepared:
                 # A staged daemon has files to keep, and callers who wait, whatever the store says.
-                preflight = preflight_of(successor) if successor and not daemon.staged else None
+                is_tried = successor and not daemon.mode.checks_store
+                preflight = preflight_of(successor) if successor and is_tried else None
                 run = self._runner.start(daemon, preflight, successor)
                 try:
                     return self._swap(daemon, run, remount, prepared)

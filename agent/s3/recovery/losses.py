@@ -115,7 +115,7 @@ class Losses:
                 self._note(daemon, "its daemon died", source, mounted_device(source))
 
     def at_failed_upload(self, daemon: Daemon, path: str) -> None:
-        if daemon.staged:  # A staged daemon keeps the file, and tries again.
+        if daemon.mode.keeps_failed_uploads:
             return
         with self._lock:
             case = self._case(daemon)
@@ -146,7 +146,8 @@ class Losses:
     def before_leaving(self, daemon: Daemon, path: str) -> None:
         """Remember a pod that leaves before all that it wrote is known to be stored."""
         target = daemon.record.targets.get(path)
-        for run in daemon.runs() if target and not (target.read_only or daemon.staged) else ():
+        can_lose = target and not (target.read_only or daemon.mode.keeps_failed_uploads)
+        for run in daemon.runs() if can_lose else ():
             if target and (run.process.wait(0) or requests_under_way(run.device)):
                 with self._lock:
                     self._case(daemon).left[path, run] = target, time.monotonic() + _UPLOAD_SECONDS
@@ -271,7 +272,7 @@ class Losses:
             strays = (loss for loss in losses if loss.pod_uid not in pods)
             own = [loss for loss in losses if loss.pod_uid == uid]
             own += (loss for loss in strays if uid in writers or not loss.written)
-            for loss in own if not death.is_noted and not daemon.staged else ():
+            for loss in own if not (death.is_noted or daemon.mode.keeps_failed_uploads) else ():
                 if loss.written:
                     unstored.note_lost(daemon, uid, loss.path)
             if own:

@@ -5,13 +5,14 @@ import re
 import signal
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 from agent.base.logs import Log
 from agent.base.sockets import short_address
 from agent.base.units import MIB
 from agent.helpers.jobs import RelayJob, RelayStart
 from agent.helpers.spawn import send, spawn
+from agent.helpers.stagedfs import BARRIER
 from agent.linux import mounts
 from agent.linux.cgroups import Cgroups, Limits
 from agent.linux.processes import Process
@@ -19,7 +20,7 @@ from agent.s3.daemons.daemon import Daemon
 from agent.s3.daemons.removal import remove_unit
 from agent.s3.daemons.run import MOST_EARLIER, Role, Run
 from agent.s3.model import DAEMON_UID
-from agent.s3.stored import Recipe, Staging
+from agent.s3.stored import Staging
 
 log = Log(__name__)
 
@@ -40,18 +41,21 @@ class PreparedRelay:
         self._unit = f"{daemon.id}.relay-{dead.generation}"
         self._socket = daemon.folder.relay_socket(dead.generation)
         self._is_over = False
-        recipe = dead.recipe or daemon.record.recipe
+        recipe, terms = dead.recipe or daemon.record.recipe, daemon.mode.terms()
         self._socket.unlink(missing_ok=True)
         with (
             socket.socket(socket.AF_UNIX) as listener,
             short_address(self._socket) as address,
             mounts.closing(daemon.output.open_for_daemon()) as output,
+            ExitStack() as layers,
         ):
+            # A writer needs a relay for each crash since its `open`, and readers need some too.
+            has_room = len(daemon.earlier) <= MOST_EARLIER // 2
+            unsaved = daemon.mode.unsaved_files(dead.process.id.pid, layers) if has_room else []
+            kept = [listener.fileno(), *(fd for each in unsaved if (fd := each["layer"]))]
             listener.bind(address)
             listener.listen()
-            self._helper = spawn(
-                "relay.main", stdout=output, stderr=output, pass_fds=[listener.fileno()]
-            )
+            self._helper = spawn("relay.main", stdout=output, stderr=output, pass_fds=kept)
             self._process = Process(self._helper.pid, self._helper)
             job: RelayJob = {
                 "cgroups": cgroups.create(self._unit, Limits(RELAY_MEMORY)),
@@ -60,15 +64,34 @@ class PreparedRelay:
                 "pods": daemon.pod_uids(),
                 "read_only": recipe.read_only,
                 "users": (0, DAEMON_UID) if "--allow-root" in recipe.argv else None,
-                "owners": _owners(daemon, recipe),
-                "may_not_delete": _pods_without(daemon, lambda terms: terms.allow_delete),
-                "may_not_overwrite": _pods_without(daemon, lambda terms: terms.allow_overwrite),
+                "owners": list(
+                    {(t.uid or DAEMON_UID, t.gid, t.folder_mode, t.file_mode) for _, t in terms}
+                ),
+                "may_not_delete": _pods_without(terms, lambda each: each.allow_delete),
+                "may_not_overwrite": _pods_without(terms, lambda each: each.allow_overwrite),
+                "unsaved": unsaved,
+                "barrier": BARRIER,
                 "strict_modes": any(map(_DENIES_OWNER.fullmatch, recipe.argv)),
                 "uid": DAEMON_UID,
                 "gid": recipe.gid,
                 "patience": patience,
             }
+        self._has_unsaved_files = bool(unsaved)
         send(self._helper, job, last=False)
+
+    def bring_back_writers(self, serving: Run) -> None:
+        """Have the files that were being written made again, before pods have `serving`'s mount."""
+        if not self._has_unsaved_files:
+            return
+        try:
+            with _connected(self._daemon, self._dead.generation, serving) as (relay, mount):
+                socket.send_fds(relay, [b"."], [mount])
+                send(self._helper, {}, last=False)
+                with suppress(TimeoutError):  # A large file takes longer, and only `open` waits.
+                    relay.recv(1)
+        except OSError as error:
+            log.warning("a relay did not start", daemon=self._daemon.id, error=error)
+            self.cancel()
 
     def complete(self, serving: Run) -> None:
         """Give the dead process's connection to the relay.
@@ -146,18 +169,8 @@ class Relays:
                         daemon.still_needs_source(run)
 
 
-def _pods_without(daemon: Daemon, has_right: Callable[[Staging], bool]) -> set[str]:
-    targets = daemon.staged.target_terms() if daemon.staged else []
-    allowed = {each.pod_uid for each in targets if has_right(each.staging)}
-    return {each.pod_uid for each in targets} - allowed
-
-
-def _owners(daemon: Daemon, recipe: Recipe) -> list[tuple[int, int, int, int]]:
-    """Whom a staged daemon itself, and not the kernel, lets do what. Its relay must too."""
-    if not daemon.staged or not recipe.staging:
-        return []
-    all_terms = [each.staging for each in daemon.staged.target_terms()] or [recipe.staging]
-    return list({(t.uid or DAEMON_UID, t.gid, t.folder_mode, t.file_mode) for t in all_terms})
+def _pods_without(terms: list[tuple[str, Staging]], right: Callable[[Staging], bool]) -> set[str]:
+    return {uid for uid, each in terms if uid and not each.read_only and not right(each)}
 
 
 @contextmanager
@@ -173,7 +186,7 @@ def _connected(daemon: Daemon, generation: int, run: Run) -> Iterator[tuple[sock
                 read_only=False,
                 propagation=mounts.PRIVATE,
                 exactly=True,
-                symlinks=not daemon.staged,
+                symlinks=not daemon.mode.has_symlinks,
             )
         ) as mount,
     ):

@@ -86,8 +86,8 @@ class Replacer:
             return outcome
         if not old or old.process.wait(0):  # It has died since this step was chosen.
             raise TryAgain
-        if daemon.staged:
-            _stop_staged(daemon.staged, old)
+        if folder := daemon.mode.folder:
+            _stop_staged(folder, old)
             outcome = self._healer.succeed(daemon, old, record)
             daemon.count_replacement()
             return outcome

@@ -1,20 +1,16 @@
 """What the daemon of a staged volume is started with."""
 
 import shutil
-from collections.abc import Iterable
 
 from msgspec.structs import replace
 
 from agent import __version__
 from agent.helpers.jobs import Confinement, StagedJob
-from agent.linux.filelocks import locks_on
 from agent.s3.capacity.budget import disk_kept_free
 from agent.s3.credentials.providers import STS_ENDPOINT
 from agent.s3.model import CA_BUNDLE, CACHE_DIR, FUSE_FD
 from agent.s3.staged.folder import StagingFolder, as_terms
 from agent.s3.stored import Recipe
-
-HELPER = "stagedfs.main"
 
 _FROM_RCLONE = {
     "--s3-region": "--region",
@@ -30,8 +26,8 @@ def staged_job(
     confinement: Confinement,
     fuse: int,
     node_name: str,
-    earlier_devices: Iterable[int],
     *,
+    awaits_relay: bool,
     is_first: bool,
 ) -> StagedJob:
     """Only a first start checks the store. A later one has files to keep and callers who wait."""
@@ -44,7 +40,7 @@ def staged_job(
         bucket=bucket,
         options=dict(flag[2:].partition("=")[::2] for flag in flags),
         checks_store=is_first,
-        awaits_locks=any(map(locks_on, earlier_devices)),
+        awaits_relay=awaits_relay,
         folder=CACHE_DIR,
         node_name=node_name,
         keep_free=disk_kept_free(shutil.disk_usage(folder.work).total),

@@ -2,11 +2,15 @@
 
 import os
 import sqlite3
-from contextlib import closing, suppress
+import stat
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from agent.helpers.stagedfs import BARRIER, JOURNAL, PENDING_MARK, UPLOADS
+from agent.helpers import writer_notes
+from agent.helpers.jobs import UnsavedFile
+from agent.helpers.stagedfs import BARRIER, DATA, JOURNAL, PENDING_MARK, UPLOADS
+from agent.helpers.writer_notes import ROOM_FOR_NOTE, SLOT, WriterNote
 
 
 class PendingFile(NamedTuple):
@@ -42,3 +46,34 @@ def journal_files(work: Path) -> dict[str, PendingFile]:
         db.execute("PRAGMA locking_mode = EXCLUSIVE")
         rows = db.execute("SELECT key, size, since FROM changes ORDER BY number")
         return {str(key): PendingFile(int(size), float(since)) for key, size, since in rows}
+
+
+def unsaved_files(work: Path, pid: int, stack: ExitStack) -> list[UnsavedFile]:
+    """The files that the dead daemon with that PID has left a note on, with their bytes.
+
+    Call it before the next daemon starts, which removes both. `stack` closes the descriptors.
+    """
+
+    def open_below(*names: str) -> int:
+        """The daemon can change its folder, so nothing in it is followed or waited for."""
+        fd = os.open(work, os.O_PATH)
+        for name in names:
+            stack.callback(os.close, fd)
+            fd = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=fd)
+        stack.callback(os.close, fd)
+        if not stat.S_ISREG(os.fstat(fd).st_mode):
+            raise FileNotFoundError(names)
+        return fd
+
+    found = []
+    with suppress(OSError):
+        notes = open_below(writer_notes.FILE)
+        for offset in range(0, min(os.fstat(notes).st_size, writer_notes.MOST_NOTES * SLOT), SLOT):
+            with suppress(OSError, ValueError):
+                slot = os.pread(notes, ROOM_FOR_NOTE, offset)
+                if (note := WriterNote.unpack(slot)).daemon == pid:
+                    layer = open_below(DATA, str(note.layer)) if note.layer else None
+                    size = 0 if note.layer else min(note.end - note.start, SLOT - ROOM_FOR_NOTE)
+                    data = os.pread(notes, size, offset + ROOM_FOR_NOTE)
+                    found.append(UnsavedFile(slot=slot, data=data, layer=layer))
+    return found

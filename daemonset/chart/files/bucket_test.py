@@ -1,7 +1,7 @@
 """What `helm test` runs in a pod: bucket_test.py MOUNT BACKEND [WHAT THE STORE IS TRUSTED WITH]...
 
 It works in a new folder, on a volume that declares both rename and append. The agent lets through
-those that pass its own trial.
+those that pass its own trial. For a staged volume, BACKEND is `staged`.
 """
 
 import errno
@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 FIRST, SECOND = b"first\n", b"second\n"
+BARRIER, CONDITIONS = ".wait-for-uploads", ".csi-node-agent-conditional-writes"
 REFUSED_BY_AGENT = (errno.EXDEV, errno.EPERM)
 
 
@@ -48,16 +49,35 @@ def try_store(folder: Path, trusted: list[str]) -> None:
         print(f"Do not declare {' or '.join(harmful)} in storeSupports for this store.")
 
 
+def try_conditions(folder: Path) -> None:
+    """The daemon tries the store's conditions with its first small upload."""
+    (folder / "small").write_bytes(FIRST)
+    (folder / BARRIER).read_bytes()
+    try:
+        (folder / CONDITIONS).stat()
+    except OSError as error:
+        if error.errno == errno.ENOENT:
+            print("conditional writes: work")
+        elif error.errno == errno.ENOTSUP:
+            print("conditional writes: the store IGNORES them, so write each file from one node")
+        else:
+            raise
+
+
 def main(mount: str, backend: str, *trusted: str) -> None:
     folder, content = Path(mount, uuid.uuid4().hex), os.urandom(1 << 20)
     folder.mkdir()
     try:
         (folder / "file").write_bytes(content)
+        if backend == "staged":
+            (folder / BARRIER).read_bytes()
         if (folder / "file").read_bytes() != content:
             sys.exit("write and read: the file came back changed")
         print("write and read: works")
         if backend == "mountpoint":
             try_store(folder, list(trusted))
+        elif backend == "staged":
+            try_conditions(folder)
         else:
             print("rename and append: not tried, as only mount-s3 asks the store for them")
     finally:
@@ -65,6 +85,8 @@ def main(mount: str, backend: str, *trusted: str) -> None:
             file.unlink()
         with suppress(FileNotFoundError):  # A bucket's folder goes with its last file.
             folder.rmdir()
+    if backend == "staged":
+        Path(mount, BARRIER).read_bytes()
     print("delete: works")
 
 

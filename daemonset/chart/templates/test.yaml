@@ -10,7 +10,8 @@
 {{- /* Under a name of its own, or the DaemonSet's selector would match the pod. */}}
 {{- $labels := merge (dict "app.kubernetes.io/name" "csi-node-agent-test" "app.kubernetes.io/component" "test") (include "csi-node-agent.labels" . | fromYaml) }}
 {{- $options := list "allow-delete" "allow-overwrite" "metadata-ttl minimal" }}
-{{- if eq .Values.s3.backend "mountpoint" }}
+{{- $kind := ternary "staged" .Values.s3.backend (eq ($test.writeMode | default "direct") "staged") }}
+{{- if eq $kind "mountpoint" }}
 {{- $options = append $options "incremental-upload" }}
 {{- end -}}
 apiVersion: v1
@@ -33,8 +34,13 @@ spec:
     volumeHandle: {{ $volume }}
     volumeAttributes:
       bucketName: {{ printf "s3://%s/csi-node-agent-test/" ($test.bucketName | trimPrefix "s3://" | trimSuffix "/") | toJson }}
+      {{- if eq $kind "staged" }}
+      writeMode: staged
+      stagingSize: 64Mi
+      {{- else }}
       # To find out whether it does. The volume holds only the test's own files.
       storeSupports: rename,append
+      {{- end }}
     {{- with $test.secretName }}
     nodePublishSecretRef:
       namespace: {{ $.Release.Namespace | quote }}
@@ -96,7 +102,7 @@ spec:
         - |
           {{- .Files.Get "files/bucket_test.py" | nindent 10 }}
       args:
-        {{- concat (list "/data" .Values.s3.backend) (.Values.s3.storeSupports | default list) | toYaml | nindent 8 }}
+        {{- concat (list "/data" $kind) (.Values.s3.storeSupports | default list) | toYaml | nindent 8 }}
       securityContext:
         allowPrivilegeEscalation: false
         readOnlyRootFilesystem: true

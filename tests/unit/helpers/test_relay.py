@@ -189,7 +189,7 @@ def test_what_a_death_has_cost(writers, early, later, want):
     )
     for each in early + later:
         loss_finder.see(each)
-    assert loss_finder.losses(patience=0) == want
+    assert loss_finder.losses((), patience=0) == want
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -3,10 +3,9 @@
 import os
 import signal
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cached_property
 
-from agent.helpers.fuse.access import groups_of, is_relay
+from agent.helpers.fuse.access import groups_of, is_relay, process_of, status_of
 from agent.helpers.stagedfs.terms import Terms
 from agent.helpers.stagedfs.waiting import now
 
@@ -31,7 +30,7 @@ class Caller:
 
     @cached_property
     def process(self) -> int:
-        return int(_status(self.thread).get("Tgid", self.thread))
+        return int(process_of(self.thread) or self.thread)
 
     @cached_property
     def _groups(self) -> set[int]:
@@ -46,7 +45,11 @@ class Caller:
 
     @cached_property
     def terms(self) -> Terms:
-        """Its pod's. A pod with several, or a caller in no known pod, has the best of them."""
+        """Its pod's. A caller in no known pod has the best of all.
+
+        A call does not say which of a pod's mounts it came through. So a pod may delete or
+        overwrite only if each of its writable PVs allows that.
+        """
         if len(self._all_terms) == 1:
             return self._all_terms[0]
 
@@ -56,7 +59,12 @@ class Caller:
             return is_member, not terms.read_only, rights, terms.folder_mode
 
         own = [terms for terms in self._all_terms if terms.pod == self.pod]
-        return max(own or self._all_terms, key=worth)
+        best = max(own or self._all_terms, key=worth)
+        writable = [terms for terms in own if not terms.read_only] or [best]
+        return best._replace(
+            allow_delete=all(terms.allow_delete for terms in writable),
+            allow_overwrite=all(terms.allow_overwrite for terms in writable),
+        )
 
 
 class Callers:
@@ -83,16 +91,9 @@ class Callers:
 
 def is_dying(thread: int) -> bool:
     """Whether a caller has got a signal that ends it. One that it handles fails no call."""
-    if not (status := _status(thread)):
+    if not (status := status_of(thread)):
         return True
     own, shared, blocked, ignored, caught = (
         int(status[name], 16) for name in ("SigPnd", "ShdPnd", "SigBlk", "SigIgn", "SigCgt")
     )
     return bool((own | shared) & ~(blocked | ignored | caught | _NOT_FATAL_MASK))
-
-
-def _status(thread: int) -> dict[str, str]:
-    with suppress(OSError), open(f"/proc/{thread}/status", "rb") as file:
-        lines = file.read().decode("latin-1").split("\n")
-        return {name: value for name, _, value in (line.partition(":\t") for line in lines)}
-    return {}

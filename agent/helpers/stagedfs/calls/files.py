@@ -7,11 +7,14 @@ nothing, or the bucket would get half a file.
 
 import asyncio
 import errno
+import itertools
 import os
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+from agent.helpers.fuse.access import was_killed
 from agent.helpers.stagedfs.calls.callers import Caller
+from agent.helpers.stagedfs.calls.handles import Handle, Writers
 from agent.helpers.stagedfs.calls.recorder import Recorder, database_of
 from agent.helpers.stagedfs.calls.room import Room
 from agent.helpers.stagedfs.local.changes import Change
@@ -20,34 +23,12 @@ from agent.helpers.stagedfs.local.disk import BLOCK, Disk, cost_of
 from agent.helpers.stagedfs.local.journal import unsynced_files
 from agent.helpers.stagedfs.store.metadata import headers_for
 from agent.helpers.stagedfs.upload.parts import PART, Line, PartedUpload, part_size_for
-from agent.helpers.stagedfs.view.downloads import Downloads, Stream
+from agent.helpers.stagedfs.view.downloads import Downloads
 from agent.helpers.stagedfs.view.tree import Node, Tree
 from agent.helpers.stagedfs.waiting import Wait, call_began, failure, in_a_thread, now, stale
 
 _LOG_SECONDS = 30.0
 """What has only been appended is a version after this long, even if it is never synced."""
-
-
-@dataclass(eq=False, slots=True)
-class Handle:
-    """One `open`."""
-
-    content: Content
-    node: int
-    writes: bool = False
-    appends: bool = False
-    pod: str = ""
-    opener: int = 0
-    may_write: bool = True
-    """False for a file that exists, on a volume without allow-overwrite."""
-    writers: set[int] = field(default_factory=set)
-    """The threads that have written through it since the last version."""
-    has_emptied: bool = False
-    """It has made or emptied the file since then."""
-    has_changed: bool = False
-    """It has ever changed the file."""
-    synced_at: float = -1
-    streams: list[Stream] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -69,11 +50,13 @@ class Files:
         downloads: Downloads,
         room: Room,
         recorder: Recorder,
+        writers: Writers,
         line: Line,
     ) -> None:
         self._tree, self._disk, self._downloads = tree, disk, downloads
         self._room, self._recorder, self._line = room, recorder, line
-        self._writable: dict[Content, list[Handle]] = {}
+        self._writers, self._writable = writers, writers.handles
+        self.handle_numbers = itertools.count(1)
         self.unsaved: dict[Content, Unsaved] = {}
 
     def has_writers(self) -> bool:
@@ -84,12 +67,12 @@ class Files:
         content = node.content
         if content.standing is not Standing.LIVE or content.node != node.number:
             raise stale()
-        handle = Handle(
-            content, node.number, writes=is_new or bool(flags & (os.O_ACCMODE | os.O_TRUNC))
-        )
+        handle = Handle(content, node.number, next(self.handle_numbers), flags)
+        handle.writes = is_new or bool(flags & (os.O_ACCMODE | os.O_TRUNC))
         if handle.writes:
             handle.appends = bool(flags & os.O_APPEND) and not database_of(node)
             handle.pod, handle.opener = caller.pod, caller.process
+            handle.is_relays = caller.is_relay
             handle.may_write = is_new or caller.terms.allow_overwrite
         if is_new:
             is_exclusive = flags & os.O_EXCL or not caller.terms.allow_overwrite
@@ -102,7 +85,7 @@ class Files:
         content.handles += 1
         content.appenders += handle.appends
         if handle.writes:
-            self._writable.setdefault(content, []).append(handle)
+            self._writers.add(handle)
         return handle
 
     def read(self, handle: Handle, offset: int, size: int) -> bytes | bytearray:
@@ -185,6 +168,7 @@ class Files:
     def _note_change(self, handle: Handle) -> None:
         content, handle.has_changed = handle.content, True
         content.metadata = content.metadata._replace(mtime_ns=time.time_ns())
+        self._writers.note_change(content, of_bytes=True)
         if content not in self.unsaved:
             unsaved = self.unsaved[content] = Unsaved(now(), handle.pod)
             if handle.appends:
@@ -239,6 +223,9 @@ class Files:
         if not handle.has_changed and not handle.writers:
             return
         is_opener = caller.process == handle.opener
+        if is_opener and handle.is_relays and was_killed(caller.thread):
+            self.give_up(handle)
+            return
         if content.draft and (is_opener or caller.thread in handle.writers):
             self._sync_bytes(handle)
             if handle.writers:
@@ -259,9 +246,8 @@ class Files:
             is_dirty = handle.writers or handle.has_emptied
             if len(others) == 1 or (is_dirty and not self._is_rewritten_by_another(handle)):
                 self._complete(content, handle.pod)
-            others.remove(handle)
+            self._writers.remove(handle)
             if not others:
-                del self._writable[content]
                 self._give_up_early(content)
                 self.unsaved.pop(content, None)
         content.handles -= 1
@@ -269,6 +255,20 @@ class Files:
         node = self._tree.showing(content)
         if not (content.handles or content.changes or (node and node.is_named)):
             self._disk.discard(content)
+
+    def give_up(self, handle: Handle) -> None:
+        """Drop what a relay has written since the last version, as its program cannot finish it."""
+        content, draft = handle.content, handle.content.draft
+        if not draft or not all(each.is_relays for each in self._writable[content]):
+            return
+        self.forget_drafts({content})
+        self._disk.drop_draft(content)
+        if content.base or content.changes:
+            content.metadata = self._recorder.metadata_of_last_version(content)
+            self._tree.renew(content)
+        elif node := self._tree.showing(content):
+            content.standing = Standing.DISCARDED
+            self._tree.detach(node)
 
     def _require_not_lost(self, handle: Handle) -> None:
         """Raise ESTALE if something that was written through the handle is not under its name."""
@@ -295,6 +295,7 @@ class Files:
         if not (content.draft and node and node.is_named and content.standing is Standing.LIVE):
             return
         unsaved = self.unsaved.pop(content)
+        self._writers.before_commit(content)
         self._disk.commit(content)
         for handle in self._writable.get(content, ()):
             handle.writers.clear()
@@ -312,3 +313,4 @@ class Files:
         for content in contents:
             self._give_up_early(content)
             self.unsaved.pop(content, None)
+            self._writers.note_change(content)

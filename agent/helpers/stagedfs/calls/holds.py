@@ -6,19 +6,21 @@ for as long as the pod cannot end without the agent's word, so the lock goes if 
 
 import fcntl
 import os
-import threading
 from contextlib import suppress
 
 from agent.helpers.stagedfs import HOLDS
+from agent.helpers.stagedfs.waiting import now
 from agent.linux.mounts import closing
 from agent.linux.proc import pods_of
+
+_HELD_SECONDS = 0.02
 
 
 class HeldPods:
     def __init__(self) -> None:
         self._node = pods_of("1")
-        self._testing = threading.Lock()
-        """Testing a lock takes it for a moment, which another thread must not see as a hold."""
+        self._held: tuple[str | None, float] = None, 0
+        """The pod that was last found to be held, and until when that is taken for granted."""
 
     def pod_of(self, thread: int) -> str:
         """The UID of a caller's pod, or empty text if it is in none.
@@ -33,14 +35,17 @@ class HeldPods:
 
     def is_held(self, pod: str) -> bool:
         """A caller in no pod may act for any of them, so it counts as held only if all are."""
+        if self._held[0] == pod and now() < self._held[1]:
+            return True
         try:
-            return all(map(self._is_locked, [pod] if pod else os.listdir(HOLDS)))
+            is_held = all(map(self._is_locked, [pod] if pod else os.listdir(HOLDS)))
         except FileNotFoundError:
-            return False
+            is_held = False
+        self._held = pod if is_held else None, now() + _HELD_SECONDS
+        return is_held
 
     def _is_locked(self, pod: str) -> bool:
         with (
-            self._testing,
             closing(os.open(f"{HOLDS}/{pod}", os.O_RDONLY)) as fd,
             suppress(BlockingIOError),
         ):

@@ -44,6 +44,7 @@ class Names:
         if self._tree.find(folder, name):
             raise failure(errno.EEXIST)
         self._room.require(3 * BLOCK)
+        self._tree.clear(folder, name)
         node = self._tree.add(folder, name, kind)
         if kind == stat.S_IFREG:
             mode |= terms.file_mode & 0o111
@@ -107,6 +108,8 @@ class Names:
         if growth + max(len(each.key.encode()) for each in moved) > self._longest_key:
             raise failure(errno.ENAMETOOLONG)
 
+        if not target:
+            self._tree.clear(new_folder, new_name)
         other_kind = (
             target
             and target.kind != node.kind

@@ -3,9 +3,11 @@
 import errno
 from collections.abc import Callable
 
+from agent.helpers.stagedfs.calls.handles import Writers
 from agent.helpers.stagedfs.local.changes import COMPANION_SUFFIXES, Change, ChangeQueue, Stage
 from agent.helpers.stagedfs.local.content import Content
 from agent.helpers.stagedfs.local.journal import Journal
+from agent.helpers.stagedfs.store.metadata import Metadata
 from agent.helpers.stagedfs.view.tree import Node
 from agent.helpers.stagedfs.waiting import Wait, failure, now
 
@@ -15,7 +17,6 @@ _DELAY_IF_BUSY = 1.0
 """For a key whose last change is still on its way, since more are likely to follow."""
 _DELAY_IF_OPEN = 10.0
 """For a file that is synced and stays open, such as a database."""
-_HELD_SECONDS = 0.02
 
 Condition = Callable[[], None]
 """It raises Wait until a call may return, or OSError if the call has failed."""
@@ -23,23 +24,14 @@ Condition = Callable[[], None]
 
 class Recorder:
     def __init__(
-        self, queue: ChangeQueue, journal: Journal, is_held: Callable[[str], bool]
+        self, queue: ChangeQueue, journal: Journal, writers: Writers, is_held: Callable[[str], bool]
     ) -> None:
-        self._queue, self._journal = queue, journal
-        self._is_held = is_held
-        self._held: tuple[str | None, float] = None, 0
-        """The pod that was last found to be held, and until when that is taken for granted."""
+        self._queue, self._journal, self._writers = queue, journal, writers
+        self.is_held = is_held
         self._keys: list[str] = []
         """Those that the running call has changed, or waits for."""
         self._pod = ""
         self._is_durable = False
-
-    def is_held(self, pod: str) -> bool:
-        if self._held[0] == pod and now() < self._held[1]:
-            return True
-        is_held = self._is_held(pod)
-        self._held = pod if is_held else None, now() + _HELD_SECONDS
-        return is_held
 
     def storing(self, node: Node, pod: str) -> Change:
         """A change that stores the node's latest complete version. It is not queued yet."""
@@ -47,6 +39,9 @@ class Recorder:
         change = Change(node.key, content, {pod}, content.metadata, database=database_of(node))
         change.replaces = node.replaces or node.is_folder
         return change
+
+    def metadata_of_last_version(self, content: Content) -> Metadata:
+        return self._queue.get(content.changes[-1]).metadata if content.changes else Metadata()
 
     def deleting(self, node: Node, pod: str) -> Change:
         key, base = node.key, node.content.base
@@ -87,7 +82,7 @@ class Recorder:
         self._is_durable = True
 
     def end_call(self) -> Condition | None:
-        """Write the journal. Returns what the call must still wait for.
+        """Write the journal and the writers' notes. Returns what the call must still wait for.
 
         A pod that nothing keeps from ending waits until its changes are in the bucket.
         """
@@ -95,9 +90,11 @@ class Recorder:
         try:
             transaction = self._journal.write()
         except OSError:
+            self._writers.save(is_journal_current=False)
             if is_durable:
                 raise
             return None  # It has happened all the same, and a later transaction records it.
+        self._writers.save(is_journal_current=True)
         if keys and not self.is_held(self._pod):
             self._queue.hurry()
             return self._once_stored(keys, now())

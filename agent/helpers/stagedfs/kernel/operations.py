@@ -1,7 +1,6 @@
 """What a staged volume answers to each FUSE request."""
 
 import errno
-import itertools
 import os
 import stat
 import time
@@ -10,12 +9,12 @@ from contextlib import suppress
 from typing import Any
 
 from agent.helpers.fuse import requests, wire
-from agent.helpers.fuse.access import LOCKS_ARE_BACK, rights_needed
+from agent.helpers.fuse.access import GIVE_UP, RELAY_IS_READY, rights_needed
 from agent.helpers.fuse.requests import Request
-from agent.helpers.stagedfs import BARRIER
+from agent.helpers.stagedfs import BARRIER, CONDITIONS
 from agent.helpers.stagedfs.calls.callers import Caller
-from agent.helpers.stagedfs.calls.files import Handle
 from agent.helpers.stagedfs.calls.folders import FolderCursor
+from agent.helpers.stagedfs.calls.handles import Handle
 from agent.helpers.stagedfs.calls.recorder import Condition
 from agent.helpers.stagedfs.local.content import Content, Standing
 from agent.helpers.stagedfs.local.disk import BLOCK
@@ -34,7 +33,7 @@ _NO_REPLACE = 1
 _TO_RUN = 0x20  # Among the flags of an `open` that `execve` makes.
 _UNKNOWN_INODE = 0xFFFFFFFF
 _LONGEST_NAME_SECONDS = 60
-_WAIT_FOR_LOCKS = 10.0
+_WAIT_FOR_RELAY = 10.0
 _WANTED = (
     wire.CAN_TRUNCATE_IN_OPEN
     | wire.CAN_WRITE_BIG
@@ -48,7 +47,7 @@ _WANTED = (
 
 
 class Operations:
-    def __init__(self, volume: StagedVolume, *, awaits_locks: bool) -> None:
+    def __init__(self, volume: StagedVolume, *, awaits_relay: bool) -> None:
         self._volume = volume
         self._tree, self._files, self._names = volume.tree, volume.files, volume.names
         self._attributes, self._downloads = volume.attributes, volume.downloads
@@ -57,12 +56,11 @@ class Operations:
         self._asking = Walk(tree, listings, stat.S_IFREG, 2, self._ask_ahead)
         self._listing = Walk(tree, listings, stat.S_IFDIR, 4, self._list_ahead)
         self._barrier = Node(BARRIER_NODE, stat.S_IFREG, Content(0))
-        self._numbers = itertools.count(1)
         self._handles: dict[int, Handle] = {}
         self._folders: dict[int, FolderCursor] = {}
         self._condition: Condition | None = None
-        self._locks_are_back = Signal()
-        self._awaits_locks_until = now() + _WAIT_FOR_LOCKS if awaits_locks else 0
+        self._relay_is_ready = Signal()
+        self._awaits_relay_until = now() + _WAIT_FOR_RELAY if awaits_relay else 0
         self._repeating: dict[int, float] = {}
         """By thread: when it got ESTALE, on which the kernel repeats a call, but only once."""
         self._answers: dict[type[Request], Callable[[Any, Node, Caller], Body]] = {
@@ -142,7 +140,7 @@ class Operations:
         if node.was_guessed and not node.is_folder:
             name_seconds = 0
         elif node.parent and (listing := self._volume.listings.known(node.parent.key)):
-            left = listing.until(node.name) - call_began.get()
+            left = min(listing.until(node.name) - call_began.get(), self._volume.listings.ttl)
             name_seconds = int(max(1, min(left, _LONGEST_NAME_SECONDS)))
         return wire.entry_out(
             node.number, 0, attributes, name_seconds=name_seconds, attribute_seconds=seconds
@@ -154,10 +152,12 @@ class Operations:
 
     def _look_up(self, request: requests.Lookup, folder: Node, caller: Caller) -> bytes:
         """It does not wait for a file's headers, since `rm` and `mv` have no use for them."""
-        if request.name == LOCKS_ARE_BACK and caller.is_relay:
-            self._awaits_locks_until = 0
-            self._locks_are_back.fire()
+        if request.name == RELAY_IS_READY and caller.is_relay:
+            self._awaits_relay_until = 0
+            self._relay_is_ready.fire()
             raise failure(errno.ENOENT)
+        if request.name == CONDITIONS and self._volume.bucket.obeys_conditions is False:
+            raise failure(errno.ENOTSUP)
         node = self._barrier if request.name == BARRIER else self._tree.find(folder, request.name)
         if not node:
             raise failure(errno.ENOENT)
@@ -201,6 +201,10 @@ class Operations:
     def _set_attributes(self, request: requests.SetAttributes, node: Node, caller: Caller) -> bytes:
         if node is self._barrier:
             raise failure(errno.EPERM)
+        if request.size == GIVE_UP and request.handle is not None and caller.is_relay:
+            self._files.give_up(self._handles[request.handle])
+            self._volume.recorder.end_call()
+            raise failure(errno.ECANCELED)
         if request.size is not None and request.handle is not None:
             self._files.truncate(self._handles[request.handle], request.size)
         elif request.size is not None:
@@ -216,6 +220,7 @@ class Operations:
         wanted = Metadata(mode, request.new_uid, request.new_gid, mtime_ns)
         if wanted != Metadata():
             self._attributes.change(node, wanted, caller)
+            self._volume.writers.note_change(node.content)
         return wire.attr_out(*self._shown(node, caller))
 
     def _access(self, request: requests.Access, node: Node, caller: Caller) -> bytes:
@@ -234,12 +239,12 @@ class Operations:
         return self._downloads.read(node.content, [], 0, BLOCK - 1)
 
     def _open(self, request: requests.Open, node: Node, caller: Caller) -> bytes:
+        self._wait_for_relay(caller)
         if node is self._barrier:
             if request.writes:
                 raise failure(errno.EPERM)
             self._condition = self._volume.recorder.once_all_stored(caller.pod)
             return wire.open_out(0)
-        self._wait_for_locks(caller)
         if request.flags & _TO_RUN:
             self._attributes.require(node, caller, os.X_OK)
         if (
@@ -254,10 +259,13 @@ class Operations:
                     raise stale()
         return self._keep(self._files.open(node, request.flags, caller))
 
-    def _wait_for_locks(self, caller: Caller) -> None:
-        """Keep a program from taking a lock that another still holds on the last daemon's mount."""
-        if (left := self._awaits_locks_until - now()) > 0 and not caller.is_relay:
-            raise Wait(self._locks_are_back.next(), left)
+    def _wait_for_relay(self, caller: Caller) -> None:
+        """Keep programs from getting ahead of the last mount's locks and writers.
+
+        Only `open` can wait for that. Other calls have their folder locked, which the relay needs.
+        """
+        if (left := self._awaits_relay_until - now()) > 0 and not caller.is_relay:
+            raise Wait(self._relay_is_ready.next(), left)
 
     def _require_first_bytes(self, node: Node) -> None:
         if not node.content.is_pending and (fetching := self._downloads.fetch_small(node.content)):
@@ -274,8 +282,8 @@ class Operations:
         return self._enter(node, caller) + opened
 
     def _keep(self, handle: Handle) -> bytes:
-        self._handles[number := next(self._numbers)] = handle
-        return wire.open_out(number, keep_pages=True, no_flush=not handle.writes)
+        self._handles[handle.number] = handle
+        return wire.open_out(handle.number, keep_pages=True, no_flush=not handle.writes)
 
     def _read(self, request: requests.Read) -> Body:
         handle = self._handles.get(request.handle)
@@ -284,6 +292,7 @@ class Operations:
     def _write(self, request: requests.Write) -> bytes:
         handle, paged = self._handles[request.handle], request.from_page_cache
         self._files.write(handle, request.offset, request.data, request.pid, paged=paged)
+        handle.last_write = request.pid, request.unique
         return wire.write_out(len(request.data))
 
     def _flush(self, request: requests.Flush) -> bytes:
@@ -307,7 +316,7 @@ class Operations:
     def _open_folder(self, request: Request, node: Node, caller: Caller) -> bytes:
         if node.content.standing is not Standing.LIVE:
             raise stale()
-        volume, number = self._volume, next(self._numbers)
+        volume, number = self._volume, next(self._files.handle_numbers)
         self._folders[number] = FolderCursor(node, self._tree, volume.listings, volume.queue)
         node.content.handles += 1
         return wire.open_out(number)
@@ -354,6 +363,7 @@ class Operations:
 
     def _remove(self, request: requests.Remove, folder: Node, caller: Caller) -> bytes:
         self._names.remove(folder, request.name, caller, is_folder=request.is_folder)
+        self._volume.writers.note_any_moved()
         return b""
 
     def _rename(self, request: requests.Rename, folder: Node, caller: Caller) -> bytes:
@@ -364,4 +374,5 @@ class Operations:
         self._names.rename(
             folder, request.name, new_folder, request.new_name, caller, replaces=replaces
         )
+        self._volume.writers.note_any_moved()
         return b""

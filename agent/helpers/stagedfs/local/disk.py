@@ -182,6 +182,9 @@ class Disk:
         if len(content.layers) > _MOST_LAYERS:
             self.tidy(content, durable_rank)
 
+    def drop_draft(self, content: Content) -> None:
+        self._replace_layers(content, [each for each in content.layers if each.rank < DRAFT])
+
     def discard(self, content: Content) -> None:
         self._replace_layers(content, [])
 

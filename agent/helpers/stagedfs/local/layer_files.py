@@ -37,6 +37,9 @@ class LayerFiles:
     def path(self, file: int) -> str:
         return f"{self.folder}/{file}"
 
+    def is_in_memory(self, file: int) -> bool:
+        return file not in self._on_disk
+
     def adopt(self, file: int) -> None:
         """Take up a file that is on the disk already."""
         self._on_disk.add(file)
@@ -51,7 +54,7 @@ class LayerFiles:
                 os.close(self._open.popitem(last=False)[1])
         if file not in self._on_disk:
             for offset, data in self._writes.get(file, ()):
-                _write_exactly(self._open[file], offset, data)
+                write_exactly(self._open[file], offset, data)
             self._forget_writes(file)
             self._on_disk.add(file)
         return self._open[file]
@@ -60,7 +63,7 @@ class LayerFiles:
         writes = self._writes.get(file, [])
         is_small = len(writes) < _MOST_WRITES and len(data) + _size_of(writes) <= IN_THE_ROW
         if file in self._on_disk or not is_small:
-            _write_exactly(self.fd(file), offset, data)
+            write_exactly(self.fd(file), offset, data)
             return
         self._writes.setdefault(file, writes).append((offset, bytes(data)))
         self.in_memory += len(data)
@@ -77,7 +80,7 @@ class LayerFiles:
         fd = os.dup(self.fd(file))
         try:
             for offset, data in writes:
-                await in_a_thread(_write_exactly, fd, offset, data)
+                await in_a_thread(write_exactly, fd, offset, data)
         finally:
             os.close(fd)
 
@@ -125,7 +128,7 @@ def _size_of(writes: _Writes) -> int:
     return sum(len(data) for _, data in writes)
 
 
-def _write_exactly(fd: int, offset: int, data: bytes | memoryview) -> None:
+def write_exactly(fd: int, offset: int, data: bytes | memoryview) -> None:
     if os.pwrite(fd, data, offset) < len(data):
         raise failure(errno.ENOSPC)
 

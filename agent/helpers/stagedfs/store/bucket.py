@@ -92,6 +92,9 @@ class Bucket(Protocol):
     lists_any_prefix: bool
     """False if a listing's prefix must end in a slash."""
 
+    obeys_conditions: bool | None
+    """None until the store has shown whether it does."""
+
     def quiet_seconds(self) -> float:
         """For how long requests have been under way with no answer to any."""
 

@@ -54,8 +54,7 @@ class S3Bucket:
         self.lists_any_prefix = not self._transport.is_directory_bucket
         usual = "crc32c" if self._transport.is_directory_bucket else "md5"
         self._checksum = options.get("upload-checksums", usual)
-        self._obeys_conditions = None if "endpoint-url" in options else True
-        """None until the store has shown whether it does."""
+        self.obeys_conditions = None if "endpoint-url" in options else True
         self._unsupported: set[str] = set()
         self._is_asking = False
 
@@ -189,19 +188,19 @@ class S3Bucket:
             )
 
         etag = await self._on_condition("put", key, condition, send)
-        if self._obeys_conditions is None and len(data) < _HASHED_IN_PLACE:
+        if self.obeys_conditions is None and len(data) < _HASHED_IN_PLACE:
             etag = await self._try_conditions(send) or etag
         return etag
 
     async def _try_conditions(self, send: Callable[[Headers], Awaitable[str]]) -> str:
         """Repeat an upload on a condition that is false. Returns an ETag if the store took it."""
-        self._obeys_conditions = False
+        self.obeys_conditions = False
         try:
             return await send({"if-none-match": "*"})
         except StoreError as error:
-            self._obeys_conditions = error.trouble is Trouble.CHANGED
+            self.obeys_conditions = error.trouble is Trouble.CHANGED
             if error.trouble is Trouble.UNKNOWN:
-                self._obeys_conditions = None
+                self.obeys_conditions = None
                 raise
         return ""
 
@@ -215,7 +214,7 @@ class S3Bucket:
         """Send a write. Where the store may ignore a vital condition, look first."""
         if not condition:
             return await send({})
-        is_obeyed = self._obeys_conditions and kind == "put"
+        is_obeyed = self.obeys_conditions and kind == "put"
         if condition.vital and not is_obeyed:
             with suppress(_Forbidden):
                 found = await self._head_if_allowed(key)

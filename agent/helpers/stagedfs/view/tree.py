@@ -5,6 +5,8 @@ Invariants:
   the kernel may keep a node's pages for as long as it likes.
 - If the last change of a key stores a file, that file's node is in the tree under that key.
 - The bucket is never asked about a node that has pending work.
+- A file that is open for appending follows another writer's object. If that writer deletes it, the
+  node stays but is not shown, and the next append makes the file again.
 """
 
 import itertools
@@ -90,7 +92,7 @@ class Node:
         while levels:
             if not (node := next(levels[-1], None)):
                 levels.pop()
-            elif node.content.is_pending or node.content.appenders:
+            elif node.content.is_pending:
                 return True
             elif node.children:
                 levels.append(reversed(node.children.values()))
@@ -198,9 +200,14 @@ class Tree:
             is_listed = rest in listing.entries and kind == kind_of(rest)
             if is_listed and not self._queue.deletes(listing.prefix + rest):
                 return self.take_in(folder, name, kind, listing.entries[rest])
-        if node:
+        if node and not any(each.content.appenders for each in node.descendants()):
             self.overtake(node)
         return None
+
+    def clear(self, folder: Node, name: str) -> None:
+        """Before a name that `find` has not found is given to a file."""
+        if hidden := self.loaded(folder, name):
+            self.overtake(hidden)
 
     def take_in(self, folder: Node, name: str, kind: int, version: Stored | None) -> Node:
         """The node for a folder or an object that the bucket has, and that has no pending work."""
@@ -212,6 +219,11 @@ class Tree:
             if base and base.etag == version.etag and node.content.standing is Standing.LIVE:
                 self.set_base(node, version)
                 return node
+            if node.content.appenders and node.content.standing is Standing.LIVE:
+                self._disk.rebase(node.content, version)
+                node.content.metadata = Metadata()
+                self.renew(node.content)
+                return folder.children[name]
         if node:
             self.overtake(node)
         node = self.add(folder, name, kind)

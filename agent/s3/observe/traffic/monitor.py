@@ -193,7 +193,7 @@ class TrafficMonitor:
                     self._on_refused,
                     inline=is_inline_record(record),
                     sends_checksums=recipe.backend == "mountpoint" and checksums,
-                    stages=daemon.staged is not None,
+                    stages=daemon.mode.keeps_failed_uploads,
                 )
                 self._watches[daemon.id] = watch
                 with suppress(OSError, UnicodeError):

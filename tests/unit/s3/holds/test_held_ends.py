@@ -10,6 +10,7 @@ from agent.linux import runtime
 from agent.s3.holds import decision
 from agent.s3.holds.pods import Holds
 from agent.s3.recovery.unstored import Outcome, outcome_for
+from agent.s3.staged.mode import WriteMode
 
 
 @pytest.mark.parametrize(("watch_error", "is_released"), [(None, True), ("refused", False)])
@@ -18,7 +19,7 @@ def test_a_pod_that_a_stale_cache_lacks_is_not_taken_for_deleted(
 ):
     monkeypatch.setattr(runtime, "has_ended", lambda _: True)
     monkeypatch.setattr(decision, "_AFTER_DELETION", -1)
-    daemon = Mock(staged=None)
+    daemon = Mock(mode=WriteMode())
     daemon.record.recipe.read_only = False
     daemon.record.targets = {"target": Mock(pod_uid="uid", read_only=False)}
     pool, holder = Mock(all=lambda: [daemon]), Mock(notes=lambda: {"target": "[2, 0]"})

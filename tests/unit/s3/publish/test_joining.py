@@ -9,7 +9,9 @@ import pytest
 from agent.helpers.stagedfs import PENDING_MARK
 from agent.s3.publish import joining
 from agent.s3.publish.joining import Joiner
+from agent.s3.staged import mode
 from agent.s3.staged.folder import StagingFolder
+from agent.s3.staged.mode import StagedMode
 from agent.s3.stored import Target
 from tests.support.fake_daemons import new_daemon, start
 
@@ -25,15 +27,15 @@ def join(daemon):
 def daemon(tmp_path):
     daemon = new_daemon(tmp_path / "daemon")
     start(daemon)
-    daemon.staged = Mock(has_target=lambda _: False)
+    daemon.mode = StagedMode(Mock(staged_in=str(tmp_path)))
+    daemon.mode.folder = Mock(has_target=lambda _: False)
     return daemon
 
 
 def test_a_slow_disk_under_a_staging_folder_does_not_hold_up_the_supervisor(daemon):
     with ThreadPoolExecutor() as supervisor:
-        daemon.staged.add_target = lambda *_: supervisor.submit(daemon.set_responsive, True).result(
-            2
-        )
+        folder = daemon.mode.folder
+        folder.add_target = lambda *_: supervisor.submit(daemon.set_responsive, True).result(2)
         with join(daemon):
             assert list(daemon.record.targets) == ["target"]
 
@@ -41,7 +43,7 @@ def test_a_slow_disk_under_a_staging_folder_does_not_hold_up_the_supervisor(daem
 def test_a_failed_mount_leaves_no_pod_in_the_staging_folder(daemon):
     with pytest.raises(PermissionError), join(daemon):
         raise PermissionError
-    daemon.staged.remove_target.assert_called_once_with("target")
+    daemon.mode.folder.remove_target.assert_called_once_with("target")
 
 
 def test_a_pod_that_only_lends_its_identity_leaves_no_terms(tmp_path, monkeypatch):
@@ -49,8 +51,8 @@ def test_a_pod_that_only_lends_its_identity_leaves_no_terms(tmp_path, monkeypatc
     (folder.work / PENDING_MARK).mkdir(parents=True)
     monkeypatch.setattr(joining, "staging_of", lambda _: {"size": 1})
     monkeypatch.setattr(StagingFolder, "_send_terms", Mock())
-    monkeypatch.setattr(joining, "aliases_of", lambda *_: [])
-    pool = Mock(find=lambda *_: MagicMock(staged=folder))
+    monkeypatch.setattr(mode, "aliases_of", lambda *_: [])
+    pool = Mock(find=lambda *_: MagicMock(mode=StagedMode(Mock(staged_in=str(tmp_path)))))
     planner = Mock(staged_in=lambda _: str(tmp_path))
     plan = Mock(request=SimpleNamespace(name="pv", volume_id="handle"))
     joiner = Joiner(pool, Mock(), planner, Mock(), MagicMock(), Mock())
