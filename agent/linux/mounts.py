@@ -4,6 +4,7 @@ import errno
 import os
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TypeVar
 
 from agent.linux import syscalls as linux
@@ -74,6 +75,12 @@ def mount_fuse(
     options += ["ro"] if read_only else []
     with closing(linux.mount_detached("fuse", *options, flags=_SAFE | linux.MS_RDONLY)) as tree:
         linux.move_mount(tree, linux.AT_FDCWD, path)
+
+
+def set_read_ahead(device: int, size: int) -> None:
+    """A FUSE daemon can only lower this. It applies to files that are opened from now on."""
+    name = f"{os.major(device)}:{os.minor(device)}"
+    Path("/sys/class/bdi", name, "read_ahead_kb").write_text(str(size >> 10))
 
 
 def protect_on_host(paths: Collection[str]) -> None:

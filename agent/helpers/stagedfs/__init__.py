@@ -33,3 +33,5 @@ HOLDS = "holds"
 """The folder with a file for each pod that may write, which is locked while that pod is held."""
 LINK_SUFFIX = ".rclonelink"
 """A symlink is an object with this ending that holds its target, as for rclone."""
+READ_AHEAD = 1 << 20
+"""How far the kernel reads ahead, which is also the size of its reads. Its default is 128 KiB."""

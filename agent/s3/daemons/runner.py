@@ -257,6 +257,7 @@ class Runner:
         if error or device is None:
             why = os.strerror(error) if error else "it was given up"
             raise StartError(f"the daemon's mount does not work: {why}")
+        daemon.mode.tune(device)
         return Run(
             process,
             source,

@@ -9,6 +9,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from agent.helpers.jobs import UnsavedFile
+from agent.helpers.stagedfs import READ_AHEAD
+from agent.linux import mounts
 from agent.report.events import PodRef
 from agent.s3.credentials import Identity
 from agent.s3.credentials.types import Credentials
@@ -43,6 +45,9 @@ class WriteMode:
 
     def prepare(self, request: VolumeRequest, volume: Volume) -> None:
         """Before its daemon's first start."""
+
+    def tune(self, device: int) -> None:
+        """Set up the kernel's side of a new mount."""
 
     @contextmanager
     def mounting(self, path: str, pod: PodRef | None) -> Iterator[None]:
@@ -90,6 +95,10 @@ class StagedMode(WriteMode):
     def prepare(self, request: VolumeRequest, volume: Volume) -> None:
         needs_pod = volume.authentication is Authentication.POD or bool(request.secrets)
         self.folder.create(About(request, needs_pod))
+
+    def tune(self, device: int) -> None:
+        with suppress(OSError):  # With a read-only /sys, large files are only read more slowly.
+            mounts.set_read_ahead(device, READ_AHEAD)
 
     @contextmanager
     def mounting(self, path: str, pod: PodRef | None) -> Iterator[None]:

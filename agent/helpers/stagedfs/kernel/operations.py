@@ -11,7 +11,7 @@ from typing import Any
 from agent.helpers.fuse import requests, wire
 from agent.helpers.fuse.access import GIVE_UP, RELAY_IS_READY, rights_needed
 from agent.helpers.fuse.requests import Request
-from agent.helpers.stagedfs import BARRIER, CONDITIONS
+from agent.helpers.stagedfs import BARRIER, CONDITIONS, READ_AHEAD
 from agent.helpers.stagedfs.calls.callers import Caller
 from agent.helpers.stagedfs.calls.folders import FolderCursor
 from agent.helpers.stagedfs.calls.handles import Handle
@@ -80,9 +80,7 @@ class Operations:
             requests.Rename: self._rename,
         }
         self._answers_with_no_node: dict[type[Request], Callable[[Any], Body]] = {
-            requests.Init: lambda it: wire.init_out(
-                it.readahead, it.offered & _WANTED, LARGEST_WRITE
-            ),
+            requests.Init: lambda it: wire.init_out(READ_AHEAD, it.offered & _WANTED, LARGEST_WRITE),
             requests.Forget: self._forget,
             requests.StatFilesystem: self._statfs,
             requests.Read: self._read,

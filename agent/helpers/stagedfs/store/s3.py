@@ -14,7 +14,7 @@ from html import escape
 from urllib.parse import quote, unquote_plus, urlencode
 from xml.etree import ElementTree
 
-from awscrt.checksums import crc32c
+from awscrt.checksums import crc32, crc32c
 
 from agent.helpers.stagedfs.store.bucket import (
     ABSENT,
@@ -179,7 +179,7 @@ class S3Bucket:
     async def put(
         self, key: str, data: bytes, headers: Headers, condition: Condition | None
     ) -> str:
-        headers = self._with_options(headers) | await self._digest(data)
+        headers = self._with_options(headers) | await self._digest(data, self._checksum)
 
         async def send(more: Headers) -> str:
             path, all_headers = self._prefix + key, {**headers, **more}
@@ -262,8 +262,19 @@ class S3Bucket:
         return Upload(key, _xml(answer, "InitiateMultipartUploadResult").findtext("UploadId", ""))
 
     async def put_part(self, upload: Upload, number: int, data: bytes) -> Part:
-        path, digest = self._prefix + upload.key, await self._digest(data)
-        query = {"partNumber": str(number), "uploadId": upload.id}
+        path, query = self._prefix + upload.key, {"partNumber": str(number), "uploadId": upload.id}
+        if self._checksum == "md5" and "crc32" not in self._unsupported:
+            # MD5 would be most of a large upload's CPU time. A store that checks a CRC repeats it.
+            digest = await self._digest(data, "crc32")
+            try:
+                answer = await self._write("UploadPart", "PUT", path, query, digest, data)
+                if digest.items() <= answer.headers.items():
+                    return Part(_etag(answer.headers), "")
+            except StoreError as error:
+                if error.trouble not in (Trouble.REFUSED, Trouble.UNSUPPORTED):
+                    raise
+            self._unsupported.add("crc32")
+        digest = await self._digest(data, self._checksum)
         answer = await self._write("UploadPart", "PUT", path, query, digest, data)
         return Part(_etag(answer.headers), digest.get("x-amz-checksum-crc32c", ""))
 
@@ -361,10 +372,10 @@ class S3Bucket:
             "x-amz-copy-source-if-match": f'"{source.etag}"',
         }
 
-    async def _digest(self, data: bytes) -> dict[str, str]:
+    async def _digest(self, data: bytes, kind: str) -> dict[str, str]:
         if len(data) < _HASHED_IN_PLACE:
-            return _digest(self._checksum, data)
-        return await in_a_thread(_digest, self._checksum, data)
+            return _digest(kind, data)
+        return await in_a_thread(_digest, kind, data)
 
 
 class _Forbidden(Exception):
@@ -375,8 +386,8 @@ def _digest(kind: str, data: bytes) -> dict[str, str]:
     """The header by which the store checks a body. Every store knows MD5, but directory buckets."""
     if kind == "off":
         return {}
-    if kind == "crc32c":
-        return {"x-amz-checksum-crc32c": base64.b64encode(crc32c(data).to_bytes(4)).decode()}
+    if crc := {"crc32": crc32, "crc32c": crc32c}.get(kind):
+        return {f"x-amz-checksum-{kind}": base64.b64encode(crc(data).to_bytes(4)).decode()}
     digest = hashlib.md5(data, usedforsecurity=False).digest()
     return {"content-md5": base64.b64encode(digest).decode()}
 

@@ -24,9 +24,8 @@ SMALL = 1 << 20
 """A file of up to this size is fetched whole when it is opened. Of a larger one, only its start."""
 
 _START = 128 << 10
-_LEAST, _MOST_AROUND = 16 << 10, 2 << 20
-_MISSES_TO_DOUBLE = 64
-"""A file that is read all over earns larger requests, up to `_MOST_AROUND`."""
+_LEAST = 16 << 10
+_LEAST_MISSES, _SHARE_MISSED = 4, 1 / 8
 _LARGEST_REQUEST = 8 << 20
 _REQUESTS_AHEAD = 16
 _GROWTH = 8
@@ -123,9 +122,11 @@ class Downloads:
         pieces, gaps = content.pieces(offset, end)
         arrived, lacking = self._from_arrivals(content, gaps) if gaps else ([], [])
         for first, stop in lacking:
-            content.misses += not self._covering(content, first)
-            unit = min(_LEAST << min(content.misses // _MISSES_TO_DOUBLE, 16), _MOST_AROUND)
-            self._ask(content, first // unit * unit, -(-stop // unit) * unit, _LARGEST_REQUEST)
+            is_miss = not self._covering(content, first)
+            self._ask_around(content, first, stop, _LEAST)
+            content.misses += is_miss
+            if is_miss and self._is_read_all_over(content):
+                self._ask_around(content, first, stop, _LARGEST_REQUEST)
         if content.base and content.base.size > SMALL:
             self._read_ahead(content, streams, offset, end)
         if lacking:
@@ -137,6 +138,19 @@ class Downloads:
             assert isinstance(data, bytearray)
             data[first - offset : first - offset + len(part)] = part
         return data
+
+    def _is_read_all_over(self, content: Content) -> bool:
+        """Whether each further miss should bring a large block too, while the reader goes on.
+
+        One round trip takes about as long as such a block does beside others. So that starts once
+        the reader has waited for a share of the time that the whole file would take.
+        """
+        size = content.size
+        is_earned = content.misses > max(_LEAST_MISSES, _SHARE_MISSED * size / _LARGEST_REQUEST)
+        return is_earned and size <= self._disk.room() // 2
+
+    def _ask_around(self, content: Content, first: int, end: int, unit: int) -> None:
+        self._ask(content, first // unit * unit, -(-end // unit) * unit, _LARGEST_REQUEST)
 
     def _from_arrivals(
         self, content: Content, gaps: list[Span]
@@ -185,12 +199,17 @@ class Downloads:
         gaps = content.pieces(first, min(end, base.size), content.base_rank)[1]
         requests = self._under_way.get(content, [])
         coming = Ranges(each[:2] for each in requests)
+        wanted: list[Span] = []
         for gap in self._from_arrivals(content, gaps)[1]:
             for low, high, is_coming in coming.split(*gap):
-                for at in () if is_coming else range(low, high, most):
-                    span = at, min(high, at + most)
-                    requests.append(_Request(*span, base, start(self._get(content, base, *span))))
-                    self._under_way[content] = requests
+                if not is_coming:  # A few bytes that come twice cost less than another request.
+                    is_near = wanted and low - wanted[-1][1] <= _START
+                    wanted.append((wanted.pop()[0] if is_near else low, high))
+        for low, high in wanted:
+            for at in range(low, high, most):
+                span = at, min(high, at + most)
+                requests.append(_Request(*span, base, start(self._get(content, base, *span))))
+                self._under_way[content] = requests
         return next((each.task for each in requests if each.start < end and first < each.end), None)
 
     async def _get(self, content: Content, base: Stored, first: int, end: int) -> None:
