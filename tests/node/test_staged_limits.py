@@ -10,6 +10,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -59,6 +60,13 @@ def test_one_name_in_a_large_folder_costs_a_few_requests(node):
         assert (pod.target / "large/123456").read_text() == "large/123456"
         assert not (pod.target / "large/absent").exists()
         assert store.requests - before < 10
+
+
+def test_the_kernel_reads_a_staged_volume_in_large_pieces(node, minio):
+    pod = staged(node.start(), minio.bucket()).publish()
+    device = pod.target.stat().st_dev
+    setting = Path(f"/sys/class/bdi/{os.major(device)}:{os.minor(device)}/read_ahead_kb")
+    assert int(setting.read_text()) == 1024
 
 
 def test_a_folder_with_keys_that_are_no_paths_is_neither_moved_nor_removed_in_part(node):

@@ -1,7 +1,7 @@
 """The kernel's FUSE requests, as typed objects. Nothing else decodes them.
 
 To serve another call, give its opcode a name in `wire.py` and a class in `_CLASSES` below. Then
-answer that class in `relay/operations.py` and in `stagedfs/kernel/operations.py`.
+answer that class in `stagedfs/kernel/operations.py`, `relay/operations.py` and `relay/writers.py`.
 
 These are plain classes because importing `dataclasses` would lengthen every heal.
 """

@@ -10,6 +10,7 @@ from agent.helpers.stagedfs.terms import Terms
 from agent.helpers.stagedfs.waiting import now
 
 _KNOWN_SECONDS = 1.0
+_SHARED_SECONDS = 600.0
 _NOT_FATAL = (signal.SIGCHLD, signal.SIGCONT, signal.SIGURG, signal.SIGWINCH, signal.SIGSTOP)
 _NOT_FATAL += (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)  # type: ignore[assignment]
 _NOT_FATAL_MASK = sum(1 << number - 1 for number in _NOT_FATAL)
@@ -74,6 +75,8 @@ class Callers:
         self.have_one_owner = True
         self._known: dict[tuple[int, int], Caller] = {}
         self._known_until = 0.0
+        self._last_viewer: int | None = None
+        self._shared_until = 0.0
 
     def set_terms(self, all_terms: list[Terms]) -> None:
         alike = {terms._replace(pod="") for terms in all_terms}
@@ -87,6 +90,13 @@ class Callers:
         if not (caller := self._known.get((thread, uid))):
             caller = self._known[thread, uid] = Caller(thread, uid, self._pod_of, self._all_terms)
         return caller
+
+    def is_only_viewer(self, uid: int) -> bool:
+        """Note that a user is shown a file as their own. False if another user was too, lately."""
+        if self._last_viewer not in (None, uid):
+            self._shared_until = now() + _SHARED_SECONDS
+        self._last_viewer = uid
+        return now() >= self._shared_until
 
 
 def is_dying(thread: int) -> bool:

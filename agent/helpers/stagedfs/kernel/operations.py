@@ -80,7 +80,9 @@ class Operations:
             requests.Rename: self._rename,
         }
         self._answers_with_no_node: dict[type[Request], Callable[[Any], Body]] = {
-            requests.Init: lambda it: wire.init_out(READ_AHEAD, it.offered & _WANTED, LARGEST_WRITE),
+            requests.Init: lambda it: wire.init_out(
+                READ_AHEAD, it.offered & _WANTED, LARGEST_WRITE
+            ),
             requests.Forget: self._forget,
             requests.StatFilesystem: self._statfs,
             requests.Read: self._read,
@@ -129,7 +131,9 @@ class Operations:
         attributes, is_fixed = self._attributes.shown(node, caller)
         are_known = self._attributes.are_known(node)
         node.was_guessed = not are_known
-        may_keep = is_fixed and are_known and self._volume.callers.have_one_owner
+        callers = self._volume.callers
+        may_keep = are_known and callers.have_one_owner
+        may_keep = may_keep and (is_fixed or callers.is_only_viewer(caller.uid))
         return attributes, int(may_keep and not node.content.appenders)
 
     def _entry(self, node: Node, caller: Caller) -> bytes:

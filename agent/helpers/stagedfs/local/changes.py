@@ -148,6 +148,8 @@ class ChangeQueue:
 
     def add(self, change: Change, delay: float, *, stored: bool) -> None:
         """Queue a change. `stored` says whether the bucket has an object under its key now."""
+        if self._amend_marker(change):
+            return
         change.due = min(change.due, now() + delay)
         while (earlier := self.of(change.key)) and self._may_drop(earlier[-1], change):
             old = earlier[-1]
@@ -160,6 +162,20 @@ class ChangeQueue:
         if change.content or change.occupied or change.key.endswith("/"):
             self._append(change)
             self._keep_companions_behind(change)
+
+    def _amend_marker(self, change: Change) -> bool:
+        """Give a folder's new mode or time to its waiting marker, as nothing relies on those."""
+        if not (change.content and change.key.endswith("/") and (earlier := self.of(change.key))):
+            return False
+        old = earlier[-1]
+        if old.content is not change.content or old.number != change.content.changes[-1]:
+            return False
+        if old.stage is not Stage.WAITING or old.was_sent:
+            return False
+        old.metadata = change.metadata
+        old.pods |= change.pods
+        self.unrecorded[old.number] = old
+        return True
 
     def withdraw(self, key: str, content: Content, successor: Change, *, stored: bool) -> bool:
         """Drop the changes that would store a file under a name which it has just left.

@@ -5,7 +5,9 @@ import os
 import stat
 
 from agent.helpers.stagedfs import PENDING_MARK
+from agent.helpers.stagedfs.store.metadata import Metadata
 from agent.helpers.stagedfs.upload import pace, schedule
+from agent.helpers.stagedfs.view import downloads
 from agent.helpers.stagedfs.view.walks import Walk
 from agent.s3.staged.unserved import journal_files
 from tests.support.staged import released_folder
@@ -126,3 +128,45 @@ def test_a_removed_folder_stays_away_while_its_files_deletes_are_held_back(world
     fs.run(fs.remove("folder", is_folder=True))
     world.pass_time(10)
     assert list(fs.run(fs.list(""))) == ["refused"]
+
+
+def test_a_file_that_is_read_all_over_soon_comes_in_blocks(world, monkeypatch):
+    monkeypatch.setattr(downloads, "_LEAST", 1 << 10)
+    monkeypatch.setattr(downloads, "_LARGEST_REQUEST", 256 << 10)
+    world.store.put("file", body := world.chance.randbytes(4 << 20))
+    fs = world.daemon(TERMS._replace(size=100 << 20))
+
+    async def requests_for(count):
+        world.store.requests.clear()
+        for at in world.chance.sample(range(200 << 10, len(body), 1 << 10), count):
+            async with await fs.open("file", os.O_RDONLY) as file:
+                assert await file.read(at, 10) == body[at : at + 10]
+        return world.store.requests["GET"]
+
+    assert fs.run(requests_for(3)) <= 4
+    assert fs.run(requests_for(200)) < 50
+
+
+def test_a_new_folder_and_its_later_mode_are_one_upload(world):
+    fs = world.daemon()
+
+    async def unpack():
+        await fs.mkdir("folder")
+        await fs.write("folder/file", b"1")
+        await fs.set("folder", Metadata(mode=0o40750))
+
+    fs.run(unpack())
+    fs.crash()
+    world.settle()
+    assert world.store.requests["PUT"] == 2
+    fs = world.daemon()
+    assert fs.run(fs.stat("folder")).mode == 0o40750
+
+
+def test_the_kernel_may_not_keep_an_owner_that_users_see_differently(world):
+    fs = world.daemon()
+
+    async def look_as(*uids):
+        return [fs.volume.callers.is_only_viewer(uid) for uid in uids]
+
+    assert fs.run(look_as(1, 1, 2, 2, 1)) == [True, True, False, False, False]

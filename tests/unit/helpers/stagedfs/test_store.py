@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from agent.helpers.stagedfs.store import credentials
-from agent.helpers.stagedfs.store.bucket import StoreError, Trouble
+from agent.helpers.stagedfs.store.bucket import Part, StoreError, Trouble, Upload
 from agent.helpers.stagedfs.store.s3 import S3Bucket
 from agent.helpers.stagedfs.store.transport import Answer, Transport, trouble_of
 
@@ -54,3 +54,20 @@ def test_a_source_of_keys_that_never_answers_fails_the_request_and_is_asked_agai
     with pytest.raises(StoreError, match="no answer in time"):
         daemon.run(signing.current(), seconds=60)
     assert daemon.run(signing.current()) is keys
+
+
+@pytest.mark.parametrize("store", ["checks", "ignores", "refuses"])
+def test_a_part_has_md5_unless_the_store_checks_its_crc(monkeypatch, store):
+    crc, md5, sent = "x-amz-checksum-crc32", "content-md5", []
+
+    async def request(_, operation, method, key, query, headers, body, patience):
+        sent.extend(headers)
+        if crc in headers and store == "refuses":
+            raise StoreError(Trouble.REFUSED, "InvalidArgument")
+        return Answer({"etag": '"1"', **(headers if store == "checks" else {})}, b"")
+
+    monkeypatch.setattr(Transport, "request", request)
+    bucket = S3Bucket("bucket", {"no-sign-request": ""})
+    for number in (1, 2):
+        assert asyncio.run(bucket.put_part(Upload("key", "id"), number, b"1")) == Part("1", "")
+    assert sent == ([crc, crc] if store == "checks" else [crc, md5, md5])
