@@ -4,7 +4,6 @@ import errno
 import os
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import TypeVar
 
 from agent.linux import syscalls as linux
@@ -80,7 +79,8 @@ def mount_fuse(
 def set_read_ahead(device: int, size: int) -> None:
     """A FUSE daemon can only lower this. It applies to files that are opened from now on."""
     name = f"{os.major(device)}:{os.minor(device)}"
-    Path("/sys/class/bdi", name, "read_ahead_kb").write_text(str(size >> 10))
+    with open(f"/sys/class/bdi/{name}/read_ahead_kb", "w") as setting:
+        setting.write(str(size >> 10))
 
 
 def protect_on_host(paths: Collection[str]) -> None:
