@@ -78,7 +78,7 @@ def _build_images(*, both_backends: bool = True) -> None:
     from hack.lab.archives import archives
 
     backends = ["rclone", "mountpoint"] if both_backends else [images.default_backend()]
-    for image in (images.busybox(), *map(images.agent, backends)):
+    for image in (images.busybox(), images.pause(), *map(images.agent, backends)):
         archives(image)
 
 

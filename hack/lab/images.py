@@ -57,13 +57,18 @@ def describe(backend: str) -> str:
 
 
 def busybox() -> Image:
-    """The pause and workload image. It sleeps unless told otherwise."""
+    """The workload image. It sleeps unless told otherwise."""
     dockerfile = """FROM scratch
 COPY busybox /bin/busybox
 RUN ["/bin/busybox", "sh", "-c", "/bin/busybox --install -s /bin && mkdir -m 1777 /tmp"]
 CMD ["sh", "-c", "trap exit TERM; sleep 2147483647 & wait"]
 """
     return custom("busybox", dockerfile, {"busybox": tool("busybox")})
+
+
+def pause() -> Image:
+    """The sandboxes' image. Like the real one it is a single process, or no pod could be held."""
+    return custom("pause", f'FROM {busybox()}\nCMD ["sleep", "2147483647"]\n')
 
 
 def custom(name: str, dockerfile: str, files: Mapping[str, Path] | None = None) -> Image:

@@ -66,7 +66,7 @@ class Node:
         networks, config = machine.folder / "cni", machine.folder / "containerd.toml"
         networks.mkdir()
         (networks / "lab.conflist").write_text(_network(pod_range))
-        pause, programs = images.busybox(), tools.tool("bridge").parent
+        pause, programs = images.pause(), tools.tool("bridge").parent
         config.write_text(_CONTAINERD.format(pause=pause, programs=programs, networks=networks))
         # In memory: imports are quicker, and overlayfs works whatever the host's disk holds.
         machine.path("/var/lib/containerd").mkdir()
@@ -74,6 +74,7 @@ class Node:
         self.containerd = machine.spawn("containerd", f"--config={config}")
         wait_until(machine.path("/run/containerd/containerd.sock").exists, "containerd")
         self.load(pause)
+        self.load(images.busybox())
 
     def load(self, image: Image) -> Image:
         for archive in archives(image):

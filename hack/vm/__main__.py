@@ -85,7 +85,7 @@ def _programs(names: str) -> list[Path]:
 
 
 def _cluster_parts() -> list[Path]:
-    needed = (images.busybox(), images.agent(images.default_backend()))
+    needed = (images.pause(), images.busybox(), images.agent(images.default_backend()))
     files = [file for image in needed for file in archives(image)]
     return [*_programs(_CLUSTER_PROGRAMS), *files, *(CACHE / "buildah/built").iterdir()]
 

@@ -369,11 +369,11 @@ def test_a_rolling_update_with_a_disk_is_told_its_old_pod_and_the_advice_ends_it
         return "Waiting will not help" in said and said.splitlines()[0]
 
     lab.apply(*disk_volume("rolled", DISKS))
-    disk_node(lab, karpenter, "rolled-old", "rolled")
     pod = objects.pod("", claims={"/data": "rolled"}, nodeSelector={"pool": "rolled"})["spec"]
     template = {"metadata": {"labels": {"app": "rolled"}}, "spec": pod}
     spec = {"selector": {"matchLabels": {"app": "rolled"}}, "template": template}
     lab.apply(objects.resource("Deployment", "rolled", "default", "apps/v1", spec=spec))
+    disk_node(lab, karpenter, "rolled-old", "rolled")
     lab.kubectl("rollout", "status", "deployment/rolled")
     (old,) = placed(lab, "rolled-old")
     label(lab, NODE_NAME, {"pool": "rolled"})

@@ -10,6 +10,7 @@ from hack.lab.writers import WRITER, content
 from tests.support.fleet import wait_held
 
 VALUES = {"s3": {"maxVolumes": 8, "mountHold": "1m", "mountDrain": "1s"}}
+JOB = "until [ -e /tmp/go ]; do sleep 0.1; done; echo result >/data/result"
 
 
 def daemon(agent, name):
@@ -43,6 +44,8 @@ def test_no_call_fails_and_no_pending_file_is_lost(lab):
     with reading, writing:
         agent.install(VALUES)
         wait_until(is_relayed, "a new daemon, and a relay for the mapping", interval=1)
+        for pod in ("database", "writer"):  # They began under an agent that held no pod.
+            wait_held(lab, agent, pod)
         [lease] = wait_until(lambda: lab.items("Lease"), "the Lease of the running mount")
         assert lease["metadata"]["ownerReferences"][0]["name"] == "once"
         lab.apply(
@@ -55,9 +58,14 @@ def test_no_call_fails_and_no_pending_file_is_lost(lab):
                 nodePublishSecretRef={"name": "staged", "namespace": "default"},
             ),
             objects.pod("stager", claims={"/data": "staged"}),
+            objects.pod("job", JOB, claims={"/data": "staged"}, restartPolicy="Never"),
         )
         wait_held(lab, agent, "stager")
         lab.exec("stager", "echo pending >/data/file")
+        wait_held(lab, agent, "job")
+        lab.exec("job", "touch /tmp/go", check=False)
+        lab.wait_event("job", "UploadsPending")
+        assert lab.get("Pod", "job")["status"]["phase"] == "Running"
 
         lab.helm("rollback", agent.name, "1", f"--namespace={agent.namespace}")
         agent.wait_ready()
@@ -73,3 +81,5 @@ def test_no_call_fails_and_no_pending_file_is_lost(lab):
     assert minio.objects(staged) == []
     minio.policy(staged, staged)
     assert wait_until(lambda: minio.get(staged, "file")) == b"pending\n"
+    assert wait_until(lambda: minio.get(staged, "result")) == b"result\n"
+    wait_until(lambda: lab.get("Pod", "job")["status"]["phase"] == "Succeeded", "the held pod")
