@@ -32,7 +32,10 @@ class WriterNote(NamedTuple):
     last_writer: int
     """The thread that made the last write."""
     last_request: int
-    """The ID of that write's request, which the kernel sends again if it has got no answer."""
+    """The ID of that write's request, which the kernel sends again if it has got no answer.
+
+    Before the first write, it is that of the `open`.
+    """
     is_held: int
     """Whether its pod is held. If not, a `close` must wait for the upload."""
     version_size: int

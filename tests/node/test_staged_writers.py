@@ -2,20 +2,25 @@
 
 import os
 import random
+import shlex
 import signal
 import subprocess
+import sys
 import threading
 import time
 
 import pytest
 
 from agent.base.units import MIB
+from agent.linux import mounts
 from hack.lab.bare_node import until
 from hack.lab.event_sink import EventSink
 from hack.lab.front import Front
+from tests.support.loop_disk import make_image, mount_disk
 from tests.support.staged import objects_in, staged, wait_for_uploads
 
 LARGE = random.Random(0).randbytes(3 * MIB)
+PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
 
 
 def relays(pod):
@@ -146,3 +151,140 @@ def test_a_writer_does_not_go_on_in_another_version_or_in_a_deleted_file(node, m
                 call()
     wait_for_uploads(pod.target)
     assert objects_in(minio, pod.bucket) == {"edited": b"else"}
+
+
+def test_a_program_that_exits_during_the_heal_keeps_all_its_files(node, minio):
+    pod = staged(node.start()).publish()
+    code = """
+import os
+for name in ("first", "second", "empty"):
+    fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    os.write(fd, b"" if name == "empty" else b"1")
+print(flush=True)
+os.read(0, 1)
+"""
+    with pod.run(shlex.join(["exec", sys.executable, "-S", "-c", code]), **PIPES) as program:
+        program.stdout.readline()
+        os.kill(pod.daemon["pid"], signal.SIGSTOP)
+        program.stdin.close()
+        until(lambda: not os.listdir(f"/proc/{program.pid}/fd"), "its exit to begin")
+        pod.kill_daemon()
+    until(lambda: not relays(pod), "the relay to end")
+    wait_for_uploads(pod.target)
+    assert objects_in(minio, pod.bucket) == {"first": b"1", "second": b"1", "empty": b""}
+
+
+def test_a_synced_file_goes_on_without_allow_overwrite(node, minio):
+    pod = staged(node.start())
+    pod.request.volume_capability.mount.mount_flags.remove("allow-overwrite")
+    pod.publish()
+    with open(pod.target / "file", "wb", 0) as file, open(pod.target / "log", "ab", 0) as log:
+        for each in (file, log):
+            each.write(b"1")
+            os.fsync(each.fileno())
+        log.write(b"+")
+        pod.kill_daemon()
+        for each in (file, log):
+            each.write(b"2")
+    with pytest.raises(PermissionError):
+        os.open(pod.target / "log", os.O_WRONLY | os.O_TRUNC | os.O_NONBLOCK)
+    wait_for_uploads(pod.target)
+    assert objects_in(minio, pod.bucket) == {"file": b"12", "log": b"1+2"}
+
+
+def test_what_is_made_through_a_relay_has_the_mode_that_was_asked_for(node):
+    pod = staged(node.start()).publish()
+    with pod.run("umask 022; echo; read go; echo >file; mkdir folder", **PIPES) as shell:
+        shell.stdout.readline()
+        pod.kill_daemon()
+    assert [(pod.target / n).stat().st_mode & 0o777 for n in ("file", "folder")] == [0o644, 0o755]
+
+
+def test_a_writer_goes_on_in_a_folder_that_has_no_object(node, minio):
+    minio.put(bucket := minio.bucket(), "run/saved/old", "old")
+    pod = staged(node.start(), bucket).publish()
+    with open(pod.target / "run/saved/new", "wb", 0) as file:
+        file.write(b"1")
+        (pod.target / "run/saved/old").unlink()
+        wait_for_uploads(pod.target)
+        pod.kill_daemon()
+        file.write(b"2")
+    wait_for_uploads(pod.target)
+    assert objects_in(minio, bucket) == {"run/saved/new": b"12"}
+
+
+def test_a_log_can_be_rotated_while_another_file_is_written_again(node, minio):
+    with Front(minio) as store:
+        pod = staged(node.start(), None, store.option).publish()
+        with open(pod.target / "slow", "wb", 0) as slow, open(pod.target / "log", "ab", 0) as log:
+            slow.write(LARGE)
+            os.fsync(slow.fileno())
+            wait_for_uploads(pod.target)
+            for file in (slow, log):
+                file.write(b"1")
+            with store.silence(when=lambda it: b"bytes=131072-" in it.head) as download:
+                pod.kill_daemon()
+                until(lambda: download.caught)
+                (pod.target / "log").rename(pod.target / "log.1")
+            log.write(b"2")
+        wait_for_uploads(pod.target)
+    assert objects_in(minio, pod.bucket) == {"slow": LARGE + b"1", "log.1": b"12"}
+
+
+def test_a_file_goes_on_although_the_disk_has_no_room_for_a_second_copy(node, minio):
+    disk = node.layout.staged.parent
+    mount_disk(make_image(node.folder / "disk"), disk)
+    pod = staged(node.start()).publish()
+    with open(pod.target / "file", "wb", 0) as file:
+        file.write(LARGE)
+        subprocess.run(["sync", "--file-system", disk], check=True)
+        pod.kill_daemon()
+        file.write(b"1")
+    wait_for_uploads(pod.target)
+    assert objects_in(minio, pod.bucket) == {"file": LARGE + b"1"}
+    pod.unpublish()
+    node.wait_for_leftovers(str(disk))
+    mounts.detach(str(disk))
+
+
+def test_an_appender_goes_on_after_its_bytes_have_moved_behind_another_nodes(node, minio):
+    minio.put(bucket := minio.bucket(), "log", "a")
+    pod = staged(node.start(), bucket).publish()
+    with open(pod.target / "log", "ab", 0) as log:
+        minio.put(bucket, "log", "a+")
+        log.write(b"b")
+        os.fsync(log.fileno())
+        log.write(LARGE)
+        wait_for_uploads(pod.target)
+        pod.kill_daemon()
+        log.write(b"c")
+    wait_for_uploads(pod.target)
+    assert objects_in(minio, bucket) == {"log": b"a+b" + LARGE + b"c"}
+
+
+def test_a_writer_goes_on_at_the_end_of_a_stored_file_that_has_its_own_time(node, minio):
+    pod = staged(node.start()).publish()
+    (pod.target / "file").write_bytes(b"1")
+    os.utime(pod.target / "file", (5, 5))
+    wait_for_uploads(pod.target)
+    pod.kill_daemon()  # The next one knows the file only from a listing.
+    with open(os.open(pod.target / "file", os.O_WRONLY), "wb", 0) as file:
+        file.seek(0, os.SEEK_END)
+        file.write(b"2")
+        pod.kill_daemon()
+        file.write(b"3")
+    wait_for_uploads(pod.target)
+    assert objects_in(minio, pod.bucket) == {"file": b"123"}
+
+
+def test_a_writer_goes_on_through_a_crash_in_a_short_outage(node, minio):
+    with Front(minio) as store:
+        pod = staged(node.start(), None, store.option, "aws-max-attempts=1").publish()
+        with open(pod.target / "file", "wb", 0) as file:
+            file.write(b"1")
+            with store.refuse(503, "SlowDown") as refusal:
+                pod.kill_daemon()
+                until(lambda: len(refusal.caught) > 3)
+            file.write(b"2")
+        wait_for_uploads(pod.target)
+    assert objects_in(minio, pod.bucket) == {"file": b"12"}

@@ -47,5 +47,5 @@ class LossFinder:
         losses += (loss for loss in closed if loss.path not in named)
         if self._survey["writers"] and not any(loss.written for loss in losses):
             losses.append(Loss())
-        paths = {Loss(*self._survey["closed"][node]).path for node in saved} - {""}
+        paths = {Loss(*self._survey["closed"].get(node, ())).path for node in saved} - {""}
         return [loss for loss in losses if loss.path not in paths]

@@ -64,6 +64,7 @@ def main() -> None:
     confine.give_up_oom_protection()
     confine.isolate(with_proc=True)
     confine.drop_privileges(uid, job["gid"], ignore_file_modes=not owner_may)
+    os.umask(0)  # The kernel has applied each caller's own.
 
     open_writers: dict[str, list[Loss]] = {"opened": [], "carried": []}
 
@@ -146,7 +147,7 @@ def main() -> None:
         if owners:
             locks.follow()
             threading.Thread(target=locks.keep_following, daemon=True).start()
-        saved = carried.confirm(found["closed"])
+        saved = carried.confirm(found["closed"], early if resent else None)
         if owners:
             with suppress(OSError):
                 upstream.once(lambda root: os.lstat(RELAY_IS_READY, dir_fd=root.fd))

@@ -6,11 +6,15 @@ lost like one with no note: its calls fail, and it stays as it was at its last `
 """
 
 import errno
+import mmap
 import os
 import stat
 import threading
+import time
 from collections.abc import Callable, Collection, Container
 from contextlib import suppress
+from functools import partial
+from typing import TypeVar
 
 from agent.helpers.fuse import requests, wire
 from agent.helpers.fuse.access import GIVE_UP, process_of, was_killed
@@ -22,7 +26,10 @@ from agent.helpers.writer_notes import UNKNOWN, WriterNote
 from agent.linux import syscalls as linux
 from agent.linux.mounts import DISCONNECTED
 
+T = TypeVar("T")
+
 _PIECE = 1 << 20
+_WAIT_FOR_STORE, _PAUSE = 60.0, 0.2
 _BY_NAME = (requests.Lookup, requests.FolderChange, requests.Open)
 
 
@@ -34,6 +41,7 @@ class CarriedFile:
         self._layer = None if unsaved["layer"] is None else Descriptor(unsaved["layer"])
         self._writers = {note.last_writer}
         self._file: Descriptor | None = None
+        self._patient_until = time.monotonic() + _WAIT_FOR_STORE
 
     @property
     def is_open(self) -> bool:
@@ -45,31 +53,44 @@ class CarriedFile:
             return file
         raise stale()
 
-    def take_over(self, root: Descriptor) -> None:
-        try:
-            self._reopen(root)
-            self._write_again()
-        except OSError:
-            self.give_up()
+    def _patiently(self, call: Callable[[], T]) -> T:
+        """The new daemon has no listing and no cache yet, so it fails calls in an outage."""
+        while True:
+            try:
+                return call()
+            except OSError as error:
+                if error.errno != errno.EIO or time.monotonic() > self._patient_until:
+                    raise
+            time.sleep(_PAUSE)
 
-    def _reopen(self, root: Descriptor) -> None:
+    def reopen(self, root: Descriptor) -> None:
         note, path = self.note, f"./{self.note.key}"
-        flags, mode = note.flags | os.O_NOFOLLOW, stat.S_IMODE(max(note.mode, 0))
-        fd = os.open(path, flags, mode, dir_fd=root.fd)
-        self._file, found = Descriptor(fd), os.fstat(fd)
+        flags, mode = note.flags | os.O_NOFOLLOW, 0o644 if note.mode == UNKNOWN else note.mode
+        open_it = partial(os.open, path, flags, mode, dir_fd=root.fd)
+        try:
+            fd = self._patiently(open_it)
+        except FileNotFoundError:
+            if not flags & os.O_CREAT:
+                raise
+            _make_folders_above(note.key, root)
+            fd = open_it()
+        self._file = Descriptor(fd)
+        found = self._patiently(partial(os.fstat, fd))
         version = note.version_size, note.version_ns
         if note.version_size != UNKNOWN and (found.st_size, found.st_mtime_ns) != version:
             raise stale()
 
-    def _write_again(self) -> None:
+    def write_again(self) -> None:
         note, fd = self.note, self._open.fd
         if note.start < note.version_size:
-            os.ftruncate(fd, note.start)
+            self._patiently(partial(os.ftruncate, fd, note.start))
         for offset in range(note.start, note.end, _PIECE):
             size = min(_PIECE, note.end - offset)
             data = read_all(self._layer, offset, size) if self._layer else self._inline
-            if len(data) != size or os.pwrite(fd, data, offset) < size:
+            if len(data) != size:
                 raise stale()
+            self._free(offset, offset + size)
+            self._write_all(offset, data)
         self._layer = None
         if note.is_changed:
             if (note.uid, note.gid) != (UNKNOWN, UNKNOWN):
@@ -77,6 +98,30 @@ class CarriedFile:
             if note.mode != UNKNOWN:
                 os.chmod(fd, stat.S_IMODE(note.mode))
             os.utime(fd, ns=(note.mtime_ns, note.mtime_ns))
+
+    def _free(self, start: int, end: int) -> None:
+        """Give back the room of bytes that have been read, as the disk may not hold them twice.
+
+        If the new daemon has kept their file, it is part of a version.
+        """
+        if self._layer and not os.fstat(self._layer.fd).st_nlink:
+            start -= start % mmap.PAGESIZE
+            size = (end - start) // mmap.PAGESIZE * mmap.PAGESIZE
+            if size:
+                with suppress(OSError), mmap.mmap(self._layer.fd, size, offset=start) as pages:
+                    pages.madvise(mmap.MADV_REMOVE)
+
+    def _write_all(self, offset: int, data: bytes) -> None:
+        has_synced = False
+        while data:
+            try:
+                written = self._patiently(partial(os.pwrite, self._open.fd, data, offset))
+                offset, data = offset + written, data[written:]
+            except OSError as error:
+                if error.errno != errno.ENOSPC or has_synced or not self._layer:
+                    raise
+                os.fsync(self._layer.fd)  # Only then may freed blocks count as free.
+                has_synced = True
 
     def give_up(self) -> None:
         """Close it so that no part of a version is stored."""
@@ -134,6 +179,14 @@ class CarriedFile:
             os.utime(fd, ns=(request.mtime_ns, request.mtime_ns))
 
 
+def _make_folders_above(key: str, root: Descriptor) -> None:
+    """A folder has no object if it held nothing but files that were still being written."""
+    path, mode = ".", stat.S_IMODE(os.fstat(root.fd).st_mode)
+    for name in key.split("/")[:-1]:
+        with suppress(FileExistsError):
+            os.mkdir(path := f"{path}/{name}", mode, dir_fd=root.fd)
+
+
 class CarriedWriters:
     """`on_writers` is as for `RelayOperations`. `barrier` is the name that waits for uploads."""
 
@@ -150,23 +203,33 @@ class CarriedWriters:
         """Begin to write them again, on the new mount `root`, before pods could miss them there."""
 
         def work() -> None:
-            for file in self._files.values():
-                file.take_over(root)
+            # Pods do not wait for a large file, and may then rename or delete any of the others.
+            for step in (partial(CarriedFile.reopen, root=root), CarriedFile.write_again):
+                for file in self._files.values():
+                    try:
+                        step(file)
+                    except OSError:
+                        file.give_up()
             then()
 
         self._files = {file.note.node: file for file in map(CarriedFile, unsaved)}
         self._taking_over = threading.Thread(target=work)
         self._taking_over.start()
 
-    def confirm(self, held: Container[int]) -> set[int]:
-        """Wait for that, and return the nodes that go on. Only those that are `held` have a writer.
+    def confirm(self, held: Container[int], unanswered: Collection[Request] | None) -> set[int]:
+        """Wait for that, and return the nodes that go on.
 
-        The others have a note because the dead daemon took their `create`, but did not answer it.
+        A file has no writer if the dead daemon took its `open`, but did not answer it. Where the
+        kernel does not send `unanswered` requests again, `held` has to tell. That lacks the files
+        of a process that is exiting.
         """
+        resent = {each.unique & ~wire.RESENT for each in unanswered or ()}
         if self._taking_over:
             self._taking_over.join()
         for node, file in self._files.items():
-            if node not in held:
+            request = file.note.last_request
+            was_answered = unanswered is not None and request and request not in resent
+            if not (node in held or file.note.last_writer or was_answered):
                 file.give_up()
         saved = {node for node, file in self._files.items() if file.is_open}
         self._tell()

@@ -67,6 +67,7 @@ class StagedVolume:
 
         self.callers = Callers(place.pod_of)
         self.writers = writers = Writers(folder, tree, disk.files, place.is_held)
+        disk.on_rebase = writers.note_rebased
         self.recorder = recorder = Recorder(queue, journal, writers, place.is_held)
         self.room = room = Room(disk, queue, uploads, line.pace)
         self.files = Files(tree, disk, downloads, room, recorder, writers, line)

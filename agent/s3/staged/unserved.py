@@ -59,7 +59,8 @@ def unsaved_files(work: Path, pid: int, stack: ExitStack) -> list[UnsavedFile]:
         fd = os.open(work, os.O_PATH)
         for name in names:
             stack.callback(os.close, fd)
-            fd = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=fd)
+            access = os.O_RDONLY if name == DATA else os.O_RDWR  # The relay frees what it has read.
+            fd = os.open(name, access | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=fd)
         stack.callback(os.close, fd)
         if not stat.S_ISREG(os.fstat(fd).st_mode):
             raise FileNotFoundError(names)

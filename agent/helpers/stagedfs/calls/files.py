@@ -26,6 +26,7 @@ from agent.helpers.stagedfs.upload.parts import PART, Line, PartedUpload, part_s
 from agent.helpers.stagedfs.view.downloads import Downloads
 from agent.helpers.stagedfs.view.tree import Node, Tree
 from agent.helpers.stagedfs.waiting import Wait, call_began, failure, in_a_thread, now, stale
+from agent.helpers.writer_notes import CARRIED
 
 _LOG_SECONDS = 30.0
 """What has only been appended is a version after this long, even if it is never synced."""
@@ -73,7 +74,8 @@ class Files:
             handle.appends = bool(flags & os.O_APPEND) and not database_of(node)
             handle.pod, handle.opener = caller.pod, caller.process
             handle.is_relays = caller.is_relay
-            handle.may_write = is_new or caller.terms.allow_overwrite
+            is_carried = bool(flags & CARRIED) and caller.is_relay and not caller.pod
+            handle.may_write = is_new or is_carried or caller.terms.allow_overwrite
         if is_new:
             is_exclusive = flags & os.O_EXCL or not caller.terms.allow_overwrite
             usual = Edit.REPLACE if flags & os.O_TRUNC else Edit.APPEND
@@ -167,6 +169,8 @@ class Files:
 
     def _note_change(self, handle: Handle) -> None:
         content, handle.has_changed = handle.content, True
+        if content not in self.unsaved:
+            self._writers.note_version(content)
         content.metadata = content.metadata._replace(mtime_ns=time.time_ns())
         self._writers.note_change(content, of_bytes=True)
         if content not in self.unsaved:

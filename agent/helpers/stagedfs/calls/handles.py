@@ -32,6 +32,7 @@ class Handle:
     appends: bool = False
     pod: str = ""
     opener: int = 0
+    open_request: int = 0
     is_relays: bool = False
     may_write: bool = True
     """False for a file that exists, on a volume without allow-overwrite."""
@@ -98,12 +99,22 @@ class Writers:
         if of_bytes and (slot := self._slots.get(content)):
             slot.has_bytes = False
 
+    def note_version(self, content: Content) -> None:
+        """A draft begins. At the `open`, its object's own time may not have been known."""
+        if slot := self._slots.get(content):
+            slot.version_ns = content.shown_metadata().mtime_ns or UNKNOWN
+
     def note_any_moved(self) -> None:
         """Files may have got other names, or lost theirs."""
         for content, slot in self._slots.items():
             node = self._node_of(content)
             if (node and node.key) != (slot.note and slot.note.key):
                 self._changed.add(content)
+
+    def note_rebased(self, content: Content) -> None:
+        """Its unsaved bytes have moved to another layer, and no call may follow for long."""
+        if (slot := self._slots.get(content)) and slot.note:
+            self._save(content, slot)
 
     def before_commit(self, content: Content) -> None:
         """Appended bytes must never be in both a note and the journal, or they would come twice."""
@@ -179,7 +190,7 @@ class Writers:
             first.opener,
             first.is_relays,
             writer,
-            request,
+            request or first.open_request,
             all(self._is_held(each.pod) for each in handles),
             *version,
             start,

@@ -259,7 +259,7 @@ class Operations:
                 node.was_guessed = False
                 if self._repeating.get(request.pid, -1) + 1 < call_began.get():
                     raise stale()
-        return self._keep(self._files.open(node, request.flags, caller))
+        return self._keep(request, self._files.open(node, request.flags, caller))
 
     def _wait_for_relay(self, caller: Caller) -> None:
         """Keep programs from getting ahead of the last mount's locks and writers.
@@ -280,11 +280,11 @@ class Operations:
             )
         except FileExistsError:  # It has come since the lookup, which is now repeated.
             raise stale() from None
-        opened = self._keep(self._files.open(node, request.flags, caller, is_new=True))
+        opened = self._keep(request, self._files.open(node, request.flags, caller, is_new=True))
         return self._enter(node, caller) + opened
 
-    def _keep(self, handle: Handle) -> bytes:
-        self._handles[handle.number] = handle
+    def _keep(self, request: Request, handle: Handle) -> bytes:
+        self._handles[handle.number], handle.open_request = handle, request.unique
         return wire.open_out(handle.number, keep_pages=True, no_flush=not handle.writes)
 
     def _read(self, request: requests.Read) -> Body:

@@ -2,7 +2,7 @@
 
 import os
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from agent.helpers.stagedfs import DATA
 from agent.helpers.stagedfs.local.content import DRAFT, UNCUT, Content, Edit, Layer, Piece
@@ -39,6 +39,7 @@ class Disk:
         """The contents whose rows in the journal are out of date."""
         self.obsolete: list[int] = []
         """The files to remove once the journal has durably forgotten them."""
+        self.on_rebase: Callable[[Content], None] = lambda _: None
 
     def room(self) -> int:
         """How much more may be pending."""
@@ -244,3 +245,4 @@ class Disk:
             raise
         content.base = base
         self._replace_layers(content, layers)
+        self.on_rebase(content)
