@@ -137,6 +137,8 @@ def as_finding(row: Row) -> Finding:
         step = "S3 volumes are neither mounted nor removed without it. Check the agent's DaemonSet."
     elif row.reason in ("DaemonsOutdated", "OldKeysNeeded"):
         step = f"`kubectl csi-node-agent status --node {row.node}` names them."
+    elif row.reason == "UploadsPending":
+        step = f"`kubectl csi-node-agent status --node {row.node}` says why they wait."
     elif row.reason == "UploadsLost":
         step = ""  # The row has it, and no agent is left to ask.
     is_warning = row.reason not in ("NodeDraining", "GateOpen", "DaemonsOutdated")

@@ -126,6 +126,9 @@ class _RemoteDraft:
             for pod in self._first_of(sorted(unsettled, key=told.is_ending, reverse=True)):
                 self._add_pod(pod, claim_names(pod))
         self.events, self.rows = [], [row for row in report.rows if row.reason not in FULL]
+        with self._reader.trying("late staged files"):
+            leases = Leases(self._reader.api).all(Purpose.LATE_FILES, name)
+            self.rows = with_late_files(self.rows, leases, {name: node["metadata"]["uid"]})
         known = {finding.reason for finding in self.findings}
         known |= {"PublishFailed"} if "FailedMount" in known else set()
         rows = [row for row in self.rows if row.reason not in known]

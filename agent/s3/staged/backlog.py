@@ -20,6 +20,7 @@ from agent.report.findings import Finding, Findings
 from agent.s3.layout import parse_target
 from agent.s3.model import VolumeRequest
 from agent.s3.staged.folder import NoAnswer, Pending, StagingFolder, folders_in
+from agent.s3.staged.late_files import late_folders
 from agent.s3.volume.parse import is_inline
 
 log = Log(__name__)
@@ -28,7 +29,7 @@ _EVERY, _IDLE = 2.0, 3600.0
 _RESUME_EVERY, _ASK_SILENT_EVERY = 10.0, 3.0
 _WAIT_FOR_UPLOADS = 100.0  # kubelet gives a call two minutes, and waits longer after each failure.
 _WAIT_IF_FAILING = 5.0  # During a call kubelet mounts the volume for no pod, which may bring keys.
-_HELD_TOO_LONG, _FAILING_TOO_LONG, _TOO_LONG = 5.0, 30.0, 600.0
+_HELD_TOO_LONG, _TELL_AGAIN = 5.0, 600.0
 _NAMES_SHOWN, _LONGEST_TEXT = 3, 300
 
 
@@ -219,7 +220,7 @@ class Backlog:
             for each in self._leaving.copy().values()
             if each.folder == folder and time.monotonic() - each.since > _HELD_TOO_LONG
         }
-        is_late = pending.seconds > (_FAILING_TOO_LONG if described["problem"] else _TOO_LONG)
+        is_late = bool(late_folders([described], (), leaving=False))
         if not pending.files or not (held or is_late):
             return
         volume = described["volume"]
@@ -257,7 +258,7 @@ class Backlog:
 
     def _tell_of_no_room(self, folder: StagingFolder, pending: Pending) -> None:
         last, now = self._refused.get(folder), pending.refused
-        if now and (not last or now - last > _TOO_LONG) and time.monotonic() - now < _TOO_LONG:
+        if now and (not last or now - last > _TELL_AGAIN) and time.monotonic() - now < _TELL_AGAIN:
             self._refused[folder] = now
             message = (
                 f"Volume {_volume_of(folder)} refused a write with ENOSPC: its staged files would "

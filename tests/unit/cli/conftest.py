@@ -8,6 +8,8 @@ import pytest
 from click.testing import CliRunner
 
 from agent.cli import cli
+from agent.kube.claims import BoundClaim
+from agent.kube.leases import Lease, Purpose
 from agent.kube.volumes import VolumeId
 from tests.support.fake_api_server import AGENT_LABELS, FakeApiServer
 
@@ -104,6 +106,12 @@ class Laptop:
         spec = {"attacher": driver, "nodeName": node, "source": source}
         self.add("volumeattachments", name, metadata=metadata, spec=spec, status=status)
         return name
+
+    def late_files(self, claim, node):
+        bound = BoundClaim("team", claim, f"uid-{claim}", f"pv-{claim}", f"uid-pv-{claim}")
+        lease = Lease(Purpose.LATE_FILES, bound, node, f"uid-{node}", uid="1").as_json()
+        lease["spec"]["acquireTime"] = "2020-01-01T00:00:00.000000Z"
+        self.server.objects.append(("leases", lease))
 
     def event(self, about, reason, message, *, host="a", by="csi-node-agent", kind="Pod", **rest):
         names = {key: about["metadata"].get(key) for key in ("name", "namespace", "uid")}

@@ -9,9 +9,6 @@ from unittest.mock import Mock
 import pytest
 import yaml
 
-from agent.kube.claims import BoundClaim
-from agent.kube.leases import Lease, Purpose
-
 EXEC = {"apiVersion": "client.authentication.k8s.io/v1"}
 
 
@@ -186,10 +183,7 @@ def test_a_volume_on_two_nodes_is_replaced_on_both_and_discarded_on_neither(lapt
 
 def test_late_files_on_one_node_never_get_another_nodes_files_discarded(laptop, kubectl):
     laptop.node("b")
-    bound = BoundClaim("team", "data", "uid-data", "pv-data", "uid-pv-data")
-    lease = Lease(Purpose.LATE_FILES, bound, "b", "uid-b", uid="1").as_json()
-    lease["spec"]["acquireTime"] = "2020-01-01T00:00:00.000000Z"
-    laptop.server.objects.append(("leases", lease))
+    laptop.late_files("data", "b")
     assert "--node: a, b" in laptop.run("discard pvc/data --yes").output
     assert kubectl() == []
 

@@ -4,9 +4,6 @@ import itertools
 
 import pytest
 
-from agent.kube.claims import BoundClaim
-from agent.kube.leases import Lease, Purpose
-
 ZONE = "topology.kubernetes.io/zone"
 GATE = "csi-node-agent/not-ready"
 STORE = "Volume pv-data has files that are not in the bucket: the store refuses connections."
@@ -168,11 +165,16 @@ def test_a_finished_pod_whose_files_are_pending_is_not_fine(laptop, claim, subje
 
 
 def test_a_claim_whose_files_went_with_a_node_is_not_fine(laptop, claim):
-    bound = BoundClaim("team", "data", "uid-data", "pv-data", "uid-pv-data")
-    lease = Lease(Purpose.LATE_FILES, bound, "gone", "uid-gone", uid="1").as_json()
-    lease["spec"]["acquireTime"] = "2020-01-01T00:00:00.000000Z"
-    laptop.server.objects.append(("leases", lease))
+    laptop.late_files("data", "gone")
     has(laptop.first_line("explain pvc/data"), "UploadsLost", "gone", "Check the bucket")
+
+
+def test_a_node_with_late_files_is_not_fine_before_its_agent_has_a_finding(laptop, claim):
+    laptop.node("late")
+    laptop.node("other")
+    laptop.late_files("data", "late")
+    has(laptop.first_line("explain node/late"), "UploadsPending", "pv-data", "status --node late")
+    has(laptop.first_line("explain node/other"), "is fine")
 
 
 def test_the_scheduler_is_quoted_once_and_an_event_that_repeats_too(laptop, claim):
