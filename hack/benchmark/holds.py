@@ -1,7 +1,9 @@
 """What it costs to hold pods' ends, beside the last release, which holds none."""
 
+import math
 import random
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from datetime import datetime
 
@@ -20,26 +22,28 @@ from hack.lab.waiting import wait_until
 from hack.paths import REPO
 
 _MODES = ("direct", "staged")
-_ROUNDS, _HELD = 6, 100
+_ROUNDS, _HELD = 12, 100
 _SCRIPT = "grep -q x /data/small && echo read && sleep 1.{tenths} && echo done"
 
 
 def measure(options) -> Iterator[Row]:
-    samples = {}
+    samples = defaultdict(list)
     with start_lab(Options()) as lab:
         bucket = lab.minio.bucket()
         lab.minio.put(bucket, "small", "x")
         for mode in _MODES:
             attributes = {"writeMode": mode}
             lab.apply(*objects.s3_volume(mode, bucket, lab.minio.endpoint, attributes=attributes))
-        for tree in (released.source(), REPO):
+        earlier = released.source()
+        for tree in (earlier, REPO, REPO, earlier):  # So that drift favours neither.
             AgentRelease(lab).install(tree=tree)
             for mode in _MODES:
-                times = [_job(lab, mode) for _ in range(1 + (options.rounds or _ROUNDS))]
-                samples[tree is REPO, mode] = list(map(list, zip(*times[1:], strict=True)))
+                half = math.ceil((options.rounds or _ROUNDS) / 2)
+                samples[tree is REPO, mode] += [_job(lab, mode) for _ in range(1 + half)][1:]
     last = f"release {released.LAST}"
     for mode in _MODES:
-        (read, end), (read_before, end_before) = samples[True, mode], samples[False, mode]
+        read, end = map(list, zip(*samples[True, mode], strict=True))
+        read_before, end_before = map(list, zip(*samples[False, mode], strict=True))
         yield Row(f"Pod created to its first read, {mode}", "ms", read, last, read_before, 1)
         name = f"A pod's last command to Succeeded, {mode}, with nothing pending"
         yield Row(name, "ms", end, last, end_before)
