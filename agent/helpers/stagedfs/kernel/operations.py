@@ -55,6 +55,7 @@ class Operations:
         self._reading = Walk(tree, listings, stat.S_IFREG, 1, self._read_ahead)
         self._asking = Walk(tree, listings, stat.S_IFREG, 2, self._ask_ahead)
         self._listing = Walk(tree, listings, stat.S_IFDIR, 4, self._list_ahead)
+        self._dating = Walk(tree, listings, stat.S_IFDIR, 8, self._list_ahead)
         self._barrier = Node(BARRIER_NODE, stat.S_IFREG, Content(0))
         self._handles: dict[int, Handle] = {}
         self._folders: dict[int, FolderCursor] = {}
@@ -132,7 +133,8 @@ class Operations:
         are_known = self._attributes.are_known(node)
         node.was_guessed = not are_known
         callers = self._volume.callers
-        may_keep = are_known and callers.have_one_owner
+        # A walk goes on only if it hears that what it has fetched is used.
+        may_keep = are_known and callers.have_one_owner and not self._asking.awaits(node)
         may_keep = may_keep and (is_fixed or callers.is_only_viewer(caller.uid))
         return attributes, int(may_keep and not node.content.appenders)
 
@@ -178,7 +180,7 @@ class Operations:
         if node.content.standing is not Standing.LIVE and not node.content.handles:
             raise stale()
         self._stepping(
-            self._listing if node.is_folder else self._asking, node, self._attributes.learn
+            self._dating if node.is_folder else self._asking, node, self._attributes.learn
         )
         return wire.attr_out(*self._shown(node, caller))
 
@@ -259,7 +261,9 @@ class Operations:
                 node.was_guessed = False
                 if self._repeating.get(request.pid, -1) + 1 < call_began.get():
                     raise stale()
-        return self._keep(request, self._files.open(node, request.flags, caller))
+        opened = self._keep(request, self._files.open(node, request.flags, caller))
+        self._repeating.pop(request.pid, None)
+        return opened
 
     def _wait_for_relay(self, caller: Caller) -> None:
         """Keep programs from getting ahead of the last mount's locks and writers.

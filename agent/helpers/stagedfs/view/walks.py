@@ -1,8 +1,8 @@
-"""Fetches ahead for a program that goes through a folder's files one after another.
+"""Fetches ahead for a program that goes through folders' files, in any order.
 
-A walk must earn that. Each file that a program uses earns two more, but only if the one before it
-was in the same folder, or if it had itself been fetched ahead. So a program that takes one file of
-each folder pays for no other, and none pays for more than three times what it uses.
+A walk must earn that. Each file that a program uses earns two more, but only if the walk has used
+another in the same folder, or if it had itself been fetched ahead. So a program that takes one file
+of each folder pays for no other, and none pays for more than three times what it uses.
 """
 
 import stat
@@ -19,6 +19,7 @@ _EARNED = 2
 _PAUSE = 2.0
 """A walk that has made no step for this many seconds is over."""
 _MOST_SKIPPED = 256
+_MOST_FOLDERS = 10_000
 
 
 class Walk:
@@ -32,27 +33,33 @@ class Walk:
     ) -> None:
         self._tree, self._listings = tree, listings
         self._kind, self._mark, self._fetch = kind, mark, fetch
-        self._folder: Node | None = None
+        self._folders: set[int] = set()
+        """The numbers of those in which it has used a node."""
         self._last: Node | None = None
         self._stepped = 0.0
         self._credit = self._ahead = 0
         self._coming: Iterator[Node | None] | None = None
 
+    def awaits(self, node: Node) -> bool:
+        """Whether it has fetched for the node, and has not seen a program use that."""
+        return bool(node.fetched_ahead & self._mark)
+
     def step(self, node: Node, *, had_to_fetch: bool) -> None:
         """A program uses this node."""
-        was_ahead = node.fetched_ahead & self._mark
+        was_ahead = self.awaits(node)
         if not (had_to_fetch or was_ahead) or node is self._last or not node.parent:
             return
-        if now() - self._stepped > _PAUSE:
-            self._credit, self._folder = 0, None
+        if now() - self._stepped > _PAUSE or len(self._folders) > _MOST_FOLDERS:
+            self._credit, self._folders, self._last = 0, set(), None
         node.fetched_ahead &= ~self._mark
-        if was_ahead or node.parent is self._folder:
+        if was_ahead or node.parent.number in self._folders:
             self._credit = min(self._credit + _EARNED, _MOST_AHEAD)
         if was_ahead:
             self._ahead = max(0, self._ahead - 1)
-        elif node.parent is not self._folder:
+        elif not self._last or node.parent is not self._last.parent:
             self._coming, self._ahead = None, 0
-        self._folder, self._last, self._stepped = node.parent, node, now()
+        self._folders.add(node.parent.number)
+        self._last, self._stepped = node, now()
         if self._credit:
             self._coming = self._coming or self._after(node)
             self._spend(self._coming)
@@ -61,7 +68,7 @@ class Walk:
         for _ in range(_MOST_SKIPPED):
             if not self._credit or self._ahead >= _MOST_AHEAD or not (node := next(coming, None)):
                 return
-            if not node.fetched_ahead & self._mark and self._fetch(node):
+            if not self.awaits(node) and self._fetch(node):
                 node.fetched_ahead |= self._mark
                 self._credit, self._ahead = self._credit - 1, self._ahead + 1
 
