@@ -125,7 +125,8 @@ def test_a_killed_relay_leaves_no_half_of_a_file(node, minio, crashes):
             os.write(fd, b"half")
     os.kill(relays(pod)[0], signal.SIGKILL)
     for fd in fds:
-        with pytest.raises(OSError, match=r"not connected|abort"):
+        # The kernel answers EIO if the relay dies as it takes the request.
+        with pytest.raises(OSError, match=r"not connected|abort|Input/output"):
             os.close(fd)
     until(lambda: os.listdir(pod.target) == ["model"])
     wait_for_uploads(pod.target)
