@@ -131,7 +131,7 @@ class Holds:
                 hold.containers, hold.due = pod["status"]["containerStatuses"], 0
                 hold.watched_until = time.monotonic() + _CLOSELY_FOR
             if hold.due <= time.monotonic():
-                hold.due = time.monotonic() + self._tend(hold, pod)
+                hold.due = _due_after(self._tend(hold, pod))
         self._findings.set("s3/holds", (h.finding for h in self._holds.values() if h.finding))
         due = min((hold.due for hold in self._holds.values()), default=math.inf)
         return max(0, min(due - time.monotonic(), _CALMLY if self._holds else _IDLE))
@@ -237,6 +237,12 @@ class Holds:
         # kubelet takes a moment to say whether the pod has failed by itself.
         hold.finding = _held(hold, ending) if ending.seconds > _TELL_AFTER else None
         return may_end(ending)
+
+
+def _due_after(seconds: float) -> float:
+    """Calm looks fall on the same ticks, so that one pass serves all pods."""
+    now = time.monotonic()
+    return now + seconds - (now % _CALMLY if seconds == _CALMLY else 0)
 
 
 def _held(hold: _Hold, ending: Ending) -> Finding:

@@ -50,3 +50,27 @@ def test_whose_notes_count(tmp_path, notes, want):
     for number, note in enumerate(notes):
         (tmp_path / str(number) / note).mkdir(parents=True)
     assert outcome_for(daemon, "uid", time.time() - 60) is want
+
+
+def test_one_pass_a_second_serves_all_calm_pods_whenever_they_came(monkeypatch):
+    clock = SimpleNamespace(now=100.0, time=time.time, monotonic=lambda: clock.now)
+    monkeypatch.setattr("agent.s3.holds.pods.time", clock)
+    monkeypatch.setattr("agent.s3.holds.pods.Loop", lambda _, step: step)
+    monkeypatch.setattr(runtime, "has_ended", lambda _: False)
+    daemon = Mock(mode=WriteMode())
+    daemon.record.recipe.read_only, daemon.record.targets = False, (targets := {})
+    pool = Mock(all=lambda: [daemon])
+    holder = Mock(notes=lambda: dict.fromkeys(targets, "[2, 0]"))
+    step = Holds(pool, holder, Mock(), Mock(), Mock(items=list), Mock(), lambda: True).loop
+
+    def passes_in(seconds):
+        count, end = 0, clock.now + seconds
+        while clock.now < end:
+            count, clock.now = count + 1, min(end, clock.now + step() + 0.001)
+        return count
+
+    for number in range(20):
+        targets[str(number)] = Mock(pod_uid=str(number), read_only=False)
+        passes_in(0.37)
+    passes_in(10)
+    assert 10 <= passes_in(10) <= 11
