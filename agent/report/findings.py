@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
+from typing import NamedTuple
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 
@@ -16,6 +17,7 @@ from agent.report.events import Events, PodRef
 log = Log(__name__)
 
 _REMIND_AFTER = (40 * 60, 55 * 60)  # The API server keeps an Event for an hour by default.
+_RETELL_AFTER = 5.0  # It doubles each time, so that a cause which keeps changing floods nothing.
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Finding:
     """False where kubelet posts an Event with the same words."""
     inline: bool = False
     """The subject is an inline volume, whose name means nothing outside its pod."""
+    cause: str = ""
+    """The part of the evidence that is worth another Event when it changes."""
 
     @property
     def message(self) -> str:
@@ -42,16 +46,23 @@ class Finding:
 
     def as_json(self) -> Json:
         """The finding as `status` and `explain` give it."""
-        return {k: value for k, value in asdict(self).items() if k not in ("event", "inline")}
+        hidden = ("event", "inline", "cause")
+        return {key: value for key, value in asdict(self).items() if key not in hidden}
 
 
 _Key = tuple[str, str, PodRef | None]
 
 
+class _Told(NamedTuple):
+    cause: str
+    at: float
+    pause: float
+
+
 class Findings:
     """The open findings, by source.
 
-    A finding is logged and posted when it appears, and not again when its evidence changes.
+    A finding is logged and posted when it appears, and again only when its `cause` changes.
     """
 
     def __init__(self, events: Events) -> None:
@@ -59,6 +70,7 @@ class Findings:
         self._lock = threading.Lock()
         self._by_source: dict[str, dict[_Key, Finding]] = {}
         self._remind_at: dict[_Key, float] = {}
+        self._told: dict[_Key, _Told] = {}
         self._reasons_seen: set[str] = set()
 
     def set(self, source: str, findings: Iterable[Finding]) -> None:
@@ -70,10 +82,11 @@ class Findings:
                 self._by_source[source] = current
             self._reasons_seen.update(f.reason for f in current.values())
         for key, finding in current.items():
-            if key not in before and finding.event:
+            if finding.event and self._is_news(finding, is_new=key not in before):
                 self._announce(finding)
         for key, finding in before.items():
             if key not in current and finding.event:
+                self._told.pop(key, None)
                 log.info("finding cleared", reason=finding.reason, subject=finding.subject)
 
     def all(self) -> list[Finding]:
@@ -101,6 +114,17 @@ class Findings:
         for reason in sorted(self._reasons_seen.copy()):
             family.add_metric([reason], counts[reason])
         yield family
+
+    def _is_news(self, finding: Finding, *, is_new: bool) -> bool:
+        key, now = _key(finding), time.monotonic()
+        if is_new:
+            self._told[key] = _Told(finding.cause, now, _RETELL_AFTER)
+            return True
+        told = self._told.get(key)
+        if not told or finding.cause in ("", told.cause) or now < told.at + told.pause:
+            return False
+        self._told[key] = _Told(finding.cause, now, 2 * told.pause)
+        return True
 
     def _announce(self, finding: Finding) -> None:
         write = log.warning if finding.warning else log.info

@@ -10,6 +10,7 @@ def with_late_files(rows: list[Row], leases: Iterable[Lease], uids: Mapping[str,
     """`rows`, with what the Leases add to them. `uids` has each Node's UID, by its name."""
     rows = rows.copy()
     pending = {row.node: row for row in rows if row.reason == "UploadsPending"}
+    late: dict[str, set[str]] = {}
     for lease in leases:
         claim, since = lease.claim, lease.since.partition(".")[0]
         if uids.get(lease.node) != lease.node_uid:
@@ -20,9 +21,10 @@ def with_late_files(rows: list[Row], leases: Iterable[Lease], uids: Mapping[str,
             )
             rows.append(Row(lease.node, "UploadsLost", message, [claim.volume]))
             continue
-        if lease.node not in pending:
-            pending[lease.node] = Row(lease.node, "UploadsPending", "Staged files are late.")
-            rows.append(pending[lease.node])
-        row = pending[lease.node]
-        row.volumes = sorted({*row.volumes, claim.volume})
+        late.setdefault(lease.node, set()).add(claim.volume)
+    for node, volumes in late.items():
+        if not (row := pending.get(node)):
+            rows.append(row := Row(node, "UploadsPending", "Staged files are late."))
+        # The metrics also name volumes whose files are on time. An inline volume has no Lease.
+        row.volumes = sorted(volumes | ({"(inline)"} & {*row.volumes}))
     return rows

@@ -232,9 +232,12 @@ class Backlog:
                 f"csi-node-agent discard {volume}`."
             )
         evidence, inline = _evidence(described, pending), described["inline"]
+        cause = described["problem"]
         for pod in _audience(folder):
             if is_late or not pod or pod.uid in held:
-                yield Finding("UploadsPending", volume, evidence, step, pod, inline=inline)
+                yield Finding(
+                    "UploadsPending", volume, evidence, step, pod, inline=inline, cause=cause
+                )
 
     def _pass_on_notices(self, folder: StagingFolder) -> None:
         """A conflict also goes on the claim, whose Events outlast the pod."""
