@@ -12,6 +12,9 @@ from agent.kube.client import Api
 from agent.report.events import Events
 from agent.report.health import Checks
 
+INLINE = "(inline)"
+"""The `volume` label of every inline volume: a pod's author can give one any name, even a PV's."""
+
 
 class _Function(Collector):
     def __init__(self, function: Callable[[], Iterator[Metric]]) -> None:

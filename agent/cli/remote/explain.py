@@ -30,6 +30,7 @@ from agent.kube.fields import condition, is_finished
 from agent.kube.leases import Leases, Purpose
 from agent.report.control import SCHEMA_VERSION
 from agent.report.findings import Finding
+from agent.report.metrics import INLINE
 from agent.settings.option import options_of
 from agent.settings.s3 import VolumeSettings
 
@@ -209,7 +210,7 @@ class _RemoteDraft:
             self._add_unscheduled(pod, claims)
         else:
             inline = any("csi" in entry for entry in pod["spec"].get("volumes") or ())
-            self._add_placed(pod, claims, volumes + ["(inline)"] * inline, events)
+            self._add_placed(pod, claims, volumes + [INLINE] * inline, events)
 
     def _add_unscheduled(self, pod: Json, claims: Collection[str]) -> None:
         gaps = self._reader.gaps

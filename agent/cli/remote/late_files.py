@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from agent.cli.remote.attention import Row
 from agent.kube.leases import Lease
+from agent.report.metrics import INLINE
 
 
 def with_late_files(rows: list[Row], leases: Iterable[Lease], uids: Mapping[str, str]) -> list[Row]:
@@ -26,5 +27,5 @@ def with_late_files(rows: list[Row], leases: Iterable[Lease], uids: Mapping[str,
         if not (row := pending.get(node)):
             rows.append(row := Row(node, "UploadsPending", "Staged files are late."))
         # The metrics also name volumes whose files are on time. An inline volume has no Lease.
-        row.volumes = sorted(volumes | ({"(inline)"} & {*row.volumes}))
+        row.volumes = sorted(volumes | ({INLINE} & {*row.volumes}))
     return rows

@@ -11,12 +11,12 @@ from agent.csi.plugin import Code, CsiError, Method
 from agent.linux import mounts
 from agent.report.events import PodRef
 from agent.report.health import STARTING
+from agent.report.metrics import INLINE
 from agent.s3.capacity.budget import NodeBudget
 from agent.s3.daemons.lifecycle import State
 from agent.s3.daemons.pool import Pool
 from agent.s3.layout import parse_target
 from agent.s3.model import AccessMode, VolumeRequest
-from agent.s3.observe.traffic.export import INLINE
 from agent.s3.observe.traffic.monitor import TrafficMonitor
 from agent.s3.publish.targets import Publisher
 from agent.s3.stored import Target

@@ -17,6 +17,7 @@ from agent.kube.client import Api, ApiError
 from agent.report.control import ControlError
 from agent.report.events import Events, PodRef
 from agent.report.findings import Finding, Findings
+from agent.report.metrics import INLINE
 from agent.s3.layout import parse_target
 from agent.s3.model import VolumeRequest
 from agent.s3.staged.folder import NoAnswer, Pending, StagingFolder, folders_in
@@ -149,7 +150,7 @@ class Backlog:
         return {"files": files}
 
     def collect(self) -> Iterator[Metric]:
-        seen = [("(inline)" if each["inline"] else each["volume"], each) for each in self._seen]
+        seen = [(INLINE if each["inline"] else each["volume"], each) for each in self._seen]
         for name, field, merge, about in (
             ("files", "files", sum, "Staged files that the bucket does not have yet."),
             ("bytes", "bytes", sum, "Their size."),

@@ -13,11 +13,9 @@ from prometheus_client.core import (
     Metric,
 )
 
+from agent.report.metrics import INLINE
 from agent.s3.observe.traffic.report import LATENCY_BOUNDS, NO_ANSWER, Report
 from agent.s3.observe.traffic.watch import Watch
-
-INLINE = "(inline)"
-"""The `volume` label of every inline volume: a pod's author can give one any name, even a PV's."""
 
 _PREFIX = "csi_node_agent_s3_"
 _DAEMON = ["volume", "daemon"]
